@@ -31,7 +31,9 @@ type Status struct {
 	Policy    PolicyStatus     `json:"policy"`
 	Callers   CallersStatus    `json:"callers"`
 	Intercept InterceptStatus  `json:"intercept"`
-	Upstreams []UpstreamStatus `json:"upstreams"`
+	// PodNetwork is nil with --intercept none.
+	PodNetwork *PodNetworkStatus `json:"podNetwork,omitempty"`
+	Upstreams  []UpstreamStatus  `json:"upstreams"`
 	// Pods holds the pods on the node, or the static callers that have called.
 	Pods []PodStatus `json:"pods"`
 }
@@ -97,6 +99,30 @@ type InterceptStatus struct {
 	Uplink *UplinkGuard `json:"uplinkGuard,omitempty"`
 }
 
+// PodNetworkStatus describes the listeners in pods' network namespaces.
+type PodNetworkStatus struct {
+	// Entered counts the namespaces in which the proxy listens.
+	Entered int `json:"entered"`
+	// Fault is why the proxy can serve no pod at all.
+	Fault    string        `json:"fault,omitempty"`
+	Unserved []UnservedPod `json:"unserved,omitempty"`
+}
+
+// UnservedPod is a running pod whose requests do not reach the proxy.
+type UnservedPod struct {
+	// Pod is NAMESPACE/POD or, if no pod is known, the path of the network namespace.
+	Pod    string `json:"pod"`
+	Reason string `json:"reason"`
+}
+
+// Reach is the outcome of a request that the proxy sent to the metadata address
+// from inside a pod's network namespace.
+type Reach struct {
+	// Reached is whether the proxy itself got that request.
+	Reached bool   `json:"reached"`
+	Detail  string `json:"detail"`
+}
+
 // MissingGuard is a protection that the node does not have.
 type MissingGuard struct {
 	Name   string `json:"name"`
@@ -119,6 +145,8 @@ type UpstreamStatus struct {
 type PodStatus struct {
 	providers.Caller
 	HostNetwork bool `json:"hostNetwork,omitempty"`
+	// RuntimeClass may name a runtime with a network stack of its own, such as gVisor or Kata.
+	RuntimeClass string `json:"runtimeClass,omitempty"`
 	// HasTokenFile is set on a pod that exchanges its own token, and need not call.
 	HasTokenFile bool   `json:"hasTokenFile,omitempty"`
 	Rule         string `json:"rule,omitempty"`
@@ -159,6 +187,8 @@ type Explanation struct {
 	Known bool `json:"known"`
 	// Recognised says, for each address, how it leads to the caller or why not.
 	Recognised []string `json:"recognised"`
+	// Reach is nil for a caller whose network namespace is not known.
+	Reach *Reach `json:"reach,omitempty"`
 	PodStatus
 	Rules    []RuleStep       `json:"rules"`
 	Grant    *providers.Grant `json:"grant,omitempty"`
