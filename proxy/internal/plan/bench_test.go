@@ -33,8 +33,9 @@ func BenchmarkTenThousandPods(b *testing.B) {
 	runtime.ReadMemStats(&before)
 	for b.Loop() {
 		old, proposed := terms, terms
-		old.Policy, proposed.Policy = parse(b, rules("old")...), parse(b, rules("new")...)
-		report, err := compare(b.Context(), cluster, old, proposed, func(string) {})
+		options := Options{Against: parse(b, rules("old")...), Policy: parse(b, rules("new")...), Progress: func(string) {}}
+		old.Policy, proposed.Policy = options.Against, options.Policy
+		report, err := compare(b.Context(), cluster, old, proposed, options)
 		if err != nil || report.Changed != 5000 {
 			b.Fatal(report.Changed, err)
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 )
 
 // identityChange is nil if a pod's identities, and the terms of their use, stay.
@@ -116,6 +117,23 @@ func pathsOf(v *broker.CloudVerdict) []string {
 		paths = append(paths, "relay of "+prefix)
 	}
 	return appendIf(append(paths, grant.AllowPaths...), grant.Tokenless, "tokenless credentials")
+}
+
+// nestingChange is nil if containers inside a pod are served as they are today.
+func nestingChange(home providers.CloudName, before, after Side) *Change {
+	change := &Change{Effect: Gains, Subject: NestedContainers, Cloud: home, Before: before, After: after}
+	switch {
+	case len(before.Has) == len(after.Has):
+		return nil
+	case len(after.Has) == 0:
+		change.Effect = Loses
+	}
+	return change
+}
+
+func nestingSide(p *policy.Policy, caller policy.Caller) Side {
+	rule, _ := p.RuleOf(caller)
+	return Side{Has: appendIf([]string{}, rule.NestedContainers, string(NestedContainers)), Rule: rule.Name}
 }
 
 // differing returns what is only in the first list, and what only in the second.

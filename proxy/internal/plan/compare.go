@@ -17,6 +17,7 @@ const progressEvery = 250
 
 // comparison gathers the changes, one for all of a workload's pods that fare alike.
 type comparison struct {
+	options       Options
 	before, after broker.Terms
 	report        *Report
 	changes       map[string]*Change
@@ -25,8 +26,8 @@ type comparison struct {
 	assumedBase bool
 }
 
-func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Terms, progress func(string)) (*Report, error) {
-	c := &comparison{before: before, after: after, changes: map[string]*Change{}, workloads: map[string]bool{}, report: &Report{
+func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Terms, options Options) (*Report, error) {
+	c := &comparison{options: options, before: before, after: after, changes: map[string]*Change{}, workloads: map[string]bool{}, report: &Report{
 		Clouds: []providers.CloudName{before.Env.Cloud}, Changes: []*Change{}, Notes: []string{},
 	}}
 	c.report.Clouds = append(c.report.Clouds, slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))...)
@@ -35,7 +36,7 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 			if err := context.Cause(ctx); err != nil {
 				return nil, err
 			}
-			progress(fmt.Sprintf("deciding: %d of %d pods", i, len(cluster.Pods)))
+			options.Progress(fmt.Sprintf("deciding: %d of %d pods", i, len(cluster.Pods)))
 		}
 		if !pod.Spec.HostNetwork {
 			c.add(pod, cluster.Caller(pod))
@@ -55,6 +56,7 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 func (c *comparison) add(pod *inventory.Pod, caller policy.Caller) {
 	before, after := c.before.Decide(caller), c.after.Decide(caller)
 	changes := []*Change{pathChange(before.Clouds[0], after.Clouds[0])} // only the home cloud relays paths
+	changes = append(changes, nestingChange(c.report.Clouds[0], nestingSide(c.options.Against, caller), nestingSide(c.options.Policy, caller)))
 	for _, cloud := range c.report.Clouds {
 		had, has := verdictIn(before, cloud), verdictIn(after, cloud)
 		changes = append(changes, identityChange(had, has))

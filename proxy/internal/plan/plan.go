@@ -63,7 +63,7 @@ func Make(ctx context.Context, client *kube.Client, options Options) (*Report, e
 		return nil, err
 	}
 	leaveOutOthers(cluster, all, installation)
-	report, err := compare(ctx, cluster, before, after, options.Progress)
+	report, err := compare(ctx, cluster, before, after, options)
 	if err != nil {
 		return nil, err
 	}

@@ -167,6 +167,8 @@ func TestEveryKindOfChangeIsShown(t *testing.T) {
 		{"an external id", "", role, "aws: {role: a, externalId: hunter2}", "changes aws identity | a, rule r | a with new external id, rule r"},
 		{"paths", "", "allowPaths: [tags, user-data]", "allowPaths: [tags], tokenlessCredentials: true", "changes paths | user-data, rule r | tokenless credentials, rule r"},
 		{"what a flag already allows", "--tokenless-credentials", role, role + ", tokenlessCredentials: true", ""},
+		{"nested containers", "", role, role + ", nestedContainers: true", "gains nested containers | none, rule r | nestedContainers, rule r"},
+		{"no more nested containers", "", role + ", nestedContainers: true", role, "loses nested containers | nestedContainers, rule r | none, rule r"},
 		{"deny", "", "deny: false", "deny: true", "loses paths | metadata, rule r | none (denied), rule r"},
 		{"a relay", "--provider=none", "deny: false", "relayPaths: [/hetzner/v1/]", "gains paths | none, rule r | relay of /hetzner/v1/, rule r"},
 		{"a cloud that is not served", "", role, role + ", " + federated(guidA), ""},

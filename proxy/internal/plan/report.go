@@ -51,8 +51,9 @@ type Subject string
 
 // The subjects.
 const (
-	Identity Subject = "identity"
-	Paths    Subject = "paths"
+	Identity         Subject = "identity"
+	Paths            Subject = "paths"
+	NestedContainers Subject = "nestedContainers"
 )
 
 // Change is one thing that changes for a workload.
@@ -129,6 +130,8 @@ func (c *Change) what() string {
 	switch {
 	case c.Subject == Paths:
 		return fmt.Sprint(c.Effect, " paths")
+	case c.Subject == NestedContainers:
+		return fmt.Sprint(c.Effect, " nested containers")
 	case c.HasTokenFile:
 		return fmt.Sprint(c.Effect, " ", c.Cloud, " identity (has its own token)")
 	}

@@ -43,6 +43,15 @@ func managed(namespace, account string) Caller {
 	return c
 }
 
+func TestATeamMayServeItsNestedContainers(t *testing.T) {
+	p := withTeam(t, file("name: builds, match: {serviceAccounts: builder}, nestedContainers: true"))
+	for account, want := range map[string]bool{"builder": true, "api": false} {
+		if rule, _ := p.RuleOf(pod("shop", account, nil)); rule.NestedContainers != want || len(p.Broken()) > 0 {
+			t.Errorf("%s has the rule %+v, and the faults are %v", account, rule, p.Broken())
+		}
+	}
+}
+
 func TestASharedPolicyDecides(t *testing.T) {
 	p := withTeam(t, file(
 		"name: api, match: {namespaces: '*', serviceAccounts: api}, aws: {role: shop.api}, azure: {clientId: "+guidA+"}",

@@ -15,7 +15,7 @@ type section struct {
 
 var (
 	topSection      = section{"the top level", []string{"version", "rules"}}
-	ruleSection     = section{"a rule", slices.Concat([]string{"name", "match", "deny", "fallback"}, cloudNames(), []string{"mayClaim", "tokenlessCredentials", "allowPaths", "relayPaths"})}
+	ruleSection     = section{"a rule", slices.Concat([]string{"name", "match", "deny", "fallback"}, cloudNames(), []string{"mayClaim", "tokenlessCredentials", "allowPaths", "relayPaths", "nestedContainers"})}
 	matchSection    = section{"match", []string{"namespaces", "namespaceLabels", "serviceAccounts", "podLabels", "cidrs"}}
 	includeSection  = section{"an include", []string{"include", "namespaces", "mayClaim"}}
 	mayClaimSection = section{"mayClaim", cloudNames()}

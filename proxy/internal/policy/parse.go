@@ -119,6 +119,8 @@ func (r *report) rule(item field) *Rule {
 		Deny:      r.boolean(f["deny"]),
 		Fallback:  r.boolean(f["fallback"]),
 		Tokenless: r.boolean(f["tokenlessCredentials"]),
+
+		NestedContainers: r.boolean(f["nestedContainers"]),
 	}
 	for _, c := range clouds {
 		if identity := f[c.vocabulary().name]; identity.given() {
@@ -146,6 +148,8 @@ func (r *report) checkRule(rule *Rule, f map[string]field) {
 	switch {
 	case rule.Deny && (rule.grants() || rule.Fallback):
 		r.add(f["deny"].line, "rule %q has deny and a grant, which could have no effect; remove one of them", rule.Name)
+	case rule.Deny && rule.NestedContainers:
+		r.add(f["nestedContainers"].line, "rule %q has deny, so nestedContainers could have no effect; remove one of them", rule.Name)
 	case rule.Fallback && !slices.ContainsFunc(cloudNames(), func(key string) bool { return f[key].given() }):
 		r.add(f["fallback"].line, "rule %q has fallback but no identity to fall back on; add %s, or remove fallback", rule.Name, strings.Join(cloudNames(), " or "))
 	case rule.MayClaim != nil && (rule.Deny || len(m.CIDRs) > 0):

@@ -169,6 +169,7 @@ var wrongShapes = []refusedFile{
 	{"a misspelt group", granting("allowPaths: [userdata]"), 3, `did you mean "user-data"`},
 	{"a wildcard path", granting("allowPaths: ['/latest/*']"), 3, "no wildcard"},
 	{"an escaped prefix", granting("relayPaths: ['/a/%2e']"), 3, "has no %"},
+	{"nested containers beside deny", file("name: a, deny: true, nestedContainers: true"), 3, "nestedContainers could have no effect"},
 	{"a relay for anyone", file("name: a, relayPaths: /a/"), 3, "any pod author could claim"},
 	{"a doubtful boolean", granting("deny: maybe"), 3, "neither true nor false"},
 	{"a list for a role", granting("aws: {role: [a, b]}"), 3, "needs a single value"},
@@ -398,4 +399,15 @@ func FuzzPolicy(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestNestedContainersAloneIsARuleWithAnEffect(t *testing.T) {
+	const rule = "name: builds, match: {namespaces: [ci]}"
+	with, without := mustParse(t, file(rule+", nestedContainers: true")), mustParse(t, file(rule))
+	if !with.rules[0].NestedContainers || with.Hash() == without.Hash() || len(with.Warnings()) > 0 {
+		t.Errorf("warnings %q for:\n%s", with.Warnings(), understood(t, with))
+	}
+	if off := mustParse(t, file(rule+", nestedContainers: false")); off.Hash() != without.Hash() || understood(t, off) != understood(t, without) {
+		t.Errorf("false differs from the default:\n%s", understood(t, off))
+	}
 }

@@ -48,6 +48,9 @@ type Rule struct {
 	Tokenless  bool     `json:"tokenlessCredentials,omitempty" yaml:"tokenlessCredentials,omitempty"`
 	AllowPaths []string `json:"allowPaths,omitempty" yaml:"allowPaths,omitempty,flow"`
 	RelayPaths []string `json:"relayPaths,omitempty" yaml:"relayPaths,omitempty,flow"`
+	// NestedContainers serves containers on a bridge inside the pod as the pod. It is
+	// no grant, since they get only what the pod has.
+	NestedContainers bool `json:"nestedContainers,omitempty" yaml:"nestedContainers,omitempty"`
 
 	file     string
 	line     int

@@ -184,7 +184,7 @@ func (w *reviewer) warnOfExemption(rule *Rule, later []*Rule) {
 		if (m.narrowsNamespace() || m.NamespaceLabels != "") && first(func(l *Rule) bool { return (l.Deny || l.MayClaim != nil) && l.Match.covers(whole) }) == nil && w.afford(0) {
 			r.add(rule.line, "a pod that does not match rule %q escapes its mayClaim; follow it with a rule that caps or denies the other pods", rule.Name)
 		}
-	case !rule.grants() && len(later) == 0:
+	case !rule.grants() && !rule.NestedContainers && len(later) == 0:
 		r.add(rule.line, "rule %q neither grants nor denies and no rule follows it, so it changes nothing", rule.Name)
 	case m.isChosen():
 		if !rule.grants() && first(func(l *Rule) bool { return l.Deny }) != nil {
