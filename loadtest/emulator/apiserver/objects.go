@@ -42,6 +42,10 @@ type Pod struct {
 	Labels, Annotations map[string]string
 	// IPs are status.podIPs, which the kubelet fills in late.
 	IPs []string
+	// Phase, if empty, is Running for a pod with IPs and Pending for one without.
+	Phase corev1.PodPhase
+	// RuntimeClass is spec.runtimeClassName.
+	RuntimeClass string
 	// Started, if set, is when its container did.
 	Started time.Time
 	// Env names the variables of its container.
@@ -93,6 +97,10 @@ func (p Pod) Object() *corev1.Pod {
 	}
 	if p.Finished {
 		pod.Status.Phase = corev1.PodSucceeded
+	}
+	pod.Status.Phase = cmp.Or(p.Phase, pod.Status.Phase)
+	if p.RuntimeClass != "" {
+		pod.Spec.RuntimeClassName = &p.RuntimeClass
 	}
 	return pod
 }

@@ -13,7 +13,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"net/netip"
 	"os"
 	"path/filepath"
 
@@ -31,6 +30,8 @@ type Cluster struct {
 	Flags []string
 	// Kubeconfig is a file; CNICacheDir holds results/, which starts empty.
 	Kubeconfig, CNICacheDir string
+	// NetnsSource is how the records of pods that start from now on name their namespace.
+	NetnsSource apiserver.NetnsSource
 
 	t   lab.T
 	lab *lab.Lab
@@ -72,6 +73,7 @@ type Pod struct {
 	// Record is the path of its CNI record.
 	Record string
 
+	sandbox apiserver.Sandbox
 	cluster *Cluster
 }
 
@@ -85,36 +87,49 @@ func (c *Cluster) StartPod(object apiserver.Pod, options ...lab.PodOption) *Pod 
 // StartSandbox is the runtime's half of StartPod, for a pod that PutPod returned.
 func (c *Cluster) StartSandbox(object apiserver.Pod, options ...lab.PodOption) *Pod {
 	c.t.Helper()
-	pod := c.lab.AddPod(object.Name, options...)
-	sandbox := apiserver.Sandbox{Pod: object, Links: []string{pod.HostLink}, MAC: pod.Link("eth0").Attrs().HardwareAddr.String()}
-	link := c.lab.Node.Link(pod.HostLink).Attrs()
-	if sandbox.Attempt = link.Index; link.MasterIndex != 0 {
-		sandbox.Links = []string{lab.BridgeName, pod.HostLink}
-	}
-	for _, addr := range []netip.Addr{pod.IPv4, pod.IPv6} {
-		if addr.IsValid() {
-			sandbox.Addrs = append(sandbox.Addrs, addr)
-		}
-	}
-	return &Pod{Pod: pod, Object: object, Record: c.WriteRecord(sandbox), cluster: c}
+	return c.Adopt(object, c.lab.AddPod(object.Name, options...))
 }
 
-// WriteRecord puts any record in the cache, and returns its path.
+// Adopt writes the records that make any pod of the lab the sandbox of a pod that PutPod returned.
+func (c *Cluster) Adopt(object apiserver.Pod, pod *lab.Pod) *Pod {
+	c.t.Helper()
+	sandbox := apiserver.Sandbox{Pod: object, Netns: pod.NetnsPath, Source: c.NetnsSource, Addrs: pod.Addresses()}
+	if pod.HostLink != "" {
+		sandbox.Links = []string{pod.HostLink}
+		if c.lab.Node.Link(pod.HostLink).Attrs().MasterIndex != 0 {
+			sandbox.Links = []string{lab.BridgeName, pod.HostLink}
+		}
+	}
+	return &Pod{Pod: pod, Object: object, Record: c.WriteRecord(sandbox), sandbox: sandbox, cluster: c}
+}
+
+// WriteRecord puts any sandbox's records in the cache, and returns the path of eth0's.
 func (c *Cluster) WriteRecord(sandbox apiserver.Sandbox) string {
 	c.t.Helper()
-	name, content := sandbox.Record()
+	if sandbox.Source == apiserver.FromLoopback {
+		c.write(sandbox.LoopbackRecord())
+	}
+	return c.write(sandbox.Record())
+}
+
+func (c *Cluster) write(name string, content []byte) string {
+	c.t.Helper()
 	path := filepath.Join(c.Results(), name)
 	c.must(os.MkdirAll(c.Results(), 0o700))
 	c.must(os.WriteFile(path, content, 0o600))
 	return path
 }
 
-// Delete ends the pod in good order: its link, its record, then its object.
-// Remove takes away the link alone, and leaves the other two stale.
+// Delete ends the pod in good order: its sandbox, its records, then its object.
+// Remove takes away the sandbox alone, and leaves the other two stale.
 func (p *Pod) Delete() {
 	p.cluster.t.Helper()
 	p.Remove()
 	p.cluster.must(os.Remove(p.Record))
+	if p.sandbox.Source == apiserver.FromLoopback {
+		name, _ := p.sandbox.LoopbackRecord()
+		p.cluster.must(os.Remove(filepath.Join(p.cluster.Results(), name)))
+	}
 	p.cluster.DeletePod(p.Object)
 }
 

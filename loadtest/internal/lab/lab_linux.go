@@ -25,6 +25,8 @@ type Lab struct {
 	Dir string
 	// StateDir and PolicyFile are shared by the lab's proxies.
 	StateDir, PolicyFile string
+	// NetnsDir is where the lab's pods are mounted, and the only place where its proxies look.
+	NetnsDir string
 	// ProxyFlags and ProxyEnv tell each proxy where the cloud's services are.
 	ProxyFlags, ProxyEnv []string
 
@@ -49,6 +51,8 @@ func New(t T) *Lab {
 	t.Cleanup(func() { os.RemoveAll(l.Dir) })
 	must(t, os.Chmod(l.Dir, 0o755), "open the directory to pods")
 	l.StateDir, l.PolicyFile = filepath.Join(l.Dir, "state"), filepath.Join(l.Dir, "policy.yaml")
+	l.NetnsDir = filepath.Join(l.Dir, "netns")
+	must(t, os.Mkdir(l.NetnsDir, 0o755), "make a directory")
 
 	l.Node.Connect("eth0", l.Cloud, "vpc0")
 	l.Node.Sysctl("net/ipv4/ip_forward", "1")

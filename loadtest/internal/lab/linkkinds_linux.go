@@ -9,24 +9,23 @@ import (
 )
 
 // AddMacvlanPod puts a pod directly on the node's uplink, past all of its routing.
-func (l *Lab) AddMacvlanPod(name string) (*Pod, error) {
-	return l.addUplinkPod(name, &netlink.Macvlan{Mode: netlink.MACVLAN_MODE_BRIDGE})
+func (l *Lab) AddMacvlanPod(name string, options ...PodOption) (*Pod, error) {
+	return l.addUplinkPod(name, &netlink.Macvlan{Mode: netlink.MACVLAN_MODE_BRIDGE}, options)
 }
 
 // AddIPvlanPod is [Lab.AddMacvlanPod] for a pod that shares the uplink's hardware address.
-func (l *Lab) AddIPvlanPod(name string) (*Pod, error) {
-	return l.addUplinkPod(name, &netlink.IPVlan{Mode: netlink.IPVLAN_MODE_L2})
+func (l *Lab) AddIPvlanPod(name string, options ...PodOption) (*Pod, error) {
+	return l.addUplinkPod(name, &netlink.IPVlan{Mode: netlink.IPVLAN_MODE_L2}, options)
 }
 
 // addUplinkPod fails only if the kernel lacks that kind of link. Addresses count
 // up from 10.0.0.102 and fd00:10::102.
-func (l *Lab) addUplinkPod(name string, link netlink.Link) (*Pod, error) {
+func (l *Lab) addUplinkPod(name string, link netlink.Link, options []PodOption) (*Pod, error) {
 	l.t.Helper()
-	number := l.specify(nil).addresses[0].As4()[3]
-	pod := &Pod{
-		Namespace: NewNamespace(l.t, name), lab: l,
-		IPv4: netip.AddrFrom4([4]byte{10, 0, 0, 100 + number}), IPv6: netip.AddrFrom16([16]byte{0xfd, 0, 0, 0x10, 14: 1, 15: number}),
-	}
+	spec := l.specify(options)
+	number := spec.addresses[0].As4()[3]
+	pod := l.newPod(name, spec)
+	pod.IPv4, pod.IPv6 = netip.AddrFrom4([4]byte{10, 0, 0, 100 + number}), netip.AddrFrom16([16]byte{0xfd, 0, 0, 0x10, 14: 1, 15: number})
 	attrs := link.Attrs()
 	*attrs = netlink.NewLinkAttrs()
 	attrs.Name, attrs.ParentIndex, attrs.Namespace = "net0", l.Node.Link("eth0").Attrs().Index, netlink.NsFd(pod.FD())
@@ -39,15 +38,17 @@ func (l *Lab) addUplinkPod(name string, link netlink.Link) (*Pod, error) {
 		pod.AddRoute("eth0", everywhere, gateway)
 		pod.AddNeighbour("eth0", gateway, l.Cloud.Link("vpc0").Attrs().HardwareAddr)
 	}
+	pod.awaitEntry()
 	return pod, nil
 }
 
 // AddNetkitPod attaches a dual-stack routed pod by a netkit pair, as Cilium can.
 // It fails only if the kernel has no netkit.
-func (l *Lab) AddNetkitPod(name string) (*Pod, error) {
+func (l *Lab) AddNetkitPod(name string, options ...PodOption) (*Pod, error) {
 	l.t.Helper()
-	spec := l.specify([]PodOption{DualStack()})
-	pod := &Pod{Namespace: NewNamespace(l.t, name), IPv4: spec.addresses[0], IPv6: spec.addresses[1], HostLink: spec.hostLink, lab: l}
+	spec := l.specify(append([]PodOption{DualStack()}, options...))
+	pod := l.newPod(name, spec)
+	pod.IPv4, pod.IPv6, pod.HostLink = spec.addresses[0], spec.addresses[1], spec.hostLink
 	link := &netlink.Netkit{LinkAttrs: netlink.NewLinkAttrs(), Mode: netlink.NETKIT_MODE_L3}
 	link.Name = pod.HostLink
 	link.SetPeerAttrs(&netlink.LinkAttrs{Name: "net0", Namespace: netlink.NsFd(pod.FD())})
@@ -61,6 +62,7 @@ func (l *Lab) AddNetkitPod(name string) (*Pod, error) {
 		pod.AddRoute("eth0", everywhere, "")
 		l.Node.AddRoute(pod.HostLink, HostPrefix(addr), "")
 	}
+	pod.awaitEntry()
 	return pod, nil
 }
 

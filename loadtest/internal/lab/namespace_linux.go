@@ -7,8 +7,10 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"os/exec"
 	"runtime"
 	"sync"
+	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -29,9 +31,37 @@ type Namespace struct {
 // NewNamespace makes a namespace that has only loopback. It ends with t.
 func NewNamespace(t T, name string) *Namespace {
 	t.Helper()
+	return newNamespace(t, name, unshareNetwork)
+}
+
+func unshareNetwork() error { return unix.Unshare(unix.CLONE_NEWNET) }
+
+// unshareUsersAndNetwork moves this thread to a network namespace that a new user
+// namespace owns. A process with threads cannot make one, so a child does.
+func unshareUsersAndNetwork() error {
+	child := exec.Command("sleep", "60")
+	child.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	becomeUser(child.SysProcAttr, 0)
+	if err := child.Start(); err != nil {
+		return err
+	}
+	defer func() {
+		_ = child.Process.Kill()
+		_ = child.Wait()
+	}()
+	handle, err := netns.GetFromPid(child.Process.Pid)
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	return netns.Set(handle)
+}
+
+func newNamespace(t T, name string, unshare func() error) *Namespace {
+	t.Helper()
 	must(t, CheckInside(), "make a namespace")
 	n := &Namespace{Name: name, t: t}
-	must(t, onThread(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
+	must(t, onThread(unshare, func() (err error) {
 		if n.handle, err = netns.Get(); err != nil {
 			return err
 		}

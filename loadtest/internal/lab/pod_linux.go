@@ -1,8 +1,10 @@
 package lab
 
 import (
+	"crypto/rand"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 )
 
 // The bridge that [Bridged] pods share.
@@ -19,6 +21,8 @@ type Pod struct {
 	IPv4, IPv6 netip.Addr
 	// HostLink is the node's end of its link.
 	HostLink string
+	// NetnsPath is where its namespace is mounted, or will be by [Pod.Mount].
+	NetnsPath string
 
 	lab *Lab
 }
@@ -28,9 +32,10 @@ type Pod struct {
 type PodOption func(*podSpec)
 
 type podSpec struct {
-	bridged, dualStack bool
-	addresses          []netip.Addr
-	hostLink           string
+	bridged, dualStack  bool
+	unmounted, ownUsers bool
+	addresses           []netip.Addr
+	hostLink            string
 }
 
 // Bridged puts the pod on the node's bridge, as kubenet and Docker do.
@@ -46,12 +51,23 @@ func At(addresses ...netip.Addr) PodOption { return func(s *podSpec) { s.address
 // OnLink names the node's end of the pod's link.
 func OnLink(name string) PodOption { return func(s *podSpec) { s.hostLink = name } }
 
+// Unmounted leaves the pod's namespace out of [Lab.NetnsDir], so that no proxy
+// enters it until [Pod.Mount].
+func Unmounted() PodOption { return func(s *podSpec) { s.unmounted = true } }
+
+// InUserNamespace makes a user namespace own the pod's network, as hostUsers: false does.
+func InUserNamespace() PodOption { return func(s *podSpec) { s.ownUsers = true } }
+
 // AddPod attaches a pod to the node. Addresses count up from 10.1.0.2 and
 // fd00:10:1::2, or on the bridge from 10.2.0.2 and fd00:10:2::2.
+//
+// A runtime takes a while to start a pod's first container, and the lab does not.
+// So while a proxy is serving, AddPod returns only once it has entered the pod.
 func (l *Lab) AddPod(name string, options ...PodOption) *Pod {
 	l.t.Helper()
 	spec := l.specify(options)
-	pod := &Pod{Namespace: NewNamespace(l.t, name), HostLink: spec.hostLink, lab: l}
+	pod := l.newPod(name, spec)
+	pod.HostLink = spec.hostLink
 	l.Node.Connect(pod.HostLink, pod.Namespace, "eth0")
 	if spec.bridged {
 		l.bridge.Do(l.addBridge)
@@ -69,6 +85,29 @@ func (l *Lab) AddPod(name string, options ...PodOption) *Pod {
 		} else {
 			pod.addRouted(addr)
 		}
+	}
+	pod.awaitEntry()
+	return pod
+}
+
+// AddUnwiredPod makes a pod that has only loopback, as "docker run --network none" does.
+func (l *Lab) AddUnwiredPod(name string, options ...PodOption) *Pod {
+	l.t.Helper()
+	pod := l.newPod(name, l.specify(options))
+	pod.awaitEntry()
+	return pod
+}
+
+// newPod mounts the namespace before it has any link, as runtimes do.
+func (l *Lab) newPod(name string, spec podSpec) *Pod {
+	l.t.Helper()
+	unshare := unshareNetwork
+	if spec.ownUsers {
+		unshare = unshareUsersAndNetwork
+	}
+	pod := &Pod{Namespace: newNamespace(l.t, name, unshare), NetnsPath: filepath.Join(l.NetnsDir, "cni-"+rand.Text()), lab: l}
+	if !spec.unmounted {
+		pod.MountAt(pod.NetnsPath)
 	}
 	return pod
 }
@@ -137,9 +176,12 @@ func (p *Pod) addBridged(addr netip.Addr) {
 	}
 }
 
-// Remove detaches the pod. Its addresses and its link's name are free at once.
+// Remove detaches and unmounts the pod. Its addresses and its link's name are free at once.
 func (p *Pod) Remove() {
 	p.t.Helper()
-	must(p.t, p.lab.Node.Netlink.LinkDel(p.lab.Node.Link(p.HostLink)), "remove "+p.Name)
+	if p.HostLink != "" {
+		must(p.t, p.lab.Node.Netlink.LinkDel(p.lab.Node.Link(p.HostLink)), "remove "+p.Name)
+	}
+	p.Unmount()
 	p.close()
 }

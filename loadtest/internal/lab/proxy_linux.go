@@ -20,7 +20,7 @@ import (
 const AdminURL = "http://127.0.0.1:9169"
 
 // ProxyConfig says how to run "imds-proxy serve". The lab sets its state
-// directory, its instance, the cloud's endpoints and --callers static.
+// directory, its --netns-dir, its instance, the cloud's endpoints and --callers static.
 type ProxyConfig struct {
 	// Policy is written to the lab's policy file. Without it, the proxy gets
 	// the file that is already there, if any.
@@ -103,12 +103,15 @@ func (l *Lab) LaunchProxy(config ProxyConfig) *Proxy {
 }
 
 // CLI returns an imds-proxy command on the node, such as "status", that knows
-// the lab's state directory.
+// the lab's state directory and pods.
 func (l *Lab) CLI(args ...string) *Cmd { return l.command(ProxyPath, args...) }
 
 func (l *Lab) command(binary string, args ...string) *Cmd {
 	cmd := l.Node.Command(binary, args...)
 	cmd.Env = append(cmd.Env, "IMDS_PROXY_STATE_DIR="+l.StateDir)
+	if binary == ProxyPath && hasNetnsDir() { // the released binary has no such setting
+		cmd.Env = append(cmd.Env, "IMDS_PROXY_NETNS_DIR="+l.NetnsDir)
+	}
 	return cmd
 }
 

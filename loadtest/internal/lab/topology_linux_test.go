@@ -103,3 +103,22 @@ func TestRunEndsAtTheFirstFailureAndCleansUp(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 }
+
+func TestAPodIsMountedUntilItIsRemoved(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	expectMounted := func(want int) {
+		t.Helper()
+		mounts, _ := os.ReadFile("/proc/self/mountinfo")
+		files, _ := os.ReadDir(l.NetnsDir)
+		if got := strings.Count(string(mounts), l.NetnsDir+"/"); got != want || len(files) != want {
+			t.Fatalf("%d namespaces are mounted on %d files, want %d", got, len(files), want)
+		}
+	}
+	pod, late := l.AddPod("pod", lab.InUserNamespace()), l.AddPod("late", lab.Unmounted())
+	expectMounted(1)
+	late.Mount()
+	expectMounted(2)
+	pod.Remove()
+	expectMounted(1)
+}

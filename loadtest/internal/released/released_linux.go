@@ -18,7 +18,7 @@ import (
 )
 
 // Commit is the released version. .ci/apidiff reads it from here.
-const Commit = "9d501ed19469800f8f437d47fa45f2513f641e7c"
+const Commit = "3d6d454d4a57ad03bba88e7126a36e342dbf2f4c"
 
 // DirVariable tells the tests in the lab where the release is. It is unset
 // where git does not have the commit.
