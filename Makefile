@@ -4,7 +4,7 @@ TOOLS    := $(or $(IMDS_TOOLS),$(HOME)/.cache/imds-proxy)/bin
 RACE     ?= $(if $(and $(filter 1,$(shell go env CGO_ENABLED)),$(shell command -v $$(go env CC))),-race)
 FUZZTIME ?= 30s
 
-.PHONY: help build dist image demo test lint apidiff e2e e2e-ipvs test-arm64 cross fuzz bench
+.PHONY: help build dist image demo test lint e2e e2e-ipvs test-arm64 cross fuzz bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,9 +30,6 @@ lint: ## Type-check and lint the code and its tests (.ci/install lint gets the l
 	go build ./...
 	PATH="$(TOOLS):$$PATH" golangci-lint run
 
-apidiff: ## Check that the exported Go API still holds all that was released
-	.ci/apidiff
-
 e2e: ## Install outside clients and Kubernetes, and test against them (as root)
 	.ci/install e2e
 	go test -tags e2e -count 1 -p 1 -timeout 30m $$(go list -tags e2e ./loadtest/e2e/... | grep -v /ipvs)
@@ -53,5 +50,5 @@ fuzz: ## Fuzz each parser for FUZZTIME
 		go test "./$$(dirname $$file)" -run '^$$' -fuzz "^$${target#func }\$$" -fuzztime $(FUZZTIME); \
 	done
 
-bench: build ## Measure speed and memory beside bare net/http
-	@PATH="$(TOOLS):$$PATH" bin/imds-lab load
+bench: build ## Measure speed and memory beside bare net/http (SCENARIOS)
+	@PATH="$(TOOLS):$$PATH" bin/imds-lab load $(SCENARIOS)
