@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# serve, or remove: each pod takes the rules, address and taint off its node, then reports ready.
+# serve, or remove: each pod takes the rules and the taint off its node and the node's pods, then reports ready.
 # Roll out `remove` before uninstalling, or pods stay cut off from the metadata address.
 mode: serve
 
@@ -104,12 +104,10 @@ apiServer:
   host: ""
   port: 443
 
-# nftables, or none where something else redirects the metadata address to `listen`.
-intercept: nftables
-# Also catch, in eBPF, the requests that skip netfilter. false leaves out the capability BPF.
+# Also drop, in eBPF, the requests that skip netfilter. false leaves out the capability BPF.
 uplinkGuard: true
-# Empty means the proxy's own link-local addresses. "[$(HOST_IP)]:8169" is the node's address.
-listen: []
+# Where the container runtime mounts pods' network namespaces on the node: a folder, or a list of them.
+netnsDir: /var/run/netns
 # Where the container runtime keeps its CNI results on the node.
 cniCacheDir: /var/lib/cni
 
@@ -157,10 +155,11 @@ maxSurge: 10%
 minReadySeconds: 10
 
 # Of the proxy and of the check. The limit covers the worst case: about 30 MiB for the proxy,
-# 64 for what pods can make it hold, and 128 to load a policy.
+# 64 for what pods can make it hold, and 128 to load a policy. The CPU request lets the proxy
+# enter a new pod before the pod's first instruction, even on a busy node.
 resources:
   requests:
-    cpu: 10m
+    cpu: 100m
     memory: 40Mi
   limits:
     memory: 256Mi
@@ -178,7 +177,7 @@ serviceAccount:
   # Empty means the DaemonSet's name.
   name: ""
   annotations: {}
-# For the proxy's container, where SELinux keeps it from the CNI cache or its state: {type: spc_t}
+# For the proxy's container, where SELinux keeps it from the node's folders or from pods' namespaces: {type: spc_t}
 seLinuxOptions: {}
 
 # Labels for every object and pod.

@@ -26,8 +26,8 @@ podRateLimit: 2000000
 aws: {baseRoleArn: "arn:aws:iam::111122223333:role/a/", intermediateRole: "hop", stsEndpoint: "https://sts.example"}
 azure: {tenantId: aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee, authorityHost: "https://login.example"}
 startupTaint: {enabled: true, key: example.com/wait}
-intercept: none
-listen: ["[$(HOST_IP)]:8169"]
+intercept: nftables
+listen: []
 metrics: {port: 9999, podMonitor: {enabled: true}}
 log: {level: debug, format: text}
 extraArgs: [--upstream=http://192.0.2.1]
@@ -37,7 +37,7 @@ extraArgs: [--upstream=http://192.0.2.1]
 			"provider": "azure", "annotations": "[none]", "tokenless-credentials": "true", "pod-rate-limit": "2000000",
 			"aws-base-role-arn": "arn:aws:iam::111122223333:role/a/", "aws-intermediate-role": "hop", "aws-sts-endpoint": "https://sts.example",
 			"azure-tenant-id": "aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee", "azure-authority-host": "https://login.example",
-			"startup-taint": "example.com/wait", "intercept": "none", "listen": "10.0.0.10:8169", "admin-listen": "10.0.0.10:9999",
+			"startup-taint": "example.com/wait", "admin-listen": "10.0.0.10:9999",
 			"log-level": "debug", "log-format": "text", "upstream": "http://192.0.2.1", "policy-configmap": "kube-system/imds-proxy-policy",
 		},
 		"remove": {"stay": "true", "startup-taint": "example.com/wait"},
@@ -102,7 +102,11 @@ func TestBadValuesAreRefusedWithTheCause(t *testing.T) {
 		{`startupTaint: {enabled: true, key: "a') || true || ('"}`, "", "key"},
 		{"", "--set=image.repository=", "build the Dockerfile"},
 		{"{policy: {rules: [{name: a}]}, policyFile: 'version: 1'}", "", "only one of"},
-		{"intercept: none", "", "set listen"},
+		{"intercept: none", "", "intercept=nftables. See CHANGELOG.md"},
+		{"listen: ['[$(HOST_IP)]:8169']", "", "'listen=[]'. See CHANGELOG.md"},
+		{"netnsDir: run/netns", "", "netnsDir"},
+		{"netnsDir: []", "", "netnsDir"},
+		{"netnsDir: ['/a,b']", "", "netnsDir"},
 		{"aws:", "", "missing property 'aws'"},
 		{"federate: [google]", "", "federate"},
 		{"federate: [aws]", "", "set serviceAccountTokens.enabled"},

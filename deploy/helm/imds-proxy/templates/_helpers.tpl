@@ -63,6 +63,22 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 argocd.argoproj.io/sync-options: ServerSideApply=true
 {{- end }}
 
+{{/* The folders of netnsDir, with commas between them. */}}
+{{- define "imds-proxy.netnsDirs" -}}
+{{- $dirs := list -}}
+{{- range .Values.netnsDir | default "/var/run/netns" | join "," | splitList "," -}}
+{{- $dirs = append $dirs (clean .) -}}
+{{- end -}}
+{{- uniq $dirs | join "," -}}
+{{- end }}
+
+{{/* The proxy's CPU request in millicores. Kubernetes takes the limit for a missing request. */}}
+{{- define "imds-proxy.millicores" -}}
+{{- $resources := .Values.resources | default dict -}}
+{{- $cpu := dig "cpu" (($resources.limits).cpu | default 0) ($resources.requests | default dict) | toString -}}
+{{- hasSuffix "m" $cpu | ternary (trimSuffix "m" $cpu | float64) (mulf $cpu 1000) -}}
+{{- end }}
+
 {{/* Not empty if the admin port is on the node's address. */}}
 {{- define "imds-proxy.metricsOnNodeAddress" -}}
 {{- if or .Values.metrics.onNodeAddress .Values.metrics.podMonitor.enabled }}true{{ end -}}

@@ -2,6 +2,7 @@
 {{- $serve := eq .Values.mode "serve" }}
 {{- /* Under --reuse-values the value is absent, and the guard is on. */}}
 {{- $guardOff := eq (toString .Values.uplinkGuard) "false" }}
+{{- $netnsDirs := include "imds-proxy.netnsDirs" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -13,7 +14,7 @@ spec:
   selector:
     matchLabels:
       {{- include "imds-proxy.selector" . | nindent 6 }}
-  # The new pod starts beside the old one and takes its sockets over.
+  # The new pod starts beside the old one and takes over from it.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -57,12 +58,8 @@ spec:
             - --provider={{ .Values.provider }}
             - --policy-configmap={{ .Release.Namespace }}/{{ include "imds-proxy.policyConfigMap" . }}
             - --annotations={{ join "," .Values.annotations | default "none" }}
-            - --intercept={{ .Values.intercept }}
             {{- if $guardOff }}
             - --uplink-guard=false
-            {{- end }}
-            {{- range .Values.listen }}
-            - {{ printf "--listen=%s" . | quote }}
             {{- end }}
             - --admin-listen={{ if $onNodeAddress }}[$(HOST_IP)]{{ else }}127.0.0.1{{ end }}:{{ int .Values.metrics.port }}
             - --pod-rate-limit={{ int .Values.podRateLimit }}
@@ -109,6 +106,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: IMDS_PROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            - name: IMDS_PROXY_NETNS_DIR
+              value: {{ quote $netnsDirs }}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             {{- with .Values.apiServer.host }}
@@ -158,7 +157,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN{{ if not (or $guardOff (eq .Values.intercept "none")) }}, BPF{{ end }}]
+              # Entering a pod's network namespace takes SYS_ADMIN.
+              add: [NET_ADMIN, SYS_ADMIN{{ if not $guardOff }}, BPF{{ end }}]
             seccompProfile:
               type: RuntimeDefault
             {{- with .Values.seLinuxOptions }}
@@ -170,6 +170,9 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /run/imds-proxy}
             - {name: cni-cache, mountPath: /var/lib/cni, readOnly: true}
+            {{- range $i, $dir := splitList "," $netnsDirs }}
+            - {name: netns-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -179,6 +182,10 @@ spec:
           hostPath: {path: /run/imds-proxy, type: DirectoryOrCreate}
         - name: cni-cache
           hostPath: {path: {{ quote .Values.cniCacheDir }}, type: DirectoryOrCreate}
+        {{- range $i, $dir := splitList "," $netnsDirs }}
+        - name: netns-{{ $i }}
+          hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -42,6 +42,9 @@
 {{- if contains "kubernetes.default" (.Values.aws.tokenAudience | default "") }}
 {{- fail "change aws.tokenAudience: with the API server's audience, a node could act as any service account" }}
 {{- end }}
-{{- if and (eq .Values.intercept "none") (not .Values.listen) }}
-{{- fail "intercept=none adds no address to the node: set listen to where your redirect leads, such as [$(HOST_IP)]:8169" }}
+{{- if .Values.listen }}
+{{- fail "listen is gone, because the proxy listens inside each pod: remove it, or pass --set-json 'listen=[]'. See CHANGELOG.md" }}
+{{- end }}
+{{- if eq (.Values.intercept | default "") "none" }}
+{{- fail "intercept: none is gone, because the proxy listens inside each pod: remove it, or pass --set intercept=nftables. See CHANGELOG.md" }}
 {{- end }}
