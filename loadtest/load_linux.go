@@ -19,16 +19,16 @@ func newLoadCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "load [SCENARIO...]",
 		Short: "Measure imds-proxy beside bare net/http and nginx",
-		Long: `Measures the real imds-proxy, with Kubernetes callers, through its nftables
-rules. Where speed is compared, bare net/http and nginx (if installed) take turns
-with it, and return the same bytes through the same rules. Every reply is
-checked. The exit code is 1 after a wrong reply, but not for a missed aim.
+		Long: `Measures the real imds-proxy, with Kubernetes callers. Where speed is compared,
+bare net/http and nginx (if installed) take turns with it. They return the same
+bytes from the node, behind DNAT, which is how kube2iam is reached. Every reply
+is checked. The exit code is 1 after a wrong reply, but not for a missed aim.
 
-With no scenario, all run, which takes about seven minutes:
+With no scenario, all run, which takes about five minutes:
 
 ` + describeScenarios(),
 		Example: `  imds-lab load
-  imds-lab load credentials metadata --rounds 31
+  imds-lab load wrk exchange --rounds 31
   imds-lab load upstream --session 1h
   imds-lab load -o json > figures.json`,
 		ValidArgs: load.Names(),
@@ -50,8 +50,9 @@ With no scenario, all run, which takes about seven minutes:
 		},
 	}
 	flags := cmd.Flags()
-	flags.IntVar(&options.Rounds, "rounds", 15, "how many turns each server gets")
+	flags.IntVar(&options.Rounds, "rounds", 9, "how many turns each server gets")
 	flags.DurationVar(&options.Duration, "duration", 400*time.Millisecond, "the length of a turn")
+	flags.IntVar(&options.Pods, "pods", 110, "pods on the node; start, new-pod and growth also try ten times as many")
 	flags.IntVar(&options.Connections, "connections", 32, "connections at once")
 	flags.IntVar(&options.Rate, "rate", 5000, "requests a second, in latency and upstream")
 	flags.DurationVar(&options.Session, "session", 20*time.Second, "the credentials' lifetime in upstream, which stands for an hour")
@@ -77,6 +78,7 @@ func checkLoadFlags(o load.Options, output string) error {
 	return errors.Join(badOutput,
 		within("--rounds", o.Rounds, 1, 100),
 		within("--duration", o.Duration, 10*time.Millisecond, time.Minute),
+		within("--pods", o.Pods, 10, 250),
 		within("--connections", o.Connections, 1, 110),
 		within("--rate", o.Rate, 1, 100_000),
 		within("--session", o.Session, 5*time.Second, time.Hour),

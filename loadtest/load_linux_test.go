@@ -3,7 +3,6 @@ package loadtest
 import (
 	"encoding/json"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
@@ -20,11 +19,11 @@ func TestEveryLoadScenarioGivesFigures(t *testing.T) {
 		}
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			if strings.HasPrefix(name, "uplink") {
+			if name == "uplink" {
 				lab.NeedsEBPF(t)
 			}
 			out := imdsLab(t, "load", name, "-o", "json",
-				"--rounds=1", "--duration=50ms", "--connections=2", "--rate=500", "--session=5s", "--idle=100ms").MustOutput()
+				"--rounds=1", "--duration=50ms", "--pods=10", "--connections=2", "--rate=500", "--session=5s", "--idle=100ms").MustOutput()
 			var report load.Report
 			if err := json.Unmarshal([]byte(out), &report); err != nil {
 				t.Fatal(err)

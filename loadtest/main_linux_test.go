@@ -40,7 +40,7 @@ func TestBadArgumentsAreRefusedWithTheChoices(t *testing.T) {
 	t.Parallel()
 	for args, want := range map[string]string{
 		"demo gcp":            `invalid argument "gcp"`,
-		"load speed":          "choose from credentials, connections",
+		"load speed":          "choose from wrk, exchange",
 		"load --duration 1h":  "--duration is 1h0m0s: it must be from 10ms to 1m0s",
 		"load -o yaml":        "choose text or json",
 		"shell curl":          "put -- before a command",

@@ -130,17 +130,23 @@ func (b *bench) compare(subjects []*subject, m measure, aim *Aim) {
 		return values
 	}
 	for i, s := range subjects {
-		figure := newFigure(m.name, s.name, series(s), series(subjects[0]))
+		var judged *Aim
 		if i == 1 {
-			figure.judge(aim)
+			judged = aim
 		}
-		b.figures = append(b.figures, figure)
+		b.record(m.name, s.name, series(s), series(subjects[0]), judged)
 	}
 }
 
-// note records a figure that stands alone.
+// note records a figure that was taken once.
 func (b *bench) note(measure, subject string, value float64, aim *Aim) {
-	figure := newFigure(measure, subject, []float64{value}, nil)
+	b.record(measure, subject, []float64{value}, nil, aim)
+}
+
+// record adds a figure from its value in each round. With a base, the aim is
+// for the ratio to the base's value in the same round.
+func (b *bench) record(measure, subject string, values, base []float64, aim *Aim) {
+	figure := newFigure(measure, subject, values, base)
 	figure.judge(aim)
 	b.figures = append(b.figures, figure)
 }

@@ -14,17 +14,17 @@ func memory(b *bench) {
 		name string
 		workload
 	}{{"on AWS", credentials()}, {"on Azure", azureToken()}} {
-		n := b.newNode(usual(c.cloud, 110))
+		n := b.newNode(b.usual(c.cloud, b.Pods))
 		b.sustain(n.calls(c.workload), b.Duration*time.Duration(b.Rounds), 0)
 		n.proxy.Metrics() // as Prometheus would
-		b.note("peak resident memory, MiB", c.name, mebibytes(n.proxy.PeakMemory()), atMost(30))
+		b.note("peak resident memory, MiB", c.name, mebibytes(n.proxy.PeakMemory()), atMost(33))
 	}
 }
 
 // upstream counts calls during one session's lifetime, which stands for an
 // hour: renewal is timed as a share of the lifetime.
 func upstream(b *bench) {
-	s := usual(aws, 250)
+	s := b.usual(aws, 250)
 	s.session = b.Session
 	n := b.newNode(s)
 
@@ -49,7 +49,7 @@ func upstream(b *bench) {
 func upgrade(b *bench) {
 	const measure = "calls for credentials"
 	for _, w := range []workload{credentials(), azureToken()} {
-		n := b.newNode(usual(w.cloud, identities))
+		n := b.newNode(b.usual(w.cloud, identities))
 		n.calls(w)
 		name, count := "to STS", func() int { return n.aws.STS.Count("") }
 		if w.cloud == azure {
@@ -69,10 +69,10 @@ func upgrade(b *bench) {
 }
 
 func idle(b *bench) {
-	n := b.newNode(usual(aws, identities))
+	n := b.newNode(b.usual(aws, identities))
 	n.calls(credentials())
 	// Start-up ends with collecting its garbage and, after five seconds, a second check
-	// of the interception. Later checks show with an --idle of some minutes.
+	// of the fence. Later checks show with an --idle of some minutes.
 	time.Sleep(min(b.Idle, 6*time.Second))
 
 	cloudCalls := func() int { return len(slices.Concat(n.aws.IMDS.Calls(), n.aws.STS.Calls())) }

@@ -19,7 +19,7 @@ func googleToken() workload {
 
 // federatedSpeed sends the same request for AWS credentials to both kinds of node.
 func federatedSpeed(b *bench) {
-	home, federating := b.newNode(usual(aws, b.Connections)), b.newNode(usual(none, b.Connections))
+	home, federating := b.newNode(b.usual(aws, b.Connections)), b.newNode(b.usual(none, b.Connections))
 	subjects := []*subject{
 		home.subject("AWS as the home cloud", home.calls(credentials())),
 		federating.subject("AWS, federated", federating.calls(credentials())),
@@ -31,11 +31,11 @@ func federatedSpeed(b *bench) {
 	b.compare(subjects, cpuPerRequest(), nil)
 }
 
-// federatedMemory gives each node 110 connections. On the second, every pod has
-// fetched from all three clouds, and then a third of them keep each one busy.
+// federatedMemory gives each pod one connection. On the second node, every pod
+// has fetched from all three clouds, and then a third of them keep each one busy.
 func federatedMemory(b *bench) {
 	peak := func(c cloud, workloads ...workload) float64 {
-		n := b.newNode(usual(c, 110))
+		n := b.newNode(b.usual(c, b.Pods))
 		var calls []call
 		for i, w := range workloads {
 			all := n.calls(w)

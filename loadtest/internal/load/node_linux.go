@@ -1,12 +1,9 @@
 package load
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"time"
-
-	"github.com/vishvananda/netlink"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
@@ -24,17 +21,15 @@ const (
 type spec struct {
 	cloud                     cloud
 	pods, rules, staleRecords int
-	// callers is how many of the pods have a namespace to send from. The others
-	// have all that the proxy sees: an object, a record, a link and a route.
-	callers int
-	session time.Duration // the lifetime of AWS credentials, if not an hour
+	callers                   int           // how many of the pods send requests
+	session                   time.Duration // the lifetime of AWS credentials, if not an hour
 	// limited keeps the default rate limit. Otherwise the limiter still runs,
 	// but with a limit that no pod can reach.
 	limited bool
 }
 
-func usual(c cloud, callers int) spec {
-	return spec{cloud: c, pods: 110, rules: 100, staleRecords: 1000, callers: callers}
+func (b *bench) usual(c cloud, callers int) spec {
+	return spec{cloud: c, pods: b.Pods, rules: 100, staleRecords: 1000, callers: callers}
 }
 
 // node is a running proxy with its pods.
@@ -45,11 +40,11 @@ type node struct {
 	azure      *lab.Azure
 	federation *lab.Federation // nil unless the node is in no cloud
 	cluster    *kubeapi.Cluster
-	callers    []*lab.Pod
-	pods       int
+	pods       []*lab.Pod
+	callers    []*lab.Pod // the first of the pods
+	named      int        // how many pods have been given a name
 	config     lab.ProxyConfig
 	proxy      *lab.Proxy
-	startUp    time.Duration
 }
 
 func identityOf(pod int) string { return fmt.Sprint("team-", pod%identities) }
@@ -81,33 +76,29 @@ func (b *bench) newNode(s spec) *node {
 	n.cluster = kubeapi.Attach(b.t, n.lab, api)
 	for i := range s.staleRecords {
 		gone := apiserver.Pod{Namespace: identityOf(i), Name: fmt.Sprint("gone-", i), UID: fmt.Sprintf("00000000-0000-4000-8000-%012d", i)}
-		n.cluster.WriteRecord(apiserver.Sandbox{Pod: gone, Addrs: []netip.Addr{addressIn(4, i)}, Links: []string{fmt.Sprint("gone", i)}})
+		addr := netip.AddrFrom4([4]byte{10, 4, byte(i >> 8), byte(i)})
+		n.cluster.WriteRecord(apiserver.Sandbox{Pod: gone, Addrs: []netip.Addr{addr}, Links: []string{fmt.Sprint("gone", i)}})
 	}
-	for range s.callers {
-		n.callers = append(n.callers, n.cluster.StartPod(n.nextPod()).Pod)
+	for range max(s.pods, s.callers) {
+		pod := n.cluster.StartPod(n.nextPod())
+		pod.Object.IPs = []string{pod.IPv4.String()} // which makes its phase Running
+		n.cluster.PutPod(pod.Object)
+		n.pods = append(n.pods, pod.Pod)
 	}
-	for n.pods < s.pods {
-		n.addBystander()
-	}
+	n.callers = n.pods[:s.callers]
 
 	n.config = lab.ProxyConfig{Policy: n.policyOf(s.rules), Flags: n.cluster.Flags}
 	if !s.limited {
 		n.config.Env = []string{"IMDS_PROXY_POD_RATE_LIMIT=1000000"}
 	}
-	start := time.Now()
 	n.proxy = n.lab.StartProxy(n.config)
-	n.startUp = time.Since(start)
 	return n
-}
-
-func addressIn(network byte, number int) netip.Addr {
-	return netip.AddrFrom4([4]byte{10, network, byte(number >> 8), byte(number)})
 }
 
 // nextPod is a pod of a Deployment, with the usual labels.
 func (n *node) nextPod() apiserver.Pod {
-	number := n.pods
-	n.pods++
+	number := n.named
+	n.named++
 	return apiserver.Pod{
 		Namespace: identityOf(number), Name: fmt.Sprintf("api-7c9d8f6b5d-%05d", number), ServiceAccount: "api",
 		Labels: map[string]string{
@@ -116,17 +107,6 @@ func (n *node) nextPod() apiserver.Pod {
 		},
 		Annotations: map[string]string{"prometheus.io/scrape": "true", "prometheus.io/port": "9090"},
 	}
-}
-
-func (n *node) addBystander() {
-	addr, link := addressIn(3, n.pods), fmt.Sprint("idle", n.pods)
-	veth := netlink.NewVeth(netlink.NewLinkAttrs())
-	veth.Name, veth.PeerName, veth.PeerNamespace = link, link, netlink.NsFd(n.lab.Cloud.FD())
-	if err := errors.Join(n.lab.Node.Netlink.LinkAdd(veth), n.lab.Node.Netlink.LinkSetUp(veth)); err != nil {
-		n.t.Fatalf("add the link %s: %v", link, err)
-	}
-	n.lab.Node.AddRoute(link, lab.HostPrefix(addr), "")
-	n.cluster.WriteRecord(apiserver.Sandbox{Pod: n.cluster.PutPod(n.nextPod()), Addrs: []netip.Addr{addr}, Links: []string{link}})
 }
 
 // policyOf has so many rules, of which only the last few match any pod.

@@ -11,17 +11,24 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
-// listenAddress is where "imds-proxy intercept install" sends pods.
-const listenAddress = "169.254.169.169:8169"
+// referencePort is where a reference listens, on the node's own address.
+const referencePort = 8181
+
+func listenAddress() string { return fmt.Sprint(lab.NodeIPv4, ":", referencePort) }
 
 // replies holds what a server answers, by the path and query asked for.
 type replies map[string]lab.Reply
 
 // references starts the servers that the proxy is compared with. Each has a
-// node of its own, with the proxy's rules and as many pods. Each of those
+// node of its own, with no proxy and as many calling pods. Each of those
 // sends the first pod's request, and gets what the proxy answered to it.
 func (b *bench) references(calls []call) []*subject {
 	first := calls[0]
@@ -45,7 +52,7 @@ func (b *bench) references(calls []call) []*subject {
 
 func (b *bench) reference(name string, server func(*lab.Lab, replies) *lab.Cmd, reply replies, calls []call) *subject {
 	l := lab.New(b.t)
-	l.CLI("intercept", "install").MustOutput()
+	b.addDNAT(l.Node)
 	cmd := server(l, reply)
 	var complaints lab.Transcript
 	cmd.Stderr = &complaints
@@ -70,6 +77,31 @@ func (b *bench) reference(name string, server func(*lab.Lab, replies) *lab.Cmd, 
 	return s
 }
 
+// addDNAT sends pods' requests to a server on the node, as kube2iam's rule does.
+func (b *bench) addDNAT(node *lab.Namespace) {
+	const destinationAddress, destinationPort = 16, 2 // offsets in their headers
+	conn := &nftables.Conn{NetNS: node.FD()}
+	table := conn.AddTable(&nftables.Table{Name: "reference", Family: nftables.TableFamilyIPv4})
+	chain := conn.AddChain(&nftables.Chain{
+		Name: "prerouting", Table: table, Type: nftables.ChainTypeNAT,
+		Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityNATDest,
+	})
+	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: destinationAddress, Len: 4},
+		&expr.Cmp{Register: 1, Data: addressBytes(lab.MetadataIPv4)},
+		&expr.Meta{Register: 1, Key: expr.MetaKeyL4PROTO},
+		&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: destinationPort, Len: 2},
+		&expr.Cmp{Register: 1, Data: binaryutil.BigEndian.PutUint16(80)},
+		&expr.Immediate{Register: 1, Data: addressBytes(lab.NodeIPv4)},
+		&expr.Immediate{Register: 2, Data: binaryutil.BigEndian.PutUint16(referencePort)},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2},
+	}})
+	if err := conn.Flush(); err != nil {
+		b.t.Fatalf("add the reference's DNAT rule: %v", err)
+	}
+}
+
 func bareServer(l *lab.Lab, reply replies) *lab.Cmd {
 	return helper(l.Node, bareHelper, reply)
 }
@@ -83,7 +115,7 @@ func serveBare(all replies) error {
 			reply.Header.Set("Content-Length", strconv.Itoa(len(reply.Body)))
 		}
 	}
-	return http.ListenAndServe(listenAddress, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return http.ListenAndServe(listenAddress(), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		maps.Copy(w.Header(), all[r.RequestURI].Header)
 		_, _ = w.Write(bodies[r.RequestURI])
 	}))
@@ -112,7 +144,7 @@ http {
   access_log off; server_tokens off; keepalive_requests 1000000000;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
   server { listen %s; %s }
-}`, listenAddress, &locations))
+}`, listenAddress(), &locations))
 	return l.Node.Command(findNginx(), "-e", "stderr", "-p", l.Dir, "-c", config)
 }
 

@@ -14,6 +14,7 @@ import (
 type Options struct {
 	Rounds      int           `json:"rounds"`
 	Duration    time.Duration `json:"durationNanoseconds"` // of one subject's turn in a round
+	Pods        int           `json:"pods"`                // on a node of the usual size
 	Connections int           `json:"connections"`
 	Rate        int           `json:"rate"`               // requests a second, where it is fixed
 	Session     time.Duration `json:"sessionNanoseconds"` // the lifetime that stands for an hour
@@ -29,24 +30,26 @@ type Scenario struct {
 // Scenarios returns every scenario, in the order of a whole run.
 func Scenarios() []Scenario {
 	return []Scenario{
-		{"credentials", "cached AWS credentials on kept-alive connections", throughput(credentials, 0.9)},
+		{"wrk", "cached AWS credentials on kept-alive connections, sent by wrk", withWrk},
+		{"exchange", "an SDK's whole exchange on a new connection: token, listing, credentials", throughput(wholeExchange, 1.3)},
+		{"other-traffic", "a pod's other traffic, beside that on a node with no proxy", otherTraffic},
+		{"memory", "peak resident memory while every pod calls at once", memory},
+		{"credentials", "cached AWS credentials on kept-alive connections, from many pods", throughput(credentials, 0.9)},
 		{"connections", "cached AWS credentials, a connection for each request", throughput(credentialsOnNewConnections, 0.95)},
-		{"exchange", "an SDK's whole exchange on a new connection: token, listing, credentials", throughput(wholeExchange, 1)},
 		{"metadata", "static AWS metadata on kept-alive connections", throughput(instanceID, 0.9)},
 		{"azure-token", "a cached Azure token on kept-alive connections", throughput(azureToken, 0.85)},
 		{"azure-instance", "Azure's instance document on kept-alive connections", throughput(azureInstance, 0.85)},
-		{"uplink", "a connection for each request, through the uplink guard and through the table", guardedConnections},
-		{"uplink-other", "what the uplink guard costs every other packet that leaves the node", otherPackets},
-		{"wrk", "credentials again, with wrk as the generator", crossCheck},
+		{"uplink", "what the uplink guard costs every other packet that leaves the node", uplinkGuard},
 		{"latency", "cached AWS credentials at a fixed arrival rate", latency},
-		{"memory", "peak resident memory while 110 pods call at once", memory},
 		{"federated", "a cached credential of a federated cloud, beside one of the home cloud", federatedSpeed},
 		{"federated-memory", "what three federated clouds add to the peak resident memory", federatedMemory},
 		{"neighbour", "a quiet pod's latency while another floods", neighbour},
 		{"upstream", "calls to the cloud for 250 busy pods of 10 identities", upstream},
-		{"upgrade", "calls to the cloud for the upgrade of a node with 110 pods", upgrade},
+		{"upgrade", "calls to the cloud for the upgrade of a node", upgrade},
 		{"idle", "processor time and API requests of an idle node", idle},
-		{"new-pod", "a new pod's first credentials among 110 pods, and among 1,100", newPod},
+		// These come last, because the kernel takes a while to free so many namespaces.
+		{"start", "the time from a start until every running pod is served, on the nodes of growth", start},
+		{"new-pod", "a new pod's first credentials, also among ten times the pods", newPod},
 		{"growth", "ten times the pods, the rules or the stale CNI records", growth},
 	}
 }

@@ -9,7 +9,7 @@ import (
 
 // contest is a node's proxy between its references, net/http first.
 func (b *bench) contest(w workload) []*subject {
-	n := b.newNode(usual(w.cloud, b.Connections))
+	n := b.newNode(b.usual(w.cloud, b.Connections))
 	calls := n.calls(w)
 	return slices.Insert(b.references(calls), 1, n.subject(proxyName, calls))
 }
@@ -40,7 +40,7 @@ const quietRate = 500
 const floodHeadStart = 1500
 
 func neighbour(b *bench) {
-	s := usual(aws, 2)
+	s := b.usual(aws, 2)
 	s.limited = true
 	n := b.newNode(s)
 	calls := n.calls(credentials())

@@ -6,58 +6,18 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
-	"golang.org/x/sys/unix"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
-// hasGuard skips the scenario where there can be no uplink guard.
-func (b *bench) hasGuard() bool {
+// uplinkGuard has the kernel time the proxy's own program on packets that it
+// lets pass. Their cost is too small to show in any traffic's rate.
+func uplinkGuard(b *bench) {
 	if lab.CheckEBPF() != nil {
 		b.skipped = "the uplink guard needs root and Linux 6.6"
-	}
-	return b.skipped == ""
-}
-
-// guardedNode runs the proxy with the chart's capabilities. Without CAP_PERFMON
-// the kernel adds barriers against speculation to the guard, which take time.
-func (b *bench) guardedNode(callers int) *node {
-	n := b.newNode(usual(aws, callers))
-	n.proxy.Stop()
-	_ = lab.WithCapabilities(func() error {
-		n.proxy = n.lab.LaunchProxy(n.config)
-		return nil
-	}, unix.CAP_NET_ADMIN, unix.CAP_BPF)
-	n.proxy.WaitReady()
-	return n
-}
-
-// guardedConnections compares two pods of one node, of which one is routed in eBPF.
-func guardedConnections(b *bench) {
-	if !b.hasGuard() {
 		return
 	}
-	n := b.guardedNode(2)
-	n.lab.RouteInEBPF(n.callers[1])
-	var subjects []*subject
-	for i, name := range []string{"the table", "the uplink guard"} {
-		pod := n.callers[i]
-		subjects = append(subjects, n.subject(name, []call{{pod, b.Connections, credentialsOnNewConnections().request(n, pod, identityOf(i))}}))
-	}
-	b.interleave(subjects, 0)
-	if n.proxy.Metric("imds_proxy_uplink_guard_verdicts_total", `verdict="turned_back"`) < float64(subjects[1].turns[0].Answered) {
-		b.t.Fatalf("the connections did not pass the guard")
-	}
-	b.compare(subjects, perSecond(), atLeast(0.85))
-}
-
-// otherPackets has the kernel time the proxy's own program on packets that it
-// lets pass. Their cost is too small to show in any traffic's rate.
-func otherPackets(b *bench) {
-	if !b.hasGuard() {
-		return
-	}
-	guard := b.firstProgram(b.guardedNode(1).lab.Node, "eth0")
+	guard := b.firstProgram(b.newNode(b.usual(aws, 0)).lab.Node, "eth0")
 	defer guard.Close()
 	const ethernetAddresses, tcp, runs, passOn = 12, 6, 200_000, 0xffffffff
 	ipv4 := slices.Concat([]byte{0x08, 0x00, 0x45, 0, 0, 40, 0, 0, 0x40, 0, 64, tcp, 0, 0}, addressBytes(lab.NodeIPv4), addressBytes(lab.GatewayIPv4))
@@ -72,9 +32,7 @@ func otherPackets(b *bench) {
 			costs = append(costs, microseconds(each))
 			b.tick()
 		}
-		figure := newFigure("time in the guard a packet, µs", []string{"IPv4", "IPv6"}[i], costs, nil)
-		figure.judge(atMost(0.2))
-		b.figures = append(b.figures, figure)
+		b.record("time in the guard a packet, µs", []string{"IPv4", "IPv6"}[i], costs, nil, atMost(0.2))
 	}
 }
 

@@ -13,11 +13,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
 
-// crossCheck repeats the credentials scenario with a generator that we did not
+// withWrk repeats the credentials scenario with a generator that we did not
 // write. wrk checks statuses but not bodies, and sends from one pod.
-func crossCheck(b *bench) {
+func withWrk(b *bench) {
 	if _, err := exec.LookPath("wrk"); err != nil {
-		b.skipped = "wrk is not installed"
+		b.skipped = "wrk is not installed; on Debian, run .ci/install bench"
 		return
 	}
 	w := credentials()
@@ -27,7 +27,7 @@ func crossCheck(b *bench) {
 		s.generator = func() traffic.Result { return b.wrk(s.calls[0]) }
 	}
 	b.interleave(subjects, 0)
-	b.compare(subjects, perSecond(), atLeast(1.05))
+	b.compare(subjects, perSecond(), atLeast(1.25))
 	b.compare(subjects, cpuPerRequest(), nil)
 }
 
