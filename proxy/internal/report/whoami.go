@@ -13,6 +13,10 @@ const (
 	VersionHeader = "X-Imds-Proxy"
 )
 
+// PingPath is answered with the name of the socket's namespace. Unlike whoami, it
+// leaves no trace among the pod's refusals, so explain can ask for it.
+const PingPath = "/imds-proxy/ping"
+
 // WhoAmI is what a caller may learn of itself. It holds no secret.
 type WhoAmI struct {
 	PodStatus

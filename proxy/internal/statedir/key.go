@@ -26,7 +26,7 @@ func (d Dir) TokenKey() (key []byte, created bool, err error) {
 		fresh := make([]byte, keySize)
 		_, _ = rand.Read(fresh) // never fails
 		// Of two processes that start together, only one's link succeeds.
-		if err = d.writeKey(fresh, os.Link); err == nil || errors.Is(err, fs.ErrExist) {
+		if err = d.write(KeyFile, keyText(fresh), os.Link); err == nil || errors.Is(err, fs.ErrExist) {
 			created = err == nil
 			text, err = os.ReadFile(path)
 		}
@@ -54,22 +54,7 @@ func (d Dir) RestoreKey(key []byte) error {
 	if d.HasKey(key) {
 		return nil
 	}
-	return d.writeKey(key, os.Rename)
+	return d.Replace(KeyFile, keyText(key))
 }
 
 func keyText(key []byte) []byte { return fmt.Appendf(nil, "%s%x\n", keyHeader, key) }
-
-// writeKey writes the key aside and then puts it in place, so that the file is
-// never seen half written.
-func (d Dir) writeKey(key []byte, place func(from, to string) error) error {
-	draft, err := os.CreateTemp(string(d), KeyFile+".*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(draft.Name())
-	_, err = draft.Write(keyText(key))
-	if err := errors.Join(err, draft.Sync(), draft.Close()); err != nil {
-		return err
-	}
-	return place(draft.Name(), d.Path(KeyFile))
-}

@@ -3,6 +3,7 @@
 package statedir
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -15,6 +16,7 @@ const (
 	HandoverSocket = "handover.sock"
 	LockFile       = "serve.lock"
 	KeyFile        = "token.key"
+	CallersFile    = "callers.json"
 )
 
 // Dir is the directory's path.
@@ -48,7 +50,7 @@ func (d Dir) prepare() error {
 	shared := info.Mode()&os.ModeSticky != 0
 	for _, entry := range entries {
 		name := entry.Name()
-		ours := name == ControlSocket || name == HandoverSocket || name == LockFile || strings.HasPrefix(name, KeyFile)
+		ours := name == ControlSocket || name == HandoverSocket || name == LockFile || strings.HasPrefix(name, KeyFile) || strings.HasPrefix(name, CallersFile)
 		shared = shared || !ours
 	}
 	switch {
@@ -58,4 +60,21 @@ func (d Dir) prepare() error {
 		return fmt.Errorf("other users can write to %s, and so could replace the token key", d)
 	}
 	return nil
+}
+
+// Replace puts a file in place in one step.
+func (d Dir) Replace(name string, content []byte) error { return d.write(name, content, os.Rename) }
+
+// write writes a file aside and then puts it in place, so that it is never seen half written.
+func (d Dir) write(name string, content []byte, place func(from, to string) error) error {
+	draft, err := os.CreateTemp(string(d), name+".*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	_, err = draft.Write(content)
+	if err := errors.Join(err, draft.Sync(), draft.Close()); err != nil {
+		return err
+	}
+	return place(draft.Name(), d.Path(name))
 }

@@ -1,0 +1,247 @@
+package podnet
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+)
+
+// A listener on port 80 would stop the pod from binding that port on every address.
+// The pod or a predecessor may have firstPort, so later ones are tried too.
+const firstPort, lastPort = 8169, 8176
+
+// sockets is what the proxy holds in a namespace. Any one of them keeps it alive.
+type sockets struct {
+	// mu is held while the namespace is written to, and guards the rest.
+	mu sync.Mutex
+	// fd is the namespace itself, or -1 once it has been let go.
+	fd int
+	// listeners is in the order of families, and lacks IPv6's on a kernel without it.
+	listeners      []*listener
+	nestedListener *listener
+	// tableEvents and routeEvents get the kernel's notifications. They are 0 until opened.
+	tableEvents, routeEvents int
+	// tablesStale is set while the tables must be written, whatever the notifications say.
+	tablesStale bool
+	// tablesChanged is set once somebody else has changed them.
+	tablesChanged bool
+	// firstAddr is the first address that was seen in the namespace, on the link firstLink.
+	firstAddr netip.Addr
+	firstLink int
+	pacing
+}
+
+// listener closes the connections that it must not serve.
+type listener struct {
+	*net.TCPListener
+	admits func(net.Conn) bool
+}
+
+func (l *listener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.AcceptTCP()
+		if err != nil {
+			return nil, err
+		}
+		if l.admits(conn) {
+			return conn, nil
+		}
+		_ = conn.SetLinger(0)
+		_ = conn.Close()
+	}
+}
+
+func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Port() }
+
+// wasSteered is false for a connection that was sent to the listener's own port. In
+// a pod that has the metadata address itself, a sidecar could send a neighbour's there.
+func wasSteered(conn net.Conn) bool { return conn.LocalAddr().(*net.TCPAddr).Port == metadata.Port }
+
+// listen opens a listener in the thread's namespace, at the first free port.
+func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) bool) (*listener, error) {
+	for port := uint16(firstPort); ; port++ {
+		if port > lastPort {
+			port = 0 // any
+		}
+		socket, err := http1.Listen(netip.AddrPortFrom(addr, port), prepare)
+		if err == nil {
+			return &listener{socket, admits}, nil
+		}
+		if port == 0 || !errors.Is(err, unix.EADDRINUSE) {
+			return nil, err
+		}
+	}
+}
+
+// onLoopback lets a socket take an address that is not the pod's. It also ties the
+// socket to lo, so that no neighbour reaches it whatever becomes of the rules.
+func onLoopback(fd int) error {
+	return errors.Join(unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, loopbackIndex))
+}
+
+// open opens whichever of the sockets are missing, and starts to serve new listeners.
+func (s *sockets) open(serve func(net.Listener)) (err error) {
+	if s.tableEvents == 0 {
+		if s.tableEvents, err = subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES); err != nil {
+			return err
+		}
+	}
+	if err := s.readRouteEvents(); err != nil {
+		return err
+	}
+	for _, f := range families[len(s.listeners):] {
+		l, err := listen(f.addr, onLoopback, wasSteered)
+		if f.addr.Is6() && errors.Is(err, unix.EAFNOSUPPORT) {
+			break
+		} else if err != nil {
+			return err
+		}
+		s.listeners, s.tablesStale = append(s.listeners, l), true
+		go serve(l)
+	}
+	return nil
+}
+
+// steer sends the pod's requests to the listeners, and reports whether it undid
+// somebody's change. The routes come last, so that no request finds half of this.
+func (s *sockets) steer() (repaired bool, err error) {
+	in := families[:len(s.listeners)]
+	s.readTableEvents(0)
+	if s.tablesStale || s.tablesChanged {
+		repaired = s.tablesChanged
+		if err := s.writeTables(in); err != nil {
+			s.tablesChanged = true // the next attempt then starts from nothing
+			return false, err
+		}
+	}
+	missing, err := addRoutes(in)
+	return repaired || missing, err
+}
+
+func (s *sockets) writeTables(in []family) error {
+	var nestedPort uint16
+	if s.nestedListener != nil {
+		nestedPort = s.nestedListener.port()
+	}
+	return withTables(func(c *nftables.Conn, sender uint32) error {
+		for i, f := range in {
+			if s.tablesChanged {
+				queueDelete(c, f.table(tableName))
+				queueDelete(c, f.table(nestedTableName))
+			}
+			f.queueSteering(c, s.listeners[i].port(), nestedPort)
+		}
+		if err := c.Flush(); err != nil {
+			return err
+		}
+		s.tablesStale, s.tablesChanged = false, false
+		s.readTableEvents(sender)
+		return nil
+	})
+}
+
+// readTableEvents notes whether anyone but the given sender has changed our tables.
+func (s *sockets) readTableEvents(ours uint32) {
+	lost := readEvents(s.tableEvents, func(m syscall.NetlinkMessage) {
+		if (ours == 0 || m.Header.Pid != ours) && m.Header.Type&0xff != unix.NFT_MSG_NEWGEN && bytes.Contains(m.Data, []byte(tableName)) {
+			s.tablesChanged = true
+		}
+	})
+	s.tablesStale = s.tablesStale || lost
+}
+
+// close lets go of the namespace.
+func (s *sockets) close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.fd < 0 {
+		return
+	}
+	for _, l := range slices.Concat(s.listeners, []*listener{s.nestedListener}) {
+		if l != nil {
+			_ = l.Close()
+		}
+	}
+	if events := s.tableEvents; events != 0 {
+		closeLater(func() { _ = unix.Close(events) })
+	}
+	if s.routeEvents != 0 {
+		_ = unix.Close(s.routeEvents)
+	}
+	_ = unix.Close(s.fd)
+	s.fd = -1
+}
+
+// awaitAccepted returns once no connection waits at a listener, or at the deadline.
+func (s *sockets) awaitAccepted(deadline time.Time) {
+	s.mu.Lock()
+	listeners := slices.Concat(s.listeners, []*listener{s.nestedListener})
+	s.mu.Unlock()
+	for _, l := range listeners {
+		for l != nil && l.hasQueue() && time.Now().Before(deadline) {
+			time.Sleep(time.Millisecond)
+		}
+	}
+}
+
+func (l *listener) hasQueue() (waiting bool) {
+	if raw, err := l.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			waiting = ready > 0 || err != nil
+		})
+	}
+	return waiting
+}
+
+// visit runs work inside the namespace. It holds no lock meanwhile, so work may wait.
+func (s *sockets) visit(work func() error) error {
+	return onThread(func() error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return unix.Setns(s.fd, unix.CLONE_NEWNET)
+	}, work)
+}
+
+func (s *sockets) dial(ctx context.Context, target netip.AddrPort) (conn net.Conn, err error) {
+	err = s.visit(func() (err error) {
+		conn, err = new(net.Dialer).DialContext(ctx, "tcp", target.String())
+		return err
+	})
+	return conn, err
+}
+
+// CheckKernel enters a scratch namespace, and so finds out whether pods can be entered.
+// It also has the kernel load its modules, which would take the first pod too long.
+func CheckKernel() error {
+	scratch := sockets{fd: -1}
+	defer scratch.close()
+	err := onThread(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
+		if scratch.fd, err = openOwn(); err != nil {
+			return err
+		}
+		if err := scratch.open(func(net.Listener) {}); err != nil {
+			return err
+		}
+		_, err = scratch.steer()
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("no pod can be entered on this node: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,92 @@
+package podnet
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+)
+
+// mount is a network namespace, as it is found in the folders.
+type mount struct {
+	// paths has more than one entry if the namespace is mounted more than once.
+	paths   []string
+	inode   uint64
+	created time.Time
+}
+
+// Namespace is one pod's network namespace. It is the broker.Peer of every
+// connection that its listeners accept.
+type Namespace struct {
+	mount
+	sockets
+	id      string
+	callers Callers
+
+	entered atomic.Bool
+	fault   atomic.Pointer[error]
+	// nested is whether containers on the pod's own bridges are to be served.
+	nested atomic.Bool
+
+	// firstRequest is when the first request came, and record is the CNI record that
+	// was then found. Only Kubernetes uses them.
+	firstRequest atomic.Pointer[time.Time]
+	record       atomic.Pointer[record]
+}
+
+// ID is the same in every process for as long as the namespace exists, and is
+// never that of another.
+func (ns *Namespace) ID() string { return ns.id }
+
+// Path is where the namespace is mounted.
+func (ns *Namespace) Path() string { return ns.paths[0] }
+
+// Caller says who is in the namespace. Unless ctx has ended, it waits for under a
+// second for a caller that is not known yet.
+func (ns *Namespace) Caller(ctx context.Context) (policy.Caller, error) {
+	return ns.callers.identify(ctx, ns)
+}
+
+// Has reports whether an address is one of the caller's own.
+func (ns *Namespace) Has(addr netip.Addr) bool { return slices.Contains(ns.callers.addrs(ns), addr) }
+
+// Fault is why the namespace could not be entered or repaired, if so.
+func (ns *Namespace) Fault() error {
+	if fault := ns.fault.Load(); fault != nil {
+		return *fault
+	}
+	return nil
+}
+
+// Reach sends a request to the metadata address from inside the namespace, as the
+// pod would, and says whether this proxy's listener there answered it.
+func (ns *Namespace) Reach(ctx context.Context) *report.Reach {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	target := netip.AddrPortFrom(metadata.Addrs()[0], metadata.Port)
+	// The pod can put a server of its own at the address, so little of a reply is read.
+	transport := http.Transport{
+		DisableKeepAlives: true, MaxResponseHeaderBytes: 4 << 10,
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return ns.dial(ctx, target) },
+	}
+	request, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+target.String()+report.PingPath, nil) // the URL is ours
+	reply, err := transport.RoundTrip(request)
+	if err != nil {
+		return &report.Reach{Detail: fmt.Sprintf("a request to %s from inside %s failed: %v", target, ns.Path(), err)}
+	}
+	defer reply.Body.Close()
+	if body, _ := io.ReadAll(io.LimitReader(reply.Body, 1<<10)); string(body) != ns.id {
+		return &report.Reach{Detail: fmt.Sprintf("a request to %s from inside %s was answered by another server, with status %d",
+			target, ns.Path(), reply.StatusCode)}
+	}
+	return &report.Reach{Reached: true, Detail: fmt.Sprintf("a request to %s from inside %s reached the proxy", target, ns.Path())}
+}

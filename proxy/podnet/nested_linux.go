@@ -1,0 +1,131 @@
+package podnet
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Review serves, or stops serving, the nested containers of these residents, as
+// Config.ServesNested now says. It does not block.
+func (n *Network) Review(residents []Resident) {
+	n.mu.Lock()
+	k := n.keeper
+	n.mu.Unlock()
+	if k != nil {
+		for _, ns := range k.markNested(residents) {
+			k.schedule(ns)
+		}
+	}
+}
+
+// markNested returns the namespaces whose setting has changed.
+func (k *keeper) markNested(residents []Resident) (changed []*Namespace) {
+	for _, r := range residents {
+		if wanted := r.Unknown == nil && k.cfg.ServesNested(r.Caller); r.Namespace.nested.Swap(wanted) != wanted {
+			changed = append(changed, r.Namespace)
+		}
+	}
+	return changed
+}
+
+// openNested opens or closes the listener for nested containers. It runs inside the namespace.
+func (k *keeper) openNested(ns *Namespace, serve func(net.Listener)) (err error) {
+	switch wanted := ns.nested.Load(); {
+	case wanted == (ns.nestedListener != nil):
+		return nil
+	case wanted:
+		// The rule redirects to the bridge's own address, so this listens on all of them.
+		bridges := &bridges{network: k.Network, ns: ns}
+		ns.nestedListener, err = listen(netip.IPv4Unspecified(), nil, func(conn net.Conn) bool {
+			return ns.nested.Load() && ns.sockets.visit(func() error { return bridges.check(conn) }) == nil
+		})
+		if err != nil {
+			return err
+		}
+		go serve(ns.nestedListener)
+	default:
+		_ = ns.nestedListener.Close()
+		ns.nestedListener = nil
+		go k.cfg.Disconnect(ns)
+	}
+	ns.tablesStale = true
+	return nil
+}
+
+var errNotNested = errors.New("the connection may be from outside the pod")
+
+// bridges tells a pod's nested containers from outsiders. Only the listener's goroutine uses it.
+type bridges struct {
+	network *Network
+	ns      *Namespace
+	// inner holds the ports that were last found to lead to nested containers. It
+	// saves comparing each with every other pod again.
+	inner []port
+}
+
+// port is a link's index, and the id of the namespace at its other end.
+type port struct{ index, peer int }
+
+// check runs inside the namespace. Whoever has opened a connection got our
+// replies, so it is on the link that they are routed to. That link must be a bridge
+// from which no port leads out of the pod.
+func (b *bridges) check(conn net.Conn) error {
+	local, remote := conn.LocalAddr().(*net.TCPAddr), conn.RemoteAddr().(*net.TCPAddr)
+	if remote.Zone != "" || local.Zone != "" {
+		return errNotNested // the routes do not say which link a link-local address is on
+	}
+	routes, err := netlink.RouteGetWithOptions(remote.IP, &netlink.RouteGetOptions{SrcAddr: local.IP})
+	if err != nil || len(routes) != 1 {
+		return errNotNested
+	}
+	links, err := netlink.LinkList()
+	if err != nil {
+		return err
+	}
+	bridge := routes[0].LinkIndex
+	if !slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == bridge && l.Type() == "bridge" }) {
+		return errNotNested
+	}
+	var ports []port
+	for _, link := range links {
+		if attrs := link.Attrs(); attrs.MasterIndex == bridge {
+			// A veth whose peer is in the pod itself has no id, and could lead to any other link.
+			if link.Type() != "veth" || attrs.NetNsID < 0 {
+				return errNotNested
+			}
+			ports = append(ports, port{attrs.Index, attrs.NetNsID})
+		}
+	}
+	if slices.Equal(ports, b.inner) {
+		return nil
+	}
+	outside, err := b.network.outsideIDs(b.ns)
+	if err != nil || slices.ContainsFunc(ports, func(p port) bool { return slices.Contains(outside, p.peer) }) {
+		return errNotNested
+	}
+	b.inner = ports
+	return nil
+}
+
+// outsideIDs returns the ids by which the thread's namespace knows the node and the other pods.
+func (n *Network) outsideIDs(own *Namespace) ([]int, error) {
+	node, _ := nodeNamespace() // a thread gets here only if that is open
+	id, err := netlink.GetNetNsIdByFd(node)
+	ids := []int{id}
+	for _, ns := range n.all() {
+		if ns == own || err != nil {
+			continue
+		}
+		ns.mu.Lock()
+		if ns.fd >= 0 {
+			id, err = netlink.GetNetNsIdByFd(ns.fd)
+			ids = append(ids, id)
+		}
+		ns.mu.Unlock()
+	}
+	return ids, err
+}

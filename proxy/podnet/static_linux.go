@@ -1,0 +1,219 @@
+package podnet
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+)
+
+// These are shown to the caller.
+var (
+	errNoAddress = errors.New("it has no address, by which rules would match it")
+	errNotRouted = errors.New("the node does not route its first address through its link, as with macvlan or a network that was disconnected")
+	errShared    = errors.New("another container had its address too; restart it")
+)
+
+// claim is the address that was first seen in a namespace. A container can change
+// its addresses, but not this. The state directory keeps it for the next process.
+type claim struct {
+	Addr netip.Addr `json:"address"`
+	// Link is the index of the node's end of the link that had the address. It is
+	// zero if that link does not end on the node.
+	Link int `json:"link"`
+	// Shared is set for good if the address was another's, or may have been.
+	Shared bool `json:"shared,omitempty"`
+
+	// atStart is set if the address was there, unclaimed, when the proxy started.
+	atStart bool
+	// routed saves asking the kernel again until something changes in the namespace.
+	routed bool
+}
+
+// Static knows the container in a namespace by its address, as on a Docker host.
+type Static struct {
+	dir statedir.Dir
+	log *zap.Logger
+
+	mu       sync.Mutex
+	claims   map[string]*claim // by the namespace's ID
+	starting bool
+}
+
+// NewStatic takes the directory in which the containers' addresses are kept.
+func NewStatic(dir statedir.Dir, log *zap.Logger) *Static {
+	return &Static{dir: dir, log: log, claims: map[string]*claim{}}
+}
+
+// start looks into all running containers before any is served. Until then, nobody
+// can tell whether an address is one container's alone.
+func (s *Static) start(running []*Namespace) {
+	kept := map[string]*claim{}
+	data, err := os.ReadFile(s.dir.Path(statedir.CallersFile))
+	if err == nil {
+		err = json.Unmarshal(data, &kept)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.log.Error("cannot read the containers' addresses; taking those that they have now", zap.Error(err))
+	}
+	s.mu.Lock()
+	claims := map[string]*claim{}
+	for _, ns := range running {
+		if c := cmp.Or(kept[ns.id], s.claims[ns.id]); c != nil {
+			claims[ns.id] = c
+		}
+	}
+	s.claims, s.starting = claims, true
+	s.mu.Unlock()
+	for _, ns := range running {
+		s.look(ns)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.starting = false
+	s.save()
+}
+
+// look catches up with a namespace at once, without waiting for its next pass.
+func (s *Static) look(ns *Namespace) {
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	if ns.fd >= 0 && inside(ns.fd, ns.readRouteEvents) == nil {
+		s.observe(ns)
+	}
+}
+
+// observe gives a namespace its claim, once it has had an address.
+func (s *Static) observe(ns *Namespace) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if known := s.claims[ns.id]; known != nil {
+		known.routed = false
+		return
+	}
+	if !ns.firstAddr.IsValid() {
+		return
+	}
+	found := &claim{Addr: ns.firstAddr, Link: nodeEnd(ns.fd, ns.firstLink), atStart: s.starting}
+	for _, other := range s.claims {
+		tied := found.atStart && other.atStart
+		if other.Addr == found.Addr && (tied || !other.Shared) && other.isRouted() {
+			found.Shared = true
+			other.Shared = other.Shared || tied && found.isRouted()
+		}
+	}
+	if s.claims[ns.id] = found; !s.starting {
+		s.save()
+	}
+}
+
+// nodeEnd returns the index of the node's end of a container's link, or zero. The
+// container can forge what its own end says, so the node's end must agree.
+func nodeEnd(namespace, index int) int {
+	var link netlink.Link
+	if inside(namespace, func() (err error) {
+		link, err = netlink.LinkByIndex(index)
+		return err
+	}) != nil {
+		return 0
+	}
+	peer, err := netlink.LinkByIndex(link.Attrs().ParentIndex)
+	if err != nil || peer.Attrs().ParentIndex != link.Attrs().Index {
+		return 0
+	}
+	if id, err := netlink.GetNetNsIdByFd(namespace); err != nil || id < 0 || id != peer.Attrs().NetNsID {
+		return 0
+	}
+	return peer.Attrs().Index
+}
+
+// isRouted reports whether the node reaches the address through the link or its bridge.
+func (c *claim) isRouted() bool {
+	if c.Link == 0 {
+		return false
+	}
+	link, err := netlink.LinkByIndex(c.Link)
+	if err != nil {
+		return false
+	}
+	routes, err := netlink.RouteGet(c.Addr.AsSlice())
+	return err == nil && len(routes) == 1 && routes[0].Gw == nil && slices.Contains([]int{c.Link, link.Attrs().MasterIndex}, routes[0].LinkIndex)
+}
+
+// save is called with the lock held.
+func (s *Static) save() {
+	data, _ := json.Marshal(s.claims) // addresses and numbers only
+	if err := s.dir.Replace(statedir.CallersFile, data); err != nil {
+		s.log.Error("cannot save the containers' addresses; after a restart, a container could be known by one that it has forged", zap.Error(err))
+	}
+}
+
+func (s *Static) forget(ns *Namespace) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.claims, ns.id)
+}
+
+// find returns the address that a namespace is known by, even with an error.
+func (s *Static) find(ns *Namespace) (netip.Addr, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.claims[ns.id]
+	switch {
+	case c == nil:
+		return netip.Addr{}, errNoAddress
+	case c.Shared:
+		return c.Addr, errShared
+	}
+	if c.routed = c.routed || c.isRouted(); !c.routed {
+		return c.Addr, errNotRouted
+	}
+	return c.Addr, nil
+}
+
+// identify does not wait, since a runtime wires a container before it starts it.
+func (s *Static) identify(_ context.Context, ns *Namespace) (policy.Caller, error) {
+	addr, err := s.find(ns)
+	if errors.Is(err, errNoAddress) {
+		s.look(ns)
+		addr, err = s.find(ns)
+	}
+	if err != nil {
+		return policy.Caller{}, fmt.Errorf("cannot tell which container is in this network namespace: %w", err)
+	}
+	return policy.Caller{Addr: addr}, nil
+}
+
+func (s *Static) addrs(ns *Namespace) []netip.Addr {
+	if caller, err := s.identify(context.Background(), ns); err == nil {
+		return []netip.Addr{caller.Addr}
+	}
+	return nil
+}
+
+func (s *Static) describe(all []*Namespace) []Resident {
+	residents := make([]Resident, len(all))
+	for i, ns := range all {
+		addr, err := s.find(ns)
+		residents[i] = Resident{Namespace: ns, Unknown: err}
+		if addr.IsValid() {
+			residents[i].Addrs = []netip.Addr{addr}
+		}
+		if err == nil {
+			residents[i].Caller.Addr = addr
+		}
+	}
+	return residents
+}

@@ -1,0 +1,53 @@
+//go:build !linux
+
+package podnet
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+)
+
+var errUnsupported = errors.New("network namespaces exist on Linux only; run this command on the node")
+
+type (
+	sockets struct{}
+	keeper  struct{}
+)
+
+func (*sockets) dial(context.Context, netip.AddrPort) (net.Conn, error) { return nil, errUnsupported }
+
+// NewStatic returns nil.
+func NewStatic(statedir.Dir, *zap.Logger) Callers { return nil }
+
+// Run fails.
+func (*Network) Run(context.Context, func()) error { return errUnsupported }
+
+// Close does nothing.
+func (*Network) Close() {}
+
+// Review does nothing.
+func (*Network) Review([]Resident) {}
+
+// Survey fails.
+func (*Network) Survey() ([]Resident, error) { return nil, errUnsupported }
+
+// CheckKernel fails.
+func CheckKernel() error { return errUnsupported }
+
+// Mounted finds nothing.
+func Mounted([]string) []string { return nil }
+
+// Inspect fails.
+func Inspect([]string) ([]string, error) { return nil, errUnsupported }
+
+// Release fails.
+func Release([]string) error { return errUnsupported }
+
+// Clean fails.
+func Clean([]string) error { return errUnsupported }
