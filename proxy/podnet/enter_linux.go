@@ -93,8 +93,8 @@ func onLoopback(fd int) error {
 		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, loopbackIndex))
 }
 
-// open opens whichever of the sockets are missing, and starts to serve new listeners.
-func (s *sockets) open(serve func(net.Listener)) (err error) {
+// listen opens whichever of the sockets are missing, and starts to serve new listeners.
+func (s *sockets) listen(serve func(net.Listener)) (err error) {
 	if s.tableEvents == 0 {
 		if s.tableEvents, err = subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES); err != nil {
 			return err
@@ -234,7 +234,7 @@ func CheckKernel() error {
 		if scratch.fd, err = openOwn(); err != nil {
 			return err
 		}
-		if err := scratch.open(func(net.Listener) {}); err != nil {
+		if err := scratch.listen(func(net.Listener) {}); err != nil {
 			return err
 		}
 		_, err = scratch.steer()

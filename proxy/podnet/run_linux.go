@@ -207,7 +207,7 @@ func (k *keeper) pass(ns *Namespace, worker <-chan struct{}) {
 // write runs inside the namespace.
 func (k *keeper) write(ns *Namespace) (repaired bool, _ error) {
 	serve := func(l net.Listener) { k.cfg.Serve(l, ns) }
-	if err := ns.open(serve); err != nil {
+	if err := ns.listen(serve); err != nil {
 		return false, err
 	}
 	// The pod itself is served even if its nested containers cannot be.
