@@ -1,0 +1,100 @@
+// Package fence keeps everything but the node itself from the real metadata service.
+//
+// It has two mechanisms, and either carries on without the other. An nftables
+// table drops what passes through the node's IP stack or bridges. The uplink
+// guard, an eBPF program, drops what skips netfilter. Both outlive the process.
+//
+// The fence drops instead of resetting, so that a pod that is entered late is
+// served when it sends its SYN again.
+package fence
+
+//go:generate ../../.ci/bpf2go guard bpf/guard.c
+
+import (
+	"fmt"
+	"io"
+	"text/tabwriter"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/health"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+)
+
+// TableName names the fence's table in every nftables family.
+const TableName = "imds-proxy"
+
+// The mechanisms' names, as a report.MissingGuard gives them.
+const (
+	GuardTable  = "table"
+	GuardUplink = "uplink"
+)
+
+// GuardNames lists the names that a missing guard can have.
+func GuardNames() []string { return []string{GuardTable, GuardUplink} }
+
+// Config holds a Fence's settings.
+type Config struct {
+	// Table and UplinkGuard choose the mechanisms.
+	Table, UplinkGuard bool
+	Logger             *zap.Logger
+	// OnRepair, if set, is called after somebody else's change was undone.
+	OnRepair func()
+	// Health, if set, is told of each pass of the loops that repair.
+	Health *health.Monitor
+}
+
+// Report is what the kernel holds of the fence.
+type Report struct {
+	// Installed is whether a table with the fence's name exists.
+	Installed bool   `json:"installed"`
+	Rules     []Rule `json:"rules"`
+	// Faults are the differences from the tables that this release would install.
+	Faults []string `json:"faults"`
+	// Uplink is nil where the uplink guard is not installed.
+	Uplink *report.UplinkGuard `json:"uplinkGuard,omitempty"`
+	// ClosedAt is when the tables were put on a node that had none. It is zero once
+	// ForgetClosing has been called.
+	ClosedAt time.Time `json:"-"`
+}
+
+// Rule is one nftables rule, in plain words.
+type Rule struct {
+	// Table is the table's family, such as inet.
+	Table   string `json:"table"`
+	Chain   string `json:"chain"`
+	Meaning string `json:"meaning"`
+	Packets uint64 `json:"packets"`
+}
+
+// Intact reports whether the tables are there, and neither they nor the uplink guard were changed.
+func (r *Report) Intact() bool {
+	return r.Installed && len(r.Faults) == 0 && (r.Uplink == nil || len(r.Uplink.Faults) == 0)
+}
+
+// Closes reports whether at least one of the two mechanisms is there and unchanged.
+func (r *Report) Closes() bool {
+	return r.Installed && len(r.Faults) == 0 || r.Uplink != nil && len(r.Uplink.Faults) == 0
+}
+
+// Print writes the report for a person to read.
+func (r *Report) Print(w io.Writer) {
+	if len(r.Rules) > 0 {
+		columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+		fmt.Fprintln(columns, "TABLE\tCHAIN\tPACKETS\tRULE")
+		for _, rule := range r.Rules {
+			fmt.Fprintf(columns, "%s\t%s\t%d\t%s\n", rule.Table, rule.Chain, rule.Packets, rule.Meaning)
+		}
+		columns.Flush()
+	}
+	for _, fault := range r.Faults {
+		fmt.Fprintf(w, "Changed: %s\n", fault)
+	}
+	if r.Uplink != nil {
+		fmt.Fprintf(w, "\nThe %s drops what skips netfilter.\n", r.Uplink)
+		for _, fault := range r.Uplink.Faults {
+			fmt.Fprintf(w, "Changed: %s\n", fault)
+		}
+	}
+}

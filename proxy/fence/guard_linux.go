@@ -1,0 +1,319 @@
+package fence
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"github.com/vishvananda/netlink"
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+)
+
+const (
+	// programName is how any process knows a guard. Programs are attached without a
+	// link object, so that they outlive the process.
+	programName = "guard_uplink"
+	// guardPoll is for the order of a link's programs, of which the kernel sends no word.
+	guardPoll = 500 * time.Millisecond
+)
+
+var (
+	errNoGuard     = errors.New("cannot load the uplink guard")
+	errCapability  = errors.New("it takes the capabilities SYS_ADMIN, BPF and NET_ADMIN, outside a user namespace")
+	errCutsOffNode = errors.New("the uplink guard dropped the node's own connection to the metadata service, and was taken off; " +
+		"run with --uplink-guard=false on this network")
+)
+
+// guard is this process's copy of the uplink guard.
+type guard struct {
+	log *zap.Logger
+	guardObjects
+	id ebpf.ProgramID
+	// failed, once set, is why this process can have no guard.
+	failed  error
+	uplinks []netlink.Link
+	// attached holds the links on which the program has been first. It is nil until
+	// this process has taken other processes' guards off.
+	attached map[int]bool
+	// shown is the outcome of the latest sync. The program is loaded before it is set.
+	shown atomic.Pointer[report.UplinkGuard]
+}
+
+func (g *guard) load() error {
+	if g.failed == nil && g.id == 0 {
+		if err := g.loadProgram(); err != nil {
+			g.failed = fmt.Errorf("%w: %w", errNoGuard, err)
+		}
+	}
+	return g.failed
+}
+
+func (g *guard) loadProgram() error {
+	// Without SYS_ADMIN no program can be opened by its id, so earlier guards would pile up.
+	if _, err := ebpf.ProgramGetNextID(0); errors.Is(err, os.ErrPermission) {
+		return errCapability
+	}
+	if _, err := link.QueryPrograms(link.QueryOptions{Target: loopbackIndex, Attach: ebpf.AttachTCXEgress}); errors.Is(err, unix.EINVAL) {
+		return errors.New("the kernel has no tcx, which came with Linux 6.6")
+	}
+	spec, err := loadGuard()
+	if err != nil {
+		return err
+	}
+	var closed []guardService
+	for _, s := range services() {
+		service := guardService{Port: uint32(s.Port())}
+		service.Address.Bytes = s.Addr().As16()
+		closed = append(closed, service)
+	}
+	if err := spec.Variables["services"].Set(closed); err != nil {
+		return err
+	}
+	if err := spec.LoadAndAssign(&g.guardObjects, nil); errors.Is(err, unix.EPERM) {
+		return errCapability // the library blames the memlock limit, which no kernel with tcx applies
+	} else if err != nil {
+		return err
+	}
+	info, err := g.GuardUplink.Info()
+	if err == nil {
+		g.id, _ = info.ID() // every kernel with tcx gives one
+	}
+	return err
+}
+
+// sync puts the program first on every uplink, and then takes other processes' guards off.
+func (g *guard) sync(notified bool) (faults []string, err error) {
+	if err := g.load(); err != nil {
+		return nil, err
+	}
+	if notified {
+		uplinks, err := findUplinks()
+		if err != nil {
+			return nil, err
+		}
+		g.uplinks = uplinks
+	}
+	added, sweep := false, g.attached == nil
+	attached := map[int]bool{}
+	shown := &report.UplinkGuard{Uplinks: []report.Uplink{}}
+	for _, l := range g.uplinks {
+		index, name := l.Attrs().Index, l.Attrs().Name
+		was, failure := g.putFirst(index)
+		if errors.Is(failure, unix.ENODEV) {
+			continue
+		}
+		shown.Uplinks = append(shown.Uplinks, report.Uplink{Name: name, Attached: failure == nil, First: failure == nil})
+		switch {
+		case failure != nil:
+			// One link that cannot be guarded must not leave the others open.
+			shown.Faults = append(shown.Faults, placeFault(name, -1))
+			err = errors.Join(err, fmt.Errorf("attach the uplink guard to %s: %w", name, failure))
+			continue
+		case !g.attached[index]:
+			g.log.Info("guarding an uplink", zap.String("link", name))
+		case was != 0:
+			faults = append(faults, placeFault(name, was))
+		}
+		attached[index], added, sweep = true, added || was < 0, sweep || was != 0
+	}
+	if sweep && err == nil {
+		err = detachGuards(g.id)
+	}
+	if g.attached != nil || err == nil {
+		g.attached = attached
+	}
+	g.shown.Store(shown)
+	if added {
+		err = errors.Join(err, g.spareNode())
+	}
+	return faults, err
+}
+
+// putFirst makes the program the first on a link, and returns where it was, or -1.
+func (g *guard) putFirst(index int) (was int, err error) {
+	ids, err := programsOn(index)
+	if was = slices.Index(ids, g.id); was == 0 || err != nil {
+		return was, err
+	}
+	// A link cannot hold a program twice, so this one has to leave it for a moment.
+	if was > 0 {
+		if err := detach(index, g.id); err != nil {
+			return was, err
+		}
+	}
+	return was, g.attach(index, link.Head())
+}
+
+func (g *guard) attach(index int, where link.Anchor) error {
+	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: g.GuardUplink, Anchor: where})
+}
+
+// standBehind attaches the program right behind the running proxy's guard. That
+// proxy would undo any other order, and a network plugin's program may end the chain.
+func (g *guard) standBehind() error {
+	if err := g.load(); err != nil {
+		return err
+	}
+	uplinks, err := findUplinks()
+	for _, l := range uplinks {
+		index := l.Attrs().Index
+		guards, _, failure := guardsOn(index)
+		if failure != nil || slices.Contains(guards, g.id) {
+			err = errors.Join(err, failure)
+			continue
+		}
+		where := link.Head()
+		if len(guards) > 0 {
+			where, guards = link.AfterProgramByID(guards[0]), guards[1:]
+		}
+		if failure := g.attach(index, where); failure != nil {
+			err = errors.Join(err, failure)
+			continue
+		}
+		// These were left by successors that never took over.
+		for _, id := range guards {
+			err = errors.Join(err, detach(index, id))
+		}
+	}
+	return errors.Join(err, g.spareNode())
+}
+
+// spareNode takes the guard off for good if it drops the node's own connections.
+func (g *guard) spareNode() error {
+	if !g.dropsNode() {
+		return nil
+	}
+	g.shown.Store(nil)
+	g.failed = errors.Join(errCutsOffNode, detachGuards(0))
+	return g.failed
+}
+
+// report is nil unless this process has installed the guard.
+func (g *guard) report() *report.UplinkGuard {
+	shown := g.shown.Load()
+	if shown == nil {
+		return nil
+	}
+	counted := *shown
+	counted.Counters = &report.UplinkCounters{Node: count(g.NodeConnections), Dropped: count(g.DroppedPackets)}
+	return &counted
+}
+
+func count(counter *ebpf.Variable) (n uint64) {
+	_ = counter.Get(&n) // it is mapped into this process's memory
+	return n
+}
+
+// placeFault says what is wrong with a guard at that position among a link's programs.
+func placeFault(name string, position int) string {
+	if position < 0 {
+		return "the guard's program is missing from " + name
+	}
+	return "another program runs before the guard's on " + name
+}
+
+// programsOn lists the programs on a link's egress, in the order in which they run.
+func programsOn(index int) (ids []ebpf.ProgramID, err error) {
+	result, err := link.QueryPrograms(link.QueryOptions{Target: index, Attach: ebpf.AttachTCXEgress})
+	if err != nil {
+		return nil, err
+	}
+	for _, program := range result.Programs {
+		ids = append(ids, program.ID)
+	}
+	return ids, nil
+}
+
+// guardsOn lists every process's guard on a link, and gives the position of the first, or -1.
+func guardsOn(index int) (guards []ebpf.ProgramID, position int, err error) {
+	ids, err := programsOn(index)
+	// No guard can be on a link that has gone, on a kernel without tcx, or in a user namespace.
+	if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOSYS) || errors.Is(err, ebpf.ErrNotSupported) {
+		return nil, -1, nil
+	}
+	position = -1
+	for i, id := range ids {
+		failure := withProgram(id, func(program *ebpf.Program) error {
+			info, err := program.Info()
+			if err == nil && info.Name == programName {
+				if guards = append(guards, id); position < 0 {
+					position = i
+				}
+			}
+			return err
+		})
+		err = errors.Join(err, failure)
+	}
+	return guards, position, err
+}
+
+// withProgram does nothing if the program has gone.
+func withProgram(id ebpf.ProgramID, use func(*ebpf.Program) error) error {
+	program, err := ebpf.NewProgramFromID(id)
+	if errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("tell whether an eBPF program is the uplink guard: %w", errCapability)
+	}
+	if err == nil {
+		defer program.Close()
+		err = use(program)
+	}
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ENODEV) {
+		return nil
+	}
+	return err
+}
+
+func detach(index int, id ebpf.ProgramID) error {
+	return withProgram(id, func(program *ebpf.Program) error {
+		return link.RawDetachProgram(link.RawDetachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: program})
+	})
+}
+
+// detachGuards takes every guard but one off every link, since any link may have been an uplink once.
+func detachGuards(keep ebpf.ProgramID) error {
+	links, err := listLinks()
+	for _, l := range links {
+		guards, _, failure := guardsOn(l.Attrs().Index)
+		for _, id := range guards {
+			if id != keep {
+				failure = errors.Join(failure, detach(l.Attrs().Index, id))
+			}
+		}
+		if failure != nil && err == nil {
+			err = fmt.Errorf("take the uplink guard off %s: %w", l.Attrs().Name, failure)
+		}
+	}
+	return err
+}
+
+// inspectGuard returns nil if no uplink has a guard.
+func inspectGuard() (*report.UplinkGuard, error) {
+	uplinks, err := findUplinks()
+	found, absent := &report.UplinkGuard{}, 0
+	for _, l := range uplinks {
+		name := l.Attrs().Name
+		_, position, err := guardsOn(l.Attrs().Index)
+		found.Uplinks = append(found.Uplinks, report.Uplink{Name: name, Attached: position >= 0, First: position == 0})
+		switch {
+		case err != nil:
+			found.Faults = append(found.Faults, fmt.Sprintf("%s: %v", name, err))
+		case position < 0:
+			absent++
+			fallthrough
+		case position > 0:
+			found.Faults = append(found.Faults, placeFault(name, position))
+		}
+	}
+	if absent == len(uplinks) {
+		return nil, err
+	}
+	return found, nil
+}

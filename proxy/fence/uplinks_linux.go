@@ -1,0 +1,98 @@
+package fence
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"syscall"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// dump asks again if the kernel's list changed while it was being read.
+func dump[T any](list func() ([]T, error)) (found []T, err error) {
+	for range 10 {
+		if found, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return found, err
+}
+
+func listLinks() ([]netlink.Link, error) {
+	links, err := dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list the node's links: %w", err)
+	}
+	return links, nil
+}
+
+// findUplinks returns the links by which a request could leave the node: those that
+// a route to a service leads to, in any table, and those that need no route.
+func findUplinks() ([]netlink.Link, error) {
+	routed, err := dump(func() (links []int, err error) {
+		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE, func(r netlink.Route) bool {
+			if r.Type == unix.RTN_UNICAST && r.Dst != nil && leadsToService(r.Dst) {
+				links = append(links, r.LinkIndex)
+				for _, hop := range r.MultiPath {
+					links = append(links, hop.LinkIndex)
+				}
+			}
+			return true
+		})
+		return links, err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the node's routes: %w", err)
+	}
+	links, err := listLinks()
+	return slices.DeleteFunc(links, func(l netlink.Link) bool {
+		// A veth pair with both ends in the node, such as Cilium's, leads nowhere.
+		leadsOut := l.Attrs().EncapType == "ether" && (l.Type() != "veth" || l.Attrs().NetNsID >= 0)
+		return !leadsOut || !needsNoRoute(l) && !slices.Contains(routed, l.Attrs().Index)
+	}), err
+}
+
+// needsNoRoute is true of network cards, bonds and VLANs. They carry macvlan and
+// bridged traffic without a route, and can be guarded before they are up.
+func needsNoRoute(l netlink.Link) bool {
+	return slices.Contains([]string{"device", "bond", "vlan"}, l.Type())
+}
+
+func leadsToService(to *net.IPNet) bool {
+	for _, s := range services() {
+		if to.Contains(s.Addr().AsSlice()) {
+			return true
+		}
+	}
+	return false
+}
+
+// uplinkChanges leaves out pods' links and routes, so that new pods cost the fence nothing.
+func uplinkChanges() notifications {
+	return notifications{unix.NETLINK_ROUTE, unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE, func(messages []byte) bool {
+		parsed, err := syscall.ParseNetlinkMessage(messages)
+		return err != nil || slices.ContainsFunc(parsed, changesUplinks)
+	}}
+}
+
+func changesUplinks(m syscall.NetlinkMessage) bool {
+	if m.Header.Type == unix.RTM_NEWLINK || m.Header.Type == unix.RTM_DELLINK {
+		// A bridge reports its ports a second time, without their kind.
+		if nl.DeserializeIfInfomsg(m.Data).Family == unix.AF_BRIDGE {
+			return false
+		}
+		l, err := netlink.LinkDeserialize(nil, m.Data)
+		return err != nil || needsNoRoute(l)
+	}
+	attrs, _ := syscall.ParseNetlinkRouteAttr(&m) // without attributes, it counts as a default route
+	for _, a := range attrs {
+		if a.Attr.Type == unix.RTA_DST {
+			return leadsToService(&net.IPNet{IP: a.Value, Mask: net.CIDRMask(int(nl.DeserializeRtMsg(m.Data).Dst_len), 8*len(a.Value))})
+		}
+	}
+	return true
+}
