@@ -97,9 +97,9 @@ func expectRealService(t *testing.T, from *lab.Namespace, base string) {
 
 // podOfKind adds a pod, or skips the test where the kernel lacks its kind of link.
 // The guest machines of the end-to-end tests have them all.
-func podOfKind(t *testing.T, add func(string) (*lab.Pod, error), name string) *lab.Pod {
+func podOfKind(t *testing.T, add func(string, ...lab.PodOption) (*lab.Pod, error), name string, options ...lab.PodOption) *lab.Pod {
 	t.Helper()
-	pod, err := add(name)
+	pod, err := add(name, options...)
 	if err != nil {
 		t.Skip(err)
 	}
