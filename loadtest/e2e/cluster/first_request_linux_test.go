@@ -33,7 +33,13 @@ func eagerPod(namespace, name string, task node.Task, turn int) *corev1.Pod {
 // installOwnRoles gives each of count service accounts a role of its name, so
 // that no pod profits from another's call to STS. They take the ways to it in turn.
 func installOwnRoles(c *node.Cluster, namespace string, count int, ways ...providers.Via) (names []string) {
-	values := "policy:\n  rules:\n"
+	names, values := ownRoles(c, namespace, count, ways...)
+	c.Install(values, mintingTokens)
+	return names
+}
+
+func ownRoles(c *node.Cluster, namespace string, count int, ways ...providers.Via) (names []string, values string) {
+	values = "policy:\n  rules:\n"
 	for i := range count {
 		name := fmt.Sprintf("%s-%d", namespace, i)
 		names = append(names, name)
@@ -44,30 +50,7 @@ func installOwnRoles(c *node.Cluster, namespace string, count int, ways ...provi
 		c.STS.PutRole(role)
 		values += fmt.Sprintf("    - {name: %[1]s, match: {namespaces: [%s], serviceAccounts: [%[1]s]}, aws: {role: %[1]s, via: %[3]s}}\n", name, namespace, via)
 	}
-	c.Install(values, mintingTokens)
-	return names
-}
-
-func TestAPodsFirstInstructionGetsItsOwnRole(t *testing.T) {
-	c := shared.For(t)
-	const pods, burst = 60, 20
-	names := installOwnRoles(c, "eager", pods, providers.ViaAssumeRole, providers.ViaWebIdentity)
-	slowSTS(t, c)
-	for first := 0; first < pods; first += burst {
-		for i := first; i < first+burst; i++ {
-			c.CreatePod(eagerPod("eager", names[i], node.AWSCredentials, i))
-		}
-		for _, name := range names[first : first+burst] {
-			if report := c.AwaitReport(name); report.Result != name {
-				t.Errorf("%s got %+v", name, report)
-			}
-		}
-	}
-	for _, name := range []string{"eager-10", "eager-59"} {
-		if calls := c.STS.Count(name); calls != 1 {
-			t.Errorf("STS was called %d times for %s, want once", calls, name)
-		}
-	}
+	return names, values
 }
 
 func TestAPodsFirstInstructionGetsItsOwnAzureIdentity(t *testing.T) {

@@ -43,14 +43,6 @@ func TestDoctorFailsForAnAudienceThatTheAPIServerAccepts(t *testing.T) {
 	}
 }
 
-func TestANodeWithoutACNICacheFallsBackToPodAddressesAndSaysSo(t *testing.T) {
-	c := shared.For(t)
-	servedPod(c, "fallback", "cniCacheDir: /var/lib/nothing-here")
-	wantText(t, "the log", c.ProxyLog(), "status.podIP")
-	report, _ := c.InProxy("doctor").CombinedOutput()
-	wantText(t, "doctor", string(report), "status.podIP")
-}
-
 func TestDescribePodSaysWhyItHasNoCredentials(t *testing.T) {
 	c := shared.For(t)
 	c.Install("policy: {rules: [{name: typo, match: {namespaces: [puzzled], serviceAccounts: [misspelt]}, aws: {role: paymnets}}]}")

@@ -126,7 +126,7 @@ func TestTheProxyCanChangeOnlyItsOwnNodesStartupTaint(t *testing.T) {
 	mustHold(t, patch(node.Name, `{"spec": {`+lift+`}}`))
 }
 
-func TestTheProxyRunsWithNetAdminAndBPFAloneOnAReadOnlyRoot(t *testing.T) {
+func TestTheProxyRunsWithThreeCapabilitiesOnAReadOnlyRoot(t *testing.T) {
 	c := shared.For(t)
 	c.Install()
 	process := fmt.Sprintf("/proc/%d/", proxyPID(t))
@@ -134,9 +134,9 @@ func TestTheProxyRunsWithNetAdminAndBPFAloneOnAReadOnlyRoot(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	const netAdminAndBPF, filtered = "0000008000001000", "2"
-	wantText(t, "the proxy's status", string(status), "CapEff:\t"+netAdminAndBPF, "CapBnd:\t"+netAdminAndBPF, "NoNewPrivs:\t1", "Seccomp:\t"+filtered)
-	for _, dir := range []string{"", "var/lib/cni/"} {
+	const netAdminSysAdminAndBPF, filtered = "0000008000201000", "2"
+	wantText(t, "the proxy's status", string(status), "CapEff:\t"+netAdminSysAdminAndBPF, "CapBnd:\t"+netAdminSysAdminAndBPF, "NoNewPrivs:\t1", "Seccomp:\t"+filtered)
+	for _, dir := range []string{"", "var/lib/cni/", "var/run/netns/"} {
 		wantText(t, "the error of a write to /"+dir, errorText(os.WriteFile(process+"root/"+dir+"file", nil, 0o600)), "read-only")
 	}
 	for _, path := range []string{"/api/v1/secrets", "/api/v1/namespaces/kube-system/configmaps"} {

@@ -6,8 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"slices"
-	"strings"
 	"testing"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
@@ -39,10 +37,8 @@ func TestThePackagedChartRunsThePushedImage(t *testing.T) {
 	wantText(t, "the SBOM", c.Command("sh", "-c", `jq -r '.components[].name' "$0"/*.cdx.json`, dist).MustOutput(), "go.uber.org/zap", "k8s.io/cli-runtime")
 
 	// With no tag given, the chart must find the image by its own version.
-	install := c.Helm("upgrade --install --force-conflicts", roleRules(c, "shipped"), withCheck,
+	install := c.HelmOf(filepath.Join(dist, "imds-proxy-"+version+".tgz"), "upgrade --install --force-conflicts", roleRules(c, "shipped"), withCheck,
 		"image: {repository: '"+registry+"/team/imds-proxy', tag: '', pullPolicy: IfNotPresent}")
-	source := slices.IndexFunc(install.Args, func(arg string) bool { return strings.HasPrefix(arg, root) })
-	install.Args[source] = filepath.Join(dist, "imds-proxy-"+version+".tgz")
 	install.MustOutput()
 	c.AwaitRollout()
 	wantText(t, "the image's program", c.InProxy("version").MustOutput(), version)

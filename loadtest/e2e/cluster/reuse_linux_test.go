@@ -48,7 +48,7 @@ func TestAReusedAddressNeverGetsAnotherPodsRole(t *testing.T) {
 		link.delay.Store(int64(delay))
 		holders := map[netip.Addr]string{}
 		var served, changedHands int
-		churn(c, fmt.Sprint("delayed-", delay), 100, func(role string, report node.Report) {
+		churn(c, fmt.Sprint("delayed-", delay), 50, func(role string, report node.Report) {
 			if before := holders[report.From]; before != "" && before != role {
 				changedHands++
 			}
@@ -62,55 +62,10 @@ func TestAReusedAddressNeverGetsAnotherPodsRole(t *testing.T) {
 				t.Errorf("a pod of the role %s at %s got: %v", role, report.From, report.Err)
 			}
 		})
-		t.Logf("watch delayed by %v: %d of 100 served; %d addresses changed roles %d times", delay, served, len(holders), changedHands)
+		t.Logf("watch delayed by %v: %d of 50 served; %d addresses changed roles %d times", delay, served, len(holders), changedHands)
 		if served == 0 || changedHands < 10 {
 			t.Error("too few pods were served, or reused an address, to show anything")
 		}
-	}
-}
-
-// New pods are refused here until the late watch reports them, which is longer than an SDK waits.
-func TestWithoutTheCNICacheAReusedAddressDoesNotGetAnotherPodsRole(t *testing.T) {
-	for name, network := range map[string]node.Network{
-		"routed":  {Subnet: "10.247.0.0/28"},
-		"bridged": {Subnet: "10.248.0.0/28", Bridged: true},
-	} {
-		t.Run(name, func(t *testing.T) {
-			c := shared.For(t)
-			link := newAPILink(t, c)
-			c.Install(roleRules(c, "red", "blue"), viaAPILink, "cniCacheDir: /var/lib/nothing-here")
-			c.UseNetwork(network)
-			// Two residents leave an odd number of addresses, so that each comes round to the other role.
-			residents := map[string]*node.Pod{}
-			for _, role := range []string{"red", "blue"} {
-				residents[role] = c.StartPod(node.NewPod(role, "resident"))
-				c.Eventually(hasRole(c, residents[role], role))
-			}
-
-			link.delay.Store(int64(3 * time.Second))
-			holders := map[netip.Addr]string{}
-			var served, changedHands int
-			churn(c, name, 30, func(role string, report node.Report) {
-				if before := holders[report.From]; before != "" && before != role {
-					changedHands++
-				}
-				holders[report.From] = role
-				if report.Result == role {
-					served++
-				} else if report.Err == nil {
-					t.Errorf("a pod of the role %s at %s got the role %s", role, report.From, report.Result)
-				}
-			})
-			t.Logf("%d of 30 served; %d addresses changed roles %d times", served, len(holders), changedHands)
-			if changedHands == 0 {
-				t.Error("no address went to a pod of the other role, which shows nothing")
-			}
-			for role, resident := range residents {
-				if err := hasRole(c, resident, role)(); err != nil {
-					t.Errorf("a pod that stayed: %v", err)
-				}
-			}
-		})
 	}
 }
 

@@ -23,16 +23,23 @@ import (
 type traffic struct {
 	served, failed atomic.Int64
 	firstFailure   atomic.Pointer[error]
+	pace           time.Duration
 	stop           func()
 }
 
+// startTraffic keeps its clients together under the limit of requests for one pod.
 func startTraffic(t *testing.T, pod *node.Pod, role string) *traffic {
+	return startClients(t, pod, role, 3, 4*time.Millisecond)
+}
+
+func startClients(t *testing.T, pod *node.Pod, role string, count int, pace time.Duration) *traffic {
 	ctx, cancel := context.WithCancel(t.Context())
 	var clients sync.WaitGroup
-	load := &traffic{stop: func() { cancel(); clients.Wait() }}
+	load := &traffic{pace: pace, stop: func() { cancel(); clients.Wait() }}
 	t.Cleanup(load.stop)
 	request := fmt.Sprintf("GET %s%s HTTP/1.1\r\nHost: %s\r\n%s\r\n", lab.RolesPath, role, lab.MetadataIPv4, pod.TokenHeader())
-	for _, connection := range []string{"keep-alive", "keep-alive", "close"} {
+	for i := range count {
+		connection := []string{"keep-alive", "keep-alive", "close"}[i%3]
 		clients.Go(func() {
 			for ctx.Err() == nil {
 				if err := load.useConnection(ctx, pod, request+"Connection: "+connection+"\r\n\r\n"); err != nil {
@@ -46,9 +53,6 @@ func startTraffic(t *testing.T, pod *node.Pod, role string) *traffic {
 	return load
 }
 
-// pace keeps the clients together under the limit of requests for one pod.
-const pace = 4 * time.Millisecond
-
 // useConnection sends requests until the server announces the connection's end.
 func (load *traffic) useConnection(ctx context.Context, pod *node.Pod, request string) error {
 	patient, cancel := context.WithTimeout(context.Background(), lab.Patience)
@@ -58,7 +62,7 @@ func (load *traffic) useConnection(ctx context.Context, pod *node.Pod, request s
 		return err
 	}
 	defer conn.Close()
-	for replies := bufio.NewReader(conn); ctx.Err() == nil; time.Sleep(pace) {
+	for replies := bufio.NewReader(conn); ctx.Err() == nil; time.Sleep(load.pace) {
 		_ = conn.SetDeadline(time.Now().Add(lab.Patience))
 		if _, err := io.WriteString(conn, request); err != nil {
 			return err

@@ -36,6 +36,9 @@ func TestTheOldProxyCarriesOnWhenAnUpgradeFails(t *testing.T) {
 		"extraArgs: [--no-such-flag]": "no-such-flag",
 		// Nothing listens there, so the new proxy lives but never gets ready.
 		"apiServer: {host: " + lab.GatewayIPv4 + ", port: 6444}": ":6444",
+		// With either folder wrong, the new proxy can serve none of the running pods.
+		"cniCacheDir: /var/lib/nothing-here": "--cni-cache-dir",
+		"netnsDir: /run/netns/nothing-here":  "--netns-dir",
 	} {
 		c.Helm("upgrade", roleRules(c, "busy"), values).MustOutput()
 		c.Eventually(func() error { return contains(c.ProxyLog(), complaint) })

@@ -57,7 +57,13 @@ func (c *Cluster) Helm(command string, values ...string) *lab.Cmd {
 	c.t.Helper()
 	root, err := lab.ModuleRoot()
 	c.must(err, "find the chart")
-	args := append(strings.Fields(command), Release, filepath.Join(root, "deploy/helm/imds-proxy"), "--namespace=kube-system")
+	return c.HelmOf(filepath.Join(root, "deploy/helm/imds-proxy"), command, values...)
+}
+
+// HelmOf is [Cluster.Helm] for another copy or release of the chart.
+func (c *Cluster) HelmOf(chart, command string, values ...string) *lab.Cmd {
+	c.t.Helper()
+	args := append(strings.Fields(command), Release, chart, "--namespace=kube-system")
 	for i, text := range append(c.BaseValues(), values...) {
 		args = append(args, "--values="+c.lab.WriteFile(fmt.Sprintf("values-%d.yaml", i), text))
 	}

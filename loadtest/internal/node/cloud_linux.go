@@ -32,7 +32,7 @@ func (c *Cluster) startCloud(trusted emulator.Cluster) {
 	}))
 	c.Cloud.Serve(lab.GatewayIPv4+":80", c.STS)
 	c.Cloud.Serve(lab.GoogleAddress, c.Google)
-	c.Cloud.Serve(reportAddress, &c.reports)
+	c.Cloud.Serve(reportAddress, http.HandlerFunc(c.receiveReport))
 
 	certificate, trust, err := emulator.NewCertificate(lab.GatewayIPv4)
 	c.must(err, "make Entra's certificate")

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -58,7 +59,7 @@ type cluster struct {
 	api        *http.Client
 	adminToken string
 	onAzure    atomic.Bool
-	reports    reports
+	reports    sync.Map // of taskReport, by name
 	network    Network
 
 	machine, apiServer, kubeProxy *Daemon

@@ -3,6 +3,9 @@ set -eu
 dir=$1 name=$2 address=$3
 cd "$dir"
 
+# As under systemd, / is shared. containerd asks that of it for a hostPath with propagation.
+mount --make-rprivate /
+mount --make-shared /
 mount -t proc proc /proc
 # What the node needs from this machine may be in a directory that is about to be hidden.
 mkdir tools images

@@ -27,7 +27,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 volumePluginDir: /var/lib/kubelet/volume-plugins
 cgroupDriver: cgroupfs
-cgroupsPerQOS: false
+cgroupRoot: /%s
 enforceNodeAllocatable: []
 failSwapOn: false
 oomScoreAdj: 0
@@ -45,7 +45,7 @@ func (c *Cluster) startMachine() {
 	c.t.Helper()
 	plugins := c.writePlugins(c.path("tools/runtime/usr/lib/cni"))
 	c.lab.WriteFile("containerd.toml", fmt.Sprintf(containerdConfig, PodImage, plugins, c.path("cni")))
-	c.lab.WriteFile("kubelet.yaml", kubeletConfig)
+	c.lab.WriteFile("kubelet.yaml", fmt.Sprintf(kubeletConfig, NewCgroup(c.t)))
 	cmd := c.lab.Node.Command("sh", "-c", machineScript, "machine", c.lab.Dir, Name, lab.NodeIPv4)
 	cmd.SysProcAttr.Cloneflags = syscall.CLONE_NEWNS | syscall.CLONE_NEWPID
 	c.machine = c.startDaemon("machine", cmd)

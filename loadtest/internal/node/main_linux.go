@@ -1,10 +1,10 @@
 package node
 
 import (
+	"crypto/rand"
+	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"slices"
 	"strconv"
 	"sync"
 
@@ -33,35 +33,18 @@ func Main(m interface{ Run() int }, before ...func() error) int {
 		if err != nil {
 			return err
 		}
-		others := containerCgroups()
+		// A shared cluster outlives every test, so its cgroups are removed from out here.
+		cgroups := "imds-lab-" + rand.Text()[:8] + "-"
 		cleanUp = func() {
 			os.RemoveAll(images)
-			removeCgroupsBut(others)
+			removeCgroups(cgroups)
 		}
 		if err := buildImages(images); err != nil {
 			return err
 		}
-		return os.Setenv(imagesVariable, images)
+		return errors.Join(os.Setenv(imagesVariable, images), os.Setenv(cgroupsVariable, cgroups))
 	}
 	return lab.Main(m, append([]func() error{prepare}, before...)...)
-}
-
-// containerCgroups lists containerd's cgroups, children first. They are all
-// that a node leaves behind, since no namespace frees them.
-func containerCgroups() (dirs []string) {
-	for _, pattern := range []string{"*/k8s.io/*", "k8s.io/*", "*/k8s.io", "k8s.io"} {
-		found, _ := filepath.Glob("/sys/fs/cgroup/" + pattern)
-		dirs = append(dirs, found...)
-	}
-	return dirs
-}
-
-func removeCgroupsBut(others []string) {
-	for _, dir := range containerCgroups() {
-		if !slices.Contains(others, dir) {
-			_ = os.Remove(dir) // refused for one that is in use, and for the files beside them
-		}
-	}
 }
 
 // Shared is a cluster that the first test to ask for boots, and that lasts as

@@ -101,14 +101,20 @@ func (c *Cluster) AwaitPod(namespace, name string) *Pod {
 	})
 	path := c.lab.Node.Path()
 	if !pod.Spec.HostNetwork {
-		sandboxes, _ := filepath.Glob(c.HostPath("/run/netns/*"))
-		found := slices.IndexFunc(sandboxes, func(sandbox string) bool { return hasAddress(sandbox, pod.Status.PodIP) })
-		if found < 0 {
+		if path = c.sandboxOf(pod.Status.PodIP); path == "" {
 			c.t.Fatalf("no sandbox has the address of %s/%s", namespace, name)
 		}
-		path = sandboxes[found]
 	}
 	return &Pod{Namespace: lab.OpenNamespace(c.t, namespace+"/"+name, path), Object: &pod}
+}
+
+// sandboxOf is the path of the pod's network namespace that has the address, if any has.
+func (c *Cluster) sandboxOf(address string) string {
+	sandboxes, _ := filepath.Glob(c.HostPath("/run/netns/*"))
+	if found := slices.IndexFunc(sandboxes, func(sandbox string) bool { return hasAddress(sandbox, address) }); found >= 0 {
+		return sandboxes[found]
+	}
+	return ""
 }
 
 func hasAddress(sandbox, address string) bool {

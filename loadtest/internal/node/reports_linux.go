@@ -1,12 +1,13 @@
 package node
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
@@ -31,10 +32,14 @@ const (
 
 // Report is what a probe found.
 type Report struct {
-	From   netip.Addr
-	Took   time.Duration
-	Result string
-	Err    error
+	From netip.Addr
+	// Sandbox is the file name of the pod's network namespace.
+	Sandbox string
+	// Created is when the runtime made the probe's process, to within 10 ms. Its first instruction came later.
+	Created time.Time
+	Took    time.Duration
+	Result  string
+	Err     error
 }
 
 // Probe is the command by which a container does a task first thing, and
@@ -43,30 +48,28 @@ func Probe(task Task, name string) []string {
 	return []string{"probe", string(task), "http://" + reportAddress + "/" + name}
 }
 
-type reports struct {
-	byName sync.Map // of taskReport
-}
-
 type taskReport struct {
 	Report
 	task Task
 }
 
-func (all *reports) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
+func (c *Cluster) receiveReport(_ http.ResponseWriter, r *http.Request) {
 	query := r.URL.Query()
 	result, _ := io.ReadAll(r.Body)
 	report := taskReport{task: Task(query.Get("task"))}
 	report.From, report.Result = netip.MustParseAddrPort(r.RemoteAddr).Addr(), string(result)
+	report.Sandbox = filepath.Base(c.sandboxOf(report.From.String()))
 	report.Took, report.Err = time.ParseDuration(query.Get("took"))
+	report.Err = errors.Join(report.Err, report.Created.UnmarshalText([]byte(query.Get("created"))))
 	if query.Has("failed") {
 		report.Result, report.Err = "", fmt.Errorf("%s", result)
 	}
-	all.byName.Store(strings.TrimPrefix(r.URL.Path, "/"), report)
+	c.reports.Store(strings.TrimPrefix(r.URL.Path, "/"), report)
 }
 
 // TakeReport returns the report of that name, once, if it has come.
 func (c *Cluster) TakeReport(name string) (Report, bool) {
-	stored, found := c.reports.byName.LoadAndDelete(name)
+	stored, found := c.reports.LoadAndDelete(name)
 	if !found {
 		return Report{}, false
 	}

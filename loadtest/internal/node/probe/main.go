@@ -37,9 +37,28 @@ func run(args []string) error {
 		result = err.Error()
 		query.Set("failed", "")
 	}
+	at, err := created()
+	if err != nil {
+		return err
+	}
+	query.Set("created", at.Format(time.RFC3339Nano))
 	response, err := http.Post(args[1]+"?"+query.Encode(), "text/plain", strings.NewReader(result))
 	if err != nil {
 		return err
 	}
 	return response.Body.Close()
+}
+
+// created is when this process was made. The kernel counts that in hundredths of a second since the boot.
+func created() (time.Time, error) {
+	now := time.Now()
+	uptime, uptimeErr := os.ReadFile("/proc/uptime")
+	stat, statErr := os.ReadFile("/proc/self/stat")
+	if err := errors.Join(uptimeErr, statErr); err != nil {
+		return now, err
+	}
+	const startTimeField = 21
+	var hundredths, seconds float64
+	_, err := fmt.Sscan(strings.Fields(string(stat))[startTimeField]+" "+string(uptime), &hundredths, &seconds)
+	return now.Add(time.Duration((hundredths/100 - seconds) * float64(time.Second))), err
 }
