@@ -15,15 +15,16 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/internal/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/doctor"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
 
 func newDoctorCommand(built []providers.Cloud) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this node for what keeps pods from their identities",
-		Long: `Doctor checks the metadata service, the node's network and the cluster, and gives the
-evidence and the fix for whatever is wrong. It changes nothing, takes under five
-seconds, and exits 1 if a check fails.
+		Long: `Doctor checks the metadata service, the node, its pods' networks and the cluster, and
+gives the evidence and the fix for whatever is wrong. It changes nothing, takes under
+five seconds, and exits 1 if a check fails.
 
 Run it in the proxy's pod, or as root on a node, with or without a proxy. Its flags
 are those of serve; one that is not given takes the running proxy's value.`,
@@ -35,7 +36,7 @@ are those of serve; one that is not given takes the running proxy's value.`,
 	all := &cobra.Command{}
 	f.add(all)
 	cmd.Flags().SortFlags = false
-	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "listen", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
+	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
 	for _, cloud := range clouds.All() {
 		names = append(names, cloud.Advice.EndpointFlag, cloud.AudienceFlag)
 	}
@@ -82,8 +83,11 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (d
 	}
 	return doctor.Config{
 		Proxy: status, ProxyError: statusErr,
+		Explain: func(ctx context.Context, target string) (*report.Explanation, error) {
+			return admin.FetchExplanation(ctx, f.stateDir, target)
+		},
 		Clouds: clouds.Homes(built, f.provider), Federated: federated, Provider: f.settings,
-		Intercept: f.intercept != "none", Listen: f.listen.addrs,
+		Intercept: f.intercept != "none", NetnsDirs: podnet.DefaultDirs(),
 		StaticCallers: f.callers == "static",
 		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,
 	}, nil

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
@@ -24,6 +25,7 @@ type clusterPod struct {
 	Spec struct {
 		HostNetwork        bool   `json:"hostNetwork"`
 		ServiceAccountName string `json:"serviceAccountName"`
+		RuntimeClassName   string `json:"runtimeClassName"`
 	} `json:"spec"`
 	Status struct {
 		Phase string `json:"phase"`
@@ -47,6 +49,13 @@ func (n *node) askCluster() (c cluster, err error) {
 	c.pods, err = kube.List[clusterPod](ctx, c.client, "/api/v1/pods",
 		url.Values{"fieldSelector": {"spec.nodeName=" + n.NodeName}, "resourceVersion": {"0"}})
 	return c, err
+}
+
+// runningPods lists the node's running pods that have a network of their own. It is
+// empty if the API server does not answer.
+func (n *node) runningPods() []clusterPod {
+	c, _ := n.cluster()
+	return slices.DeleteFunc(slices.Clone(c.pods), func(pod clusterPod) bool { return pod.Spec.HostNetwork || pod.Status.Phase != "Running" })
 }
 
 func withoutClusterIP() []string {

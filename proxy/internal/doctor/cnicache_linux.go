@@ -1,49 +1,61 @@
 package doctor
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
-
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"slices"
 )
 
-func checkCNICache(n *node) finding {
-	if n.StaticCallers {
-		return found(NotChecked, staticCallers)
-	}
-	results := filepath.Join(n.CNICacheDir, "results")
-	records, err := os.ReadDir(results)
-	var callers report.CallersStatus
-	if n.Proxy != nil {
-		callers = n.Proxy.Callers
-	}
-	relocate := []string{
+func relocateCNICache() []string {
+	return []string{
 		"# On the node, find the directory that holds the runtime's results/, and set it:",
-		"find /var/lib /var/run/ -maxdepth 5 -type d -path '*cni*' -name results", helmSet(`cniCacheDir="$DIR"`),
+		"find /var/lib /var/run/ /var/snap -maxdepth 7 -type d -path '*cni*' -name results", helmSet(`cniCacheDir="$DIR"`),
 	}
-	switch mode := callers.Mode; {
-	case callers.CacheFault != "":
-		return found(Failure, "the proxy cannot read the CNI cache, so it recognises no pod").because(callers.CacheFault).fix(relocate...)
-	case callers.CacheUnused:
-		return found(Failure, "no running pod has a current record in %s, so all are refused", results).
-			because("unless the node has just booted, the runtime keeps its records elsewhere or does not pass K8S_POD_UID").
-			fix(append(relocate, "# If there is no other, name a directory without results/ to use status.podIPs.")...)
-	case mode == report.CallersCNICache:
-		return found(OK, "the proxy knows pods by the records in %s, before their containers start", results)
-	case mode == "" && len(records) > 0:
-		return found(OK, "%s holds %d records", results, len(records))
-	case mode == "" && errors.Is(err, fs.ErrPermission):
+}
+
+func checkCNICache(n *node) finding {
+	results := filepath.Join(n.CNICacheDir, "results")
+	switch {
+	case n.StaticCallers:
+		return found(NotChecked, staticCallers)
+	case n.Proxy != nil && n.Proxy.Callers.CacheFault != "":
+		return found(Failure, "the proxy cannot read the CNI cache, so it recognises no pod").because(n.Proxy.Callers.CacheFault).fix(relocateCNICache()...)
+	}
+	records, err := os.ReadDir(results)
+	running := n.runningPods()
+	switch {
+	case errors.Is(err, fs.ErrPermission):
 		return found(NotChecked, "%v; run as root", err)
-	case mode == "" && err == nil:
-		return found(NotChecked, "%s is empty: no pod has started yet", results)
+	case slices.ContainsFunc(records, func(record fs.DirEntry) bool { return n.namesAny(results, record, running) }):
+		return found(OK, "%s has records of this node's running pods", results)
+	case len(running) == 0 && len(records) > 0:
+		return found(OK, "%s holds %d records", results, len(records))
+	case len(running) == 0:
+		return found(NotChecked, "%s has no records, and no pod is known to run", results)
+	case n.podNetwork() != nil && n.Proxy.Ready && len(n.podNetwork().Unserved) == 0:
+		return found(NotChecked, "the proxy misses no record, but doctor finds none in %s; run doctor in the proxy's pod", results)
 	}
-	f := found(Warning, "no CNI cache: pods are known by status.podIPs, so a first request can fail, and bridged pods go unguarded")
+	f := found(Failure, "no running pod has a record in %s, so none can be recognised", results).
+		because("the runtime keeps its records elsewhere, or does not pass K8S_POD_UID to its network plugin")
 	if err != nil {
 		f = f.because(err.Error())
-	} else {
-		f = f.because("the proxy found no usable record in " + results)
 	}
-	return f.fix(relocate...)
+	return f.fix(relocateCNICache()...)
+}
+
+// namesAny reports whether a record has the UID of one of the pods.
+func (n *node) namesAny(dir string, record fs.DirEntry, pods []clusterPod) bool {
+	const largest = 1 << 20
+	if info, err := record.Info(); err != nil || len(pods) == 0 || !info.Mode().IsRegular() || info.Size() > largest || n.ctx.Err() != nil {
+		return false
+	}
+	data, _ := os.ReadFile(filepath.Join(dir, record.Name())) // the pod may have gone
+	return slices.ContainsFunc(pods, func(pod clusterPod) bool {
+		// The runtime knows a static pod by the hash of its manifest.
+		return bytes.Contains(data, []byte(`"`+cmp.Or(pod.Metadata.Annotations["kubernetes.io/config.mirror"], pod.Metadata.UID)+`"`))
+	})
 }

@@ -9,8 +9,6 @@ import (
 	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"github.com/imds-proxy/imds-proxy/proxy/internal/hostnet"
 )
 
 // dataPlane is what the kernel shows of a network plugin that runs eBPF. Its own
@@ -30,16 +28,16 @@ func (n *node) findDataPlane() (dataPlane, error) {
 	switch {
 	case err != nil:
 		return dataPlane{}, err
-	case node.has(hostnet.CiliumHost):
+	case node.has("cilium_host"):
 		return dataPlane{name: "Cilium", evidence: "the link cilium_host exists", canRoute: true}, nil
 	case node.has("bpfin.cali"):
 		return dataPlane{name: "Calico's eBPF data plane", evidence: "the link bpfin.cali exists", canRoute: true}, nil
 	}
 	var plane dataPlane
-	runsProgram := func(l hostnet.Link) bool {
+	runsProgram := func(l netlink.Link) bool {
 		has, err := hasIngressProgram(l)
 		if err != nil {
-			plane.unread = fmt.Errorf("list the eBPF programs of %s, which takes the capabilities BPF and NET_ADMIN: %w", l.Name, err)
+			plane.unread = fmt.Errorf("list the eBPF programs of %s, which takes the capabilities BPF and NET_ADMIN: %w", l.Attrs().Name, err)
 		}
 		return has
 	}
@@ -47,25 +45,24 @@ func (n *node) findDataPlane() (dataPlane, error) {
 	if i < 0 {
 		return plane, nil
 	}
-	plane.name, plane.evidence = "the network plugin", fmt.Sprintf("an eBPF program takes the packets of the pod on %s", node.podLinks[i].Name)
+	plane.name, plane.evidence = "the network plugin", fmt.Sprintf("an eBPF program takes the packets of the pod on %s", node.podLinks[i].Attrs().Name)
 	// A plugin that sends past netfilter has to take the replies in itself.
-	if plane.canRoute = runsProgram(node.uplink); plane.canRoute {
-		plane.evidence += ", and another those that arrive on " + node.uplink.Name
+	if plane.canRoute = node.uplink != nil && runsProgram(node.uplink); plane.canRoute {
+		plane.evidence += ", and another those that arrive on " + node.uplink.Attrs().Name
 	}
 	return plane, nil
 }
 
 // hasIngressProgram looks at tcx, and at classic tc filters.
-func hasIngressProgram(l hostnet.Link) (bool, error) {
-	if l.Kind == "netkit" { // which exists to run one
+func hasIngressProgram(l netlink.Link) (bool, error) {
+	if l.Type() == "netkit" { // which exists to run one
 		return true, nil
 	}
-	device := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: l.Index}}
-	filters, _ := netlink.FilterList(device, netlink.HANDLE_MIN_INGRESS) // a kernel may have no tc
+	filters, _ := netlink.FilterList(l, netlink.HANDLE_MIN_INGRESS) // a kernel may have no tc
 	if slices.ContainsFunc(filters, func(f netlink.Filter) bool { return f.Type() == "bpf" }) {
 		return true, nil
 	}
-	chain, err := link.QueryPrograms(link.QueryOptions{Target: l.Index, Attach: ebpf.AttachTCXIngress})
+	chain, err := link.QueryPrograms(link.QueryOptions{Target: l.Attrs().Index, Attach: ebpf.AttachTCXIngress})
 	if errors.Is(err, unix.EPERM) {
 		return false, err
 	}

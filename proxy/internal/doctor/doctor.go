@@ -3,6 +3,7 @@
 package doctor
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -16,6 +17,8 @@ type Config struct {
 	// Proxy is nil if none answers; ProxyError then says why.
 	Proxy      *report.Status
 	ProxyError error
+	// Explain asks that proxy about NAMESPACE/POD or an address.
+	Explain func(ctx context.Context, target string) (*report.Explanation, error)
 
 	// Clouds are the candidates for the node's cloud, and Federated those that are served beside it.
 	Clouds, Federated []providers.Cloud
@@ -24,6 +27,8 @@ type Config struct {
 
 	// Intercept is false with --intercept none.
 	Intercept bool
+	// NetnsDirs are the folders in which the runtime mounts network namespaces.
+	NetnsDirs []string
 	Listen    []netip.AddrPort
 
 	StaticCallers                     bool

@@ -1,60 +1,50 @@
 package doctor
 
 import (
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"slices"
+
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
-const verifyFromPod = "kubectl imds-proxy verify   # tries it from a pod"
-
-// checkEBPF asks whether pods can skip netfilter, and whether the uplink guard is
-// there to catch them. Only counted packets, or the guard, make that ok.
+// checkEBPF asks whether pods' packets can skip netfilter, and so the fence's table,
+// with no uplink guard to stop them. Pods are served either way.
 func checkEBPF(n *node) finding {
 	plane, err := n.dataPlane()
 	if err != nil {
 		return found(NotChecked, "%v", err)
 	}
-	ours, err := n.ours()
+	ours, err := n.fence()
 	if err != nil {
 		return found(NotChecked, "%v", err)
 	}
-	guarded, unseen := len(guardFaults(ours)) == 0, n.unseenByTable()
+	guarded := len(guardFaults(ours)) == 0
 	switch {
-	case guarded && unseen > 0 && plane.name == "" && ours.Installed:
-		return found(Warning, "the uplink guard caught %d connections that the table never saw, though no eBPF routing shows", unseen).
-			fix("# They came while the rules were flushed, or from pods on macvlan or ipvlan. See whether the counts rise:", "imds-proxy status")
-	case guarded && unseen > 0:
-		return found(OK, "the uplink guard caught %d connections that the table never saw", unseen)
-	case guarded && plane.name != "":
-		return found(OK, "%s runs eBPF, and the uplink guard catches what skips netfilter", plane.name)
-	case plane.name == "" && plane.unread != nil && !guarded && ours.Redirected == 0:
+	case plane.name == "" && plane.unread != nil && !guarded:
 		return found(NotChecked, "%v", plane.unread)
 	case plane.name == "":
 		return found(OK, "no sign of an eBPF data plane")
+	case guarded:
+		return found(OK, "%s runs eBPF, and the uplink guard drops what skips netfilter", plane.name)
 	case !n.Intercept:
-		return found(NotChecked, "%s runs eBPF, and with --intercept none it must itself send pods to the proxy", plane.name).fix(verifyFromPod)
+		return found(NotChecked, "%s runs eBPF, and with --intercept none there is no fence", plane.name)
+	case !plane.canRoute || n.ciliumMasqueradesInNetfilter():
+		return found(OK, "%s runs eBPF, but does not route past netfilter", plane.name).because(plane.evidence)
 	}
-	return n.judgeUnguarded(plane, ours)
+	result := Failure
+	// A packet that met the table shows that some pod passes through netfilter.
+	if !ours.Installed && n.Proxy == nil || slices.ContainsFunc(ours.Rules, func(r fence.Rule) bool { return r.Packets > 0 }) {
+		result = Warning
+	}
+	return found(result, "%s can use eBPF host routing, which skips the fence: a pod that is not entered, or has a packet socket, may reach the real service", plane.name).
+		because(plane.evidence).because(n.whyUnguarded(ours)...).fix(
+		"# Run the uplink guard, which needs Linux 6.6:", helmSet("uplinkGuard=true"),
+		"# Or set Cilium's bpf.hostLegacyRouting=true. That closes the hole, but doctor sees it only with bpf.masquerade=false.")
 }
 
-// judgeUnguarded goes by what the table has seen, on a node with eBPF and no sound guard.
-func (n *node) judgeUnguarded(plane dataPlane, ours *intercept.Report) finding {
-	// Cilium routes in eBPF only if it masquerades in eBPF. kube-proxy's rules say nothing about that.
+// ciliumMasqueradesInNetfilter rules out eBPF host routing, which Cilium uses only
+// when it masquerades in eBPF too.
+func (n *node) ciliumMasqueradesInNetfilter() bool {
 	fw, _ := n.firewall() // rules that cannot be read are no evidence
-	legacy := len(fw.hasRule("nat", "CILIUM_POST_nat", func(r ruleset.Rule) bool { return r.Mentions("cilium masquerade non-cluster") })) > 0
-	var f finding
-	switch mayRoute := plane.canRoute && !legacy; {
-	case ours.Redirected > 0 && !mayRoute:
-		return found(OK, "%s runs eBPF, but pods pass through netfilter: our rules have redirected %d connections", plane.name, ours.Redirected)
-	case !mayRoute:
-		return found(Warning, "%s runs eBPF, and no pod has yet been seen to pass through our rules", plane.name).because(plane.evidence).fix(verifyFromPod)
-	case ours.Redirected > 0:
-		f = found(Warning, "%s may route past our rules, though they have redirected %d connections", plane.name, ours.Redirected)
-	default:
-		f = found(Failure, "%s can use eBPF host routing, and nothing shows that it does not: pods may reach the real service", plane.name)
-	}
-	return f.because(plane.evidence).because(n.whyUnguarded(ours)...).fix(verifyFromPod,
-		"# Run the uplink guard, which needs Linux 6.6:", helmSet("uplinkGuard=true"),
-		"# Or set Cilium's bpf.hostLegacyRouting=true, or use a local redirect policy",
-		"# with --intercept none: see docs/networks.md.")
+	return len(fw.hasRule("nat", "CILIUM_POST_nat", func(r ruleset.Rule) bool { return r.Mentions("cilium masquerade non-cluster") })) > 0
 }

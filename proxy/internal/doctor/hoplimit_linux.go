@@ -39,9 +39,9 @@ func checkHopLimit(n *node) finding {
 	const install = "# Install imds-proxy, which needs no more than hop limit 1."
 	var f finding
 	switch open := limit > 1 || tokenless; {
-	case n.intercepted() && !open:
+	case n.closed() && !open:
 		f = found(OK, "hop limit 1: pods cannot use the real service, and the proxy needs no more")
-	case n.intercepted():
+	case n.closed():
 		f = found(OK, "hop limit %d: pods could get the node's role if the rules were absent, as early in a boot", limit).fix(
 			"# To close that gap:",
 			`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-tokens required --http-put-response-hop-limit 1`)

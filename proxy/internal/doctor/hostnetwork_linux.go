@@ -38,6 +38,6 @@ func checkHostNetwork(n *node) finding {
 	if len(named) == 0 {
 		return found(OK, "no hostNetwork pod names an identity")
 	}
-	return found(Warning, "hostNetwork pods are not intercepted: these get the node's identity, not their own").because(named...).
+	return found(Warning, "hostNetwork pods are not served: these get the node's identity, not their own").because(named...).
 		fix("# Turn hostNetwork off, or have the pod exchange its own token (IRSA or Azure Workload Identity, with their webhook).")
 }

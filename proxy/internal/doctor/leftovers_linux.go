@@ -11,7 +11,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
@@ -23,8 +23,7 @@ type leftover struct {
 	table *ruleset.Table
 	rule  ruleset.Rule
 	// number is its place in its chain, from 1.
-	number   int
-	priority int32
+	number int
 }
 
 func checkLeftovers(n *node) finding {
@@ -42,6 +41,7 @@ func checkLeftovers(n *node) finding {
 		evidence, fix = append(evidence, l.String()), append(fix, l.deletion())
 	}
 	listening := peersListening()
+	ours, _ := n.fence() // the rules check reports the error
 	var f finding
 	switch {
 	case len(rules) == 0 && len(listening) == 0:
@@ -50,10 +50,8 @@ func checkLeftovers(n *node) finding {
 		f = found(Warning, "an older metadata proxy may still run, and pods can call its port directly").fix("# If it is one, remove its DaemonSet.")
 	case !n.Intercept:
 		return found(OK, "a rule that is not ours redirects the metadata address, as --intercept none needs").because(evidence...)
-	case slices.ContainsFunc(rules, func(l leftover) bool { return l.priority <= intercept.RedirectPriority }):
-		f = found(Failure, "another rule can redirect the metadata address before ours does")
-	case n.intercepted():
-		f = found(Warning, "an older rule redirects the metadata address; ours comes first, but it takes over if ours are removed")
+	case ours != nil && ours.Installed:
+		f = found(Warning, "an older rule redirects the metadata address; the fence comes first, but that rule takes over if the fence is removed")
 	case len(listening) > 0:
 		f = found(Warning, "an older metadata proxy gets pods' requests; imds-proxy will come first once installed")
 	default:
@@ -76,7 +74,7 @@ func findLeftovers(fw firewall) (rules []leftover, err error) {
 					if jumpsTo(aadChain)(r) && !slices.Contains(chains, aadChain) {
 						chains = append(chains, aadChain)
 					} else if redirectsMetadata(r) {
-						rules = append(rules, leftover{t, r, number, hook.Priority})
+						rules = append(rules, leftover{t, r, number})
 					}
 				})
 				if err != nil {
@@ -102,7 +100,7 @@ func redirectsMetadata(r ruleset.Rule) bool {
 	for _, e := range r.Exprs {
 		switch e := e.(type) {
 		case *expr.Cmp:
-			for _, m := range intercept.MetadataAddrs() {
+			for _, m := range metadata.Addrs() {
 				named = named || e.Op == expr.CmpOpEq && bytes.Equal(e.Data, m.AsSlice())
 			}
 		case *expr.NAT:

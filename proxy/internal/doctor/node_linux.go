@@ -6,12 +6,11 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
@@ -21,7 +20,7 @@ type node struct {
 	Config
 	ctx context.Context
 
-	ours      func() (*intercept.Report, error)
+	fence     func() (*fence.Report, error)
 	firewall  func() (firewall, error)
 	network   func() (network, error)
 	dataPlane func() (dataPlane, error)
@@ -33,7 +32,7 @@ type node struct {
 
 func newNode(ctx context.Context, cfg Config, legacyLimit uint32) *node {
 	n := &node{Config: cfg, ctx: ctx}
-	n.ours = sync.OnceValues(intercept.Inspect)
+	n.fence = sync.OnceValues(fence.Inspect)
 	n.firewall = sync.OnceValues(func() (firewall, error) { return readFirewall(legacyLimit) })
 	n.network = sync.OnceValues(readNetwork)
 	n.dataPlane = sync.OnceValues(n.findDataPlane)
@@ -44,22 +43,10 @@ func newNode(ctx context.Context, cfg Config, legacyLimit uint32) *node {
 	return n
 }
 
-// intercepted reports whether pods are kept from the real metadata service.
-func (n *node) intercepted() bool {
-	ours, err := n.ours()
-	return err == nil && (len(ours.Listen) > 0 || len(guardFaults(ours)) == 0) || !n.Intercept && n.Proxy != nil
-}
-
-// listeners returns where pods are sent, or would be.
-func (n *node) listeners() []netip.AddrPort {
-	if ours, err := n.ours(); err == nil && len(ours.Listen) > 0 {
-		return ours.Listen
-	}
-	listen := n.Listen
-	if n.Proxy != nil {
-		listen = n.Proxy.Listen
-	}
-	return slices.DeleteFunc(slices.Clone(listen), func(l netip.AddrPort) bool { return l.Addr().IsLoopback() })
+// closed reports whether pods are kept from the real metadata service.
+func (n *node) closed() bool {
+	ours, err := n.fence()
+	return err == nil && (ours.Installed || len(guardFaults(ours)) == 0) || !n.Intercept && n.Proxy != nil
 }
 
 // firewall is everybody else's rules.
@@ -74,7 +61,7 @@ func readFirewall(legacyLimit uint32) (firewall, error) {
 	if err != nil {
 		return firewall{}, fmt.Errorf("%w; run as root with CAP_NET_ADMIN", err)
 	}
-	return firewall{slices.DeleteFunc(tables, func(t *ruleset.Table) bool { return t.Name == intercept.TableName }), unread}, nil
+	return firewall{slices.DeleteFunc(tables, func(t *ruleset.Table) bool { return t.Name == fence.TableName }), unread}, nil
 }
 
 // clean is the finding of a search that found nothing, in what it could read.

@@ -38,12 +38,7 @@ func checkPodCIDR(n *node) finding {
 	if err != nil {
 		return found(NotChecked, "%v", err)
 	}
-	bridge := claim{who: "the subnet of the pods' bridge"}
-	for _, pod := range links.pods {
-		if pod.link == "cni0" || pod.link == "cbr0" {
-			bridge.ranges = append(bridge.ranges, pod.subnet)
-		}
-	}
+	bridge := claim{"the subnet of the pods' bridge", append(links.subnets("cni0"), links.subnets("cbr0")...)}
 	flannel, clusterCIDR, assigned := n.flannelNetwork(), n.kubeProxyCIDR(), n.assignedCIDR()
 
 	// Routed plugins are left out: most keep address pools of their own.

@@ -1,48 +1,33 @@
 package doctor
 
-import (
-	"slices"
+import "github.com/imds-proxy/imds-proxy/proxy/fence"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
-)
-
+// checkRules looks at the fence's table, which keeps from the real service whatever
+// the listeners in pods do not catch.
 func checkRules(n *node) finding {
-	ours, err := n.ours()
+	ours, err := n.fence()
 	switch {
 	case err != nil:
 		return found(NotChecked, "%v", err)
 	case !n.Intercept && ours.Installed:
-		return found(Warning, "the proxy runs with --intercept none, but rules of ours are installed, and nothing repairs them").
+		return found(Warning, "the proxy runs with --intercept none, but the fence is installed, and nothing repairs it").
 			fix("imds-proxy intercept remove")
 	case !n.Intercept:
-		return found(NotChecked, "with --intercept none, something else must send pods to the proxy")
-	case len(guardFaults(ours)) == 0 && (!ours.Installed || len(ours.Listen) == 0 && n.whyMissing(intercept.GuardTable) != nil):
-		return n.judgeGuardAlone().because(n.whyMissing(intercept.GuardTable)...)
+		return found(NotChecked, "with --intercept none, something else must send callers to the proxy")
+	case !ours.Installed && len(guardFaults(ours)) == 0:
+		return found(Warning, "no rules are installed: the uplink guard alone keeps pods from the real service").because(n.whyMissing(fence.GuardTable)...)
 	case !ours.Installed && n.Proxy == nil:
 		return found(Warning, "no rules are installed: pods reach the real metadata service").
-			fix("# Install imds-proxy. To refuse pods until then:", "imds-proxy intercept install")
+			fix("# Install imds-proxy. To keep pods from that service until then:", "imds-proxy intercept install")
 	case !ours.Installed:
-		f := found(Failure, "the proxy runs, but its rules are gone: pods reach the real metadata service")
+		f := found(Failure, "the proxy runs, but its rules are gone: pods can reach the real metadata service")
 		if fault := n.Proxy.Intercept.Fault; fault != "" {
 			f = f.because("the proxy says: " + fault)
 		}
 		return f.fix("# Restart the proxy, which installs them.")
-	case !ours.Intact():
-		return found(Failure, "the rules were changed").because(ours.Faults...).
+	case len(ours.Faults) > 0:
+		return found(Failure, "the fence's rules were changed").because(ours.Faults...).
 			fix("# A running proxy repairs them at once. Without one:", "imds-proxy intercept install")
 	}
-	return found(OK, "intact; they have sent %d connections to %s", ours.Redirected, ours.Listen[0])
-}
-
-// judgeGuardAlone fails only where some pods need the tables.
-func (n *node) judgeGuardAlone() finding {
-	links, err := n.network()
-	if err != nil {
-		return found(NotChecked, "%v", err)
-	}
-	if i := slices.IndexFunc(links.pods, func(p podRoute) bool { return p.subnet.IsValid() }); i >= 0 {
-		return found(Failure, "no rules are installed, and the uplink guard refuses the pods on %s, which share that link", links.pods[i].link).
-			fix("# Let the proxy write nftables rules, or give each pod a routed link of its own.")
-	}
-	return found(Warning, "no rules are installed: the uplink guard alone keeps pods from the real service, and refuses bridged ones")
+	return found(OK, "the fence's rules are intact")
 }

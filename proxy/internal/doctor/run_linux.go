@@ -24,7 +24,7 @@ type check struct {
 	name string
 	run  func(*node) finding
 	// interception marks a check that only reads the kernel, and whose failure
-	// means that pods' requests do not arrive.
+	// means that pods may reach the real metadata service.
 	interception bool
 }
 
@@ -34,15 +34,14 @@ func checks() []check {
 		{"hop-limit", checkHopLimit, false},
 		{"rules", checkRules, true},
 		{"uplink-guard", checkUplinkGuard, true},
-		{"listener", checkListener, false},
+		{"proxy", checkProxy, false},
+		{"pod-network", checkPodNetwork, false},
+		{"pod-request", checkPodRequest, false},
+		{"runtime-class", checkRuntimeClass, false},
 		{"policy", checkPolicy, false},
-		{"guards", checkGuards, false},
-		{"source-checks", checkSources, false},
 		{"kube-proxy", checkKubeProxy, false},
-		{"leftover-rules", checkLeftovers, true},
-		{"host-firewall", checkFirewall, true},
+		{"leftover-rules", checkLeftovers, false},
 		{"ebpf", checkEBPF, true},
-		{"masquerade", checkMasquerade, false},
 		{"cni-cache", checkCNICache, false},
 		{"pod-cidr", checkPodCIDR, false},
 		{"api-server", checkAPIServer, false},
@@ -60,9 +59,9 @@ func Run(ctx context.Context, cfg Config) []Finding {
 	return run(ctx, cfg, doctorLegacyLimit, checks())
 }
 
-// Interception makes the checks of the way from pods to the proxy: rules, uplink-guard,
-// leftover-rules, host-firewall and ebpf. They send no packet, and are cheap
-// enough to repeat every few minutes. Of cfg they need only Intercept and Listen, and the same two of Proxy.
+// Interception makes the checks of the fence: rules, uplink-guard and ebpf. They send
+// no packet, and are cheap enough to repeat every few minutes. Of cfg they need only
+// Intercept and Proxy.Intercept.
 func Interception(ctx context.Context, cfg Config) []Finding {
 	return run(ctx, cfg, proxyLegacyLimit, slices.DeleteFunc(checks(), func(c check) bool { return !c.interception }))
 }
