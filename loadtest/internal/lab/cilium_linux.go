@@ -15,7 +15,7 @@ const ciliumHost = "cilium_host"
 
 // Cilium routes pods as Cilium does with its chart's defaults: the node has one
 // route for all of them, to cilium_host, while their packets arrive on their own links.
-// A tc filter stands in for the program that delivers by address. Nothing checks sources.
+// A tc filter stands in for the program that delivers by address.
 type Cilium struct {
 	t        testing.TB
 	lab      *Lab
@@ -31,14 +31,13 @@ func (l *Lab) AddCilium(t testing.TB) *Cilium {
 		l.Node.AddRoute(ciliumHost, "fd00:10:1::/64", "")
 	}
 	c := &Cilium{t: t, lab: l, priority: math.MaxUint16}
-	c.needTC(l.Node.Netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
+	NeedsTC(t, l.Node.Netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
 		LinkIndex: l.Node.Link(ciliumHost).Attrs().Index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0),
 	}}))
 	return c
 }
 
 // Adopt takes away a routed pod's own routes, and delivers to it from cilium_host.
-// The pod's link must be named lxc-something.
 func (c *Cilium) Adopt(p *Pod) {
 	node := c.lab.Node
 	node.t.Helper()
@@ -53,8 +52,8 @@ func (c *Cilium) Adopt(p *Pod) {
 		for i := 0; i < addr.BitLen()/8; i += 4 {
 			match.Keys = append(match.Keys, netlink.TcU32Key{Off: int32(offset + i), Mask: math.MaxUint32, Val: binary.BigEndian.Uint32(addr.AsSlice()[i:])})
 		}
-		c.priority-- // an address's newest holder comes first
-		c.needTC(node.Netlink.FilterAdd(&netlink.U32{
+		c.priority-- // filters of different protocols cannot share one
+		NeedsTC(c.t, node.Netlink.FilterAdd(&netlink.U32{
 			FilterAttrs: netlink.FilterAttrs{
 				LinkIndex: node.Link(ciliumHost).Attrs().Index, Parent: netlink.HANDLE_MIN_EGRESS, Priority: c.priority, Protocol: protocol,
 			},
@@ -63,12 +62,13 @@ func (c *Cilium) Adopt(p *Pod) {
 	}
 }
 
-func (c *Cilium) needTC(err error) {
-	c.t.Helper()
+// NeedsTC takes the outcome of adding a qdisc or a filter, and skips the test if the kernel lacks it.
+func NeedsTC(t testing.TB, err error) {
+	t.Helper()
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) {
-		SkipOutsideCI(c.t, "the kernel lacks sch_ingress, cls_u32 or act_mirred")
+		SkipOutsideCI(t, "the kernel lacks sch_ingress, cls_u32 or act_mirred")
 	}
-	must(c.t, err, "deliver from "+ciliumHost)
+	must(t, err, "set up tc")
 }
 
 // Addresses returns those that the pod has, IPv4 first.

@@ -59,6 +59,14 @@ func (p *Pod) Unmount() {
 	must(p.t, unmount(p.NetnsPath), "unmount "+p.Name)
 }
 
+// Abandon unmounts the pod and drops the lab's own hold on it. The kernel then frees
+// the namespace, and with it the node's end of its link, unless something else holds it.
+func (p *Pod) Abandon() {
+	p.t.Helper()
+	p.Unmount()
+	p.close()
+}
+
 // CheckEntered fails unless the namespace has the routing rules that a proxy writes last.
 func (n *Namespace) CheckEntered() error {
 	families := []int{netlink.FAMILY_V4}

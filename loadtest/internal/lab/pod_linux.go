@@ -182,6 +182,5 @@ func (p *Pod) Remove() {
 	if p.HostLink != "" {
 		must(p.t, p.lab.Node.Netlink.LinkDel(p.lab.Node.Link(p.HostLink)), "remove "+p.Name)
 	}
-	p.Unmount()
-	p.close()
+	p.Abandon()
 }

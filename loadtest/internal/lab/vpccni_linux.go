@@ -24,7 +24,7 @@ func (p *Pod) LeaveByInterface(number int) {
 
 // IsolateOnBranch routes a routed pod as the VPC CNI does for its own security group
 // in strict mode. Only what arrives on its two links uses its routes, and does so even
-// ahead of the node's own addresses. The pod's link must be named vlan-something.
+// ahead of the node's own addresses.
 func (p *Pod) IsolateOnBranch(vlan int) {
 	p.t.Helper()
 	node, branch := p.lab.Node, fmt.Sprint("vlan.eth.", vlan)

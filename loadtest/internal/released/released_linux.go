@@ -17,7 +17,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
-// Commit is the released version. .ci/apidiff reads it from here.
+// Commit is the released version.
 const Commit = "3d6d454d4a57ad03bba88e7126a36e342dbf2f4c"
 
 // DirVariable tells the tests in the lab where the release is. It is unset
