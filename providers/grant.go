@@ -5,8 +5,8 @@ import (
 	"slices"
 )
 
-// Caller is who sent a request. A static caller has only an address, and a pod
-// that has not called yet has none.
+// Caller is who sent a request. A static caller has only an address, and a pod's
+// is the first in its CNI record.
 type Caller struct {
 	Addr           netip.Addr `json:"address,omitzero"`
 	Namespace      string     `json:"namespace,omitempty"`

@@ -8,8 +8,11 @@ import (
 
 // Client is the sender of one request.
 type Client interface {
-	// Addr is the request's source address.
-	Addr() netip.Addr
+	// ID tells this sender from every other, before it is known who it is. It stays
+	// the same across restarts of the proxy.
+	ID() string
+	// Has reports whether an address is one of the sender's own.
+	Has(addr netip.Addr) bool
 	// Identify says who is calling and what it may have. It refuses a denied
 	// caller, and waits briefly for an unknown one, so a provider calls it for
 	// everything but what must be answered at once.

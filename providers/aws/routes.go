@@ -3,7 +3,6 @@ package aws
 import (
 	"context"
 	"net/http"
-	"net/netip"
 	"strconv"
 	"strings"
 	"time"
@@ -35,13 +34,13 @@ func (p *provider) Anonymous(r *http.Request) bool {
 func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
 	t, fault := p.table.resolve(r.URL.Path)
 	if t.name == tokenPath && r.Method == http.MethodPut {
-		return p.issueToken(r, client.Addr())
+		return p.issueToken(r, client)
 	}
 	// A bad token is 401 even where none is needed: fluent-bit sends one to "/",
 	// and on any other status never uses tokens.
 	token := r.Header.Get(tokenHeader)
 	if token != "" {
-		if err := p.tokens.check(token, client.Addr(), time.Now()); err != nil {
+		if err := p.tokens.check(token, client.ID(), time.Now()); err != nil {
 			return nil, refuseToken(r, err)
 		}
 	}
@@ -68,12 +67,12 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 
 // issueToken waits for nothing: a token shows that its holder can send a PUT,
 // never who it is.
-func (p *provider) issueToken(r *http.Request, addr netip.Addr) (*providers.Reply, *providers.Refusal) {
+func (p *provider) issueToken(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
 	if version, _ := paths.Next(r.URL.Path); !strings.EqualFold(version, "latest") {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden, "tokens are issued under /latest only").
 			WithFix("get one with %s", tokenCommand(r))
 	}
-	if forwarded.ForAnother(r.Header, addr) {
+	if forwarded.ForAnother(r.Header, client) {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
 			"X-Forwarded-For names another address, and as on EC2 a forwarded request gets no token").
 			WithFix("send the request from the pod itself, not through a reverse proxy")
@@ -85,7 +84,7 @@ func (p *provider) issueToken(r *http.Request, addr netip.Addr) (*providers.Repl
 			"the header X-aws-ec2-metadata-token-ttl-seconds must be a number from 1 to %d, not %.40q", maxTokenSeconds, ttl).
 			WithFix("get a token with %s", tokenCommand(r))
 	}
-	reply := textReply(http.StatusOK, p.tokens.issue(addr, time.Now().Add(time.Duration(seconds)*time.Second)))
+	reply := textReply(http.StatusOK, p.tokens.issue(client.ID(), time.Now().Add(time.Duration(seconds)*time.Second)))
 	reply.Header[ttlHeader] = []string{strconv.Itoa(seconds)} // Go and Rust reject a token without it
 	return reply, nil
 }

@@ -8,12 +8,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash"
-	"net/netip"
 	"sync"
 	"time"
 )
 
-// A pod's token is its expiry and an HMAC of that expiry and the pod's address.
+// A pod's token is its expiry and an HMAC of that expiry and the client's ID.
 // Tokens outlive upgrades by up to six hours, so this layout must not change.
 const (
 	expirySize = 8
@@ -24,7 +23,7 @@ const (
 )
 
 var (
-	errTokenForeign = errors.New("was not issued to this address by this node")
+	errTokenForeign = errors.New("was not issued to this pod by this node")
 	errTokenExpired = errors.New("has expired")
 )
 
@@ -38,7 +37,7 @@ type tokenSigner struct {
 
 type tokenScratch struct {
 	mac     hash.Hash
-	message [expirySize + 16]byte
+	message []byte
 	sum     [sha256.Size]byte
 }
 
@@ -50,24 +49,23 @@ func newTokenSigner(key []byte) *tokenSigner {
 	}
 }
 
-func (s *tokenSigner) sign(addr netip.Addr, expiry uint64) (token [tokenSize]byte) {
+func (s *tokenSigner) sign(client string, expiry uint64) (token [tokenSize]byte) {
 	scratch := s.scratch.Get().(*tokenScratch)
 	defer s.scratch.Put(scratch)
-	binary.BigEndian.PutUint64(scratch.message[:], expiry)
-	*(*[16]byte)(scratch.message[expirySize:]) = addr.As16()
+	scratch.message = append(binary.BigEndian.AppendUint64(scratch.message[:0], expiry), client...)
 	scratch.mac.Reset()
-	scratch.mac.Write(scratch.message[:])
+	scratch.mac.Write(scratch.message)
 	copy(token[:], scratch.message[:expirySize])
 	copy(token[expirySize:], scratch.mac.Sum(scratch.sum[:0]))
 	return token
 }
 
-func (s *tokenSigner) issue(addr netip.Addr, expires time.Time) []byte {
-	token := s.sign(addr, uint64(expires.UnixMilli()))
+func (s *tokenSigner) issue(client string, expires time.Time) []byte {
+	token := s.sign(client, uint64(expires.UnixMilli()))
 	return s.encoding.AppendEncode(nil, token[:])
 }
 
-func (s *tokenSigner) check(token string, addr netip.Addr, now time.Time) error {
+func (s *tokenSigner) check(token string, client string, now time.Time) error {
 	if len(token) != tokenChars {
 		return errTokenForeign
 	}
@@ -77,7 +75,7 @@ func (s *tokenSigner) check(token string, addr netip.Addr, now time.Time) error 
 		return errTokenForeign
 	}
 	expiry := binary.BigEndian.Uint64(raw[:])
-	if want := s.sign(addr, expiry); !hmac.Equal(want[:], raw[:tokenSize]) {
+	if want := s.sign(client, expiry); !hmac.Equal(want[:], raw[:tokenSize]) {
 		return errTokenForeign
 	}
 	if now.UnixMilli() >= int64(expiry) {

@@ -27,7 +27,7 @@ func (p *provider) answerToken(r *http.Request, client providers.Client) (*provi
 		return nil, headerRequired(r, providers.ReasonTokenRequired)
 	case malformed != nil:
 		return nil, malformed
-	case !access.Grant.Tokenless && forwarded.ForAnother(r.Header, client.Addr()):
+	case !access.Grant.Tokenless && forwarded.ForAnother(r.Header, client):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest,
 			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
 			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 to NO_PROXY")

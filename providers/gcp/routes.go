@@ -78,7 +78,7 @@ func admit(r *http.Request, client providers.Client) (url.Values, *providers.Ref
 	case !hasFlavor(r):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden, "the header Metadata-Flavor: Google is missing").
 			WithFix("send it, as in: curl -H 'Metadata-Flavor: Google' %s", describe.URL(r, accountsPath+"/default/email"))
-	case forwarded.ForAnother(r.Header, client.Addr()):
+	case forwarded.ForAnother(r.Header, client):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden,
 			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
 			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 and metadata.google.internal to NO_PROXY")

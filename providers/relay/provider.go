@@ -80,7 +80,7 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 		return nil, refusal
 	case p.upstream == nil || !opens(access.Grant.RelayPaths, path):
 		return nil, p.refuseClosed(path, describe.Rule(access))
-	case forwarded.ForAnother(r.Header, client.Addr()) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
+	case forwarded.ForAnother(r.Header, client) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
 		// Oracle's service would refuse each of these, but never sees them.
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
 			"the request has Forwarded, X-Forwarded-Host, or an X-Forwarded-For that names another address").

@@ -6,15 +6,17 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // ForAnother reports whether X-Forwarded-For names anyone but the caller. A
 // mesh's sidecar names only the pod itself, or loopback.
-func ForAnother(header http.Header, caller netip.Addr) bool {
+func ForAnother(header http.Header, client providers.Client) bool {
 	for _, value := range header["X-Forwarded-For"] {
 		for hop := range strings.SplitSeq(value, ",") {
 			addr, err := netip.ParseAddr(strings.TrimSpace(hop))
-			if err != nil || addr.Unmap() != caller.Unmap() && !addr.IsLoopback() {
+			if err != nil || !addr.IsLoopback() && !client.Has(addr.Unmap()) {
 				return true
 			}
 		}

@@ -88,6 +88,12 @@ func NewPod(grant providers.Grant) *Pod {
 // Addr is the pod's address.
 func (p *Pod) Addr() netip.Addr { return p.Caller.Addr }
 
+// ID is part of providers.Client.
+func (p *Pod) ID() string { return p.Addr().String() }
+
+// Has is part of providers.Client.
+func (p *Pod) Has(addr netip.Addr) bool { return addr == p.Addr() }
+
 // Identify holds an unknown caller for a second, as the broker does.
 func (p *Pod) Identify(ctx context.Context) (*providers.Access, *providers.Refusal) {
 	if p.Refusal == nil {

@@ -1,4 +1,4 @@
-// Package broker is the path of a request: it picks the cloud, attests the caller,
+// Package broker is the path of a request: it picks the cloud, identifies the caller,
 // decides what that caller may have, and only then lets the provider answer. It
 // also has each pod's credentials fetched before the pod asks.
 package broker
@@ -15,7 +15,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 )
@@ -24,23 +23,19 @@ const (
 	// startHold is how long a request is held while the process starts. Most SDKs
 	// take a 503 as final, so holding is the lesser harm.
 	startHold = 2 * time.Second
-	// maxVerdicts has room for every pod and each of its addresses.
+	// maxVerdicts has room for every caller.
 	maxVerdicts = 8192
 	// home is the index of the home cloud, among the clouds and in a verdict.
 	home = 0
 )
 
-var (
-	callerChanged = retryable(providers.ReasonUnknownCaller, "the address changed hands during the request")
-	needsCaller   = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
-)
+var needsCaller = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
 
 // Config holds a Broker's settings.
 type Config struct {
-	Attestor attest.Attestor
 	// Env has the settings that decisions depend on. The broker adds the cloud's.
 	Env policy.Env
-	// Ready is reached after Open and SetPolicy, once callers can be attested.
+	// Ready is reached after Open and SetPolicy, once callers can be identified.
 	// Until then, Waiting lists what is missing.
 	Ready   *lifecycle.Milestone
 	Waiting func() []string
@@ -73,14 +68,6 @@ func New(cfg Config) *Broker {
 	return b
 }
 
-// Connection is what a request came on.
-type Connection interface {
-	Peer() attest.Peer
-	// Bind ties the connection to its caller, so that it is aborted when the evidence
-	// ends. It reports false if the connection was opened by another caller.
-	Bind(caller attest.Attestation) bool
-}
-
 // Outcome is how a request ends.
 type Outcome struct {
 	Reply *providers.Reply
@@ -92,25 +79,25 @@ type Outcome struct {
 }
 
 // Answer serves one request.
-func (b *Broker) Answer(r *http.Request, conn Connection) Outcome {
+func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	ctx := r.Context()
 	if !b.opened.AwaitFor(ctx, startHold) {
-		return b.Refuse(r, conn.Peer(), b.notReady())
+		return b.Refuse(r, peer, b.notReady())
 	}
 	index := b.route(r)
 	if index == home && b.clouds[home].anonymous(r) {
-		return b.answerAnonymous(r, conn.Peer())
+		return b.answerAnonymous(r, peer)
 	}
 
-	caller, refusal := b.attest(ctx, conn)
+	caller, refusal := b.identify(ctx, peer)
 	if refusal != nil {
-		return b.Refuse(r, conn.Peer(), refusal)
+		return b.Refuse(r, peer, refusal)
 	}
 	verdict := b.decideIn(ctx, index, caller)
 	if index != home && !verdict.Decision.Named {
 		// A pod with no identity in a federated cloud sees no sign of it.
 		if b.clouds[home].anonymous(r) {
-			return b.answerAnonymous(r, conn.Peer())
+			return b.answerAnonymous(r, peer)
 		}
 		index, verdict = home, b.decideIn(ctx, home, caller)
 	}
@@ -119,14 +106,9 @@ func (b *Broker) Answer(r *http.Request, conn Connection) Outcome {
 	if verdict.Refusal != nil {
 		return cloud.refuse(r, access, verdict.Refusal)
 	}
-	reply, refusal := cloud.Answer(r, admitted{access})
+	reply, refusal := cloud.Answer(r, client{peer, access})
 	if refusal != nil {
 		return cloud.refuse(r, access, refusal)
-	}
-	// The address may have changed hands while the provider waited, or before Bind,
-	// when the connection could not yet be aborted for it.
-	if reply.Disclosure != nil && !b.cfg.Attestor.Holds(caller.Evidence) {
-		return cloud.refuse(r, access, callerChanged)
 	}
 	return Outcome{Reply: reply, Access: access}
 }
@@ -141,38 +123,31 @@ func (b *Broker) route(r *http.Request) int {
 	return home
 }
 
-func (b *Broker) attest(ctx context.Context, conn Connection) (attest.Attestation, *providers.Refusal) {
+func (b *Broker) identify(ctx context.Context, peer Peer) (policy.Caller, *providers.Refusal) {
 	if !b.cfg.Ready.AwaitFor(ctx, startHold) {
-		return attest.Attestation{}, b.notReady()
+		return policy.Caller{}, b.notReady()
 	}
-	caller, err := b.cfg.Attestor.Attest(ctx, conn.Peer())
-	switch {
-	case err != nil:
+	caller, err := peer.Caller(ctx)
+	if err != nil {
 		return caller, retryable(providers.ReasonUnknownCaller, err.Error())
-	case !conn.Bind(caller):
-		return caller, callerChanged
 	}
 	return caller, nil
 }
 
-func callerOf(a attest.Attestation) policy.Caller {
-	return policy.Caller{Addr: a.Peer.Addr, Pod: a.Pod}
-}
-
 // decideIn returns the verdict in one cloud. If that needs the node's description,
 // it waits for the first attempt to read it.
-func (b *Broker) decideIn(ctx context.Context, index int, caller attest.Attestation) *CloudVerdict {
+func (b *Broker) decideIn(ctx context.Context, index int, caller policy.Caller) *CloudVerdict {
 	tried := b.clouds[index].tried
-	wasTried, verdict := tried.Reached(), b.decide(callerOf(caller)).Clouds[index]
+	wasTried, verdict := tried.Reached(), b.decide(caller).Clouds[index]
 	if !wasTried && verdict.lacksNode() && tried.AwaitFor(ctx, startHold) {
-		return b.decide(callerOf(caller)).Clouds[index]
+		return b.decide(caller).Clouds[index]
 	}
 	return verdict
 }
 
 // answerAnonymous gives the provider no caller, and lets nothing be disclosed.
-func (b *Broker) answerAnonymous(r *http.Request, peer attest.Peer) Outcome {
-	reply, refusal := b.clouds[home].Answer(r, anonymous(peer.Addr))
+func (b *Broker) answerAnonymous(r *http.Request, peer Peer) Outcome {
+	reply, refusal := b.clouds[home].Answer(r, client{Peer: peer})
 	if refusal == nil && reply.Disclosure != nil {
 		refusal = needsCaller
 	}
@@ -185,7 +160,7 @@ func (b *Broker) answerAnonymous(r *http.Request, peer attest.Peer) Outcome {
 
 // Refuse words a refusal as the request's cloud would. It waits for nothing. The
 // request is nil if none could be read.
-func (b *Broker) Refuse(r *http.Request, peer attest.Peer, refusal *providers.Refusal) Outcome {
+func (b *Broker) Refuse(r *http.Request, peer Peer, refusal *providers.Refusal) Outcome {
 	if r == nil || !b.opened.Reached() {
 		access, _ := b.peek(peer, home)
 		return refusePlainly(access, refusal)
@@ -196,12 +171,12 @@ func (b *Broker) Refuse(r *http.Request, peer attest.Peer, refusal *providers.Re
 
 // peek names a caller as far as it is known just now. It also returns the index of
 // the cloud that answers it: the one given, or home if it has no identity there.
-func (b *Broker) peek(peer attest.Peer, index int) (*providers.Access, int) {
-	caller, err := b.cfg.Attestor.Peek(peer)
+func (b *Broker) peek(peer Peer, index int) (*providers.Access, int) {
+	caller, err := peer.Caller(noWait)
 	if err != nil || !b.cfg.Ready.Reached() {
-		return &providers.Access{Caller: providers.Caller{Addr: peer.Addr}}, home
+		return &providers.Access{Caller: caller.Identity()}, home
 	}
-	verdict := b.decide(callerOf(caller))
+	verdict := b.decide(caller)
 	if !verdict.Clouds[index].Decision.Named {
 		index = home
 	}

@@ -13,10 +13,12 @@ func (b *Broker) Status(caller policy.Caller) report.PodStatus {
 	verdict := b.decide(caller)
 	own := verdict.Clouds[home]
 	status := report.PodStatus{
-		Caller:      own.Access.Caller,
-		HostNetwork: caller.Pod != nil && caller.Pod.HostNetwork,
-		Rule:        own.Access.Grant.Rule,
-		Identities:  verdict.Identities(),
+		Caller:     own.Access.Caller,
+		Rule:       own.Access.Grant.Rule,
+		Identities: verdict.Identities(),
+	}
+	if caller.Pod != nil {
+		status.HostNetwork, status.RuntimeClass = caller.Pod.HostNetwork, caller.Pod.RuntimeClass
 	}
 	var named *report.CloudStatus // the first cloud in which an identity is named
 	for index, in := range verdict.Clouds {

@@ -30,6 +30,11 @@ func (b *Broker) Raise(caller providers.Caller, refusal *providers.Refusal) {
 	}
 }
 
+// RaiseUnserved tells a pod's owners that its requests do not reach the proxy.
+func (b *Broker) RaiseUnserved(caller providers.Caller, reason string) {
+	b.event(caller, eventUnavailable, "imds-proxy cannot serve this pod: "+reason)
+}
+
 func (b *Broker) event(caller providers.Caller, reason, message string) {
 	if b.cfg.Event != nil && caller.Pod != "" {
 		b.cfg.Event(caller, reason, message)

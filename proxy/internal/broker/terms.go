@@ -1,7 +1,6 @@
 package broker
 
 import (
-	"context"
 	"net/netip"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -109,22 +108,4 @@ func (b *Broker) update(change func(*Terms)) {
 	change(&terms)
 	b.terms.Store(&terms)
 	b.prefetch()
-}
-
-// admitted is the providers.Client of a caller that was attested and not denied.
-type admitted struct{ access *providers.Access }
-
-func (c admitted) Addr() netip.Addr { return c.access.Caller.Addr }
-
-func (c admitted) Identify(context.Context) (*providers.Access, *providers.Refusal) {
-	return c.access, nil
-}
-
-// anonymous is the providers.Client of a request that is answered without a caller.
-type anonymous netip.Addr
-
-func (c anonymous) Addr() netip.Addr { return netip.Addr(c) }
-
-func (anonymous) Identify(context.Context) (*providers.Access, *providers.Refusal) {
-	return nil, needsCaller
 }

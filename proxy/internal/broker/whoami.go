@@ -11,30 +11,26 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
 
-// History is what the caller on a connection has been given and refused of late.
+// History is what a caller has been given and refused of late.
 type History interface {
-	Connection
 	// Disclosed reports whether the caller got an identity's token for a resource.
 	Disclosed(identity, resource string) bool
 	Refusals() []report.Refused
 }
 
 // WhoAmI tells a caller what it gets, and why. It tells nothing of another pod.
-func (b *Broker) WhoAmI(r *http.Request, conn History) Outcome {
-	caller, refusal := b.attest(r.Context(), conn)
+func (b *Broker) WhoAmI(r *http.Request, peer Peer, history History) Outcome {
+	caller, refusal := b.identify(r.Context(), peer)
 	if refusal != nil {
-		access, _ := b.peek(conn.Peer(), home)
+		access, _ := b.peek(peer, home)
 		return refusePlainly(access, refusal)
 	}
 	own := b.decideIn(r.Context(), home, caller)
 	if own.Refusal != nil {
 		return refusePlainly(&own.Access, own.Refusal)
 	}
-	who := report.WhoAmI{PodStatus: b.Status(callerOf(caller)), Grant: &own.Access.Grant, Refusals: conn.Refusals()}
-	who.Credentials = ownCredentials(who.Credentials, b.decide(callerOf(caller)), conn)
-	if !b.cfg.Attestor.Holds(caller.Evidence) {
-		return refusePlainly(&own.Access, callerChanged)
-	}
+	who := report.WhoAmI{PodStatus: b.Status(caller), Grant: &own.Access.Grant, Refusals: history.Refusals()}
+	who.Credentials = ownCredentials(who.Credentials, b.decide(caller), history)
 
 	var body bytes.Buffer
 	contentType := "text/plain; charset=utf-8"

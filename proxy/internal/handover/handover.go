@@ -1,5 +1,6 @@
-// Package handover passes one set of listening sockets between the processes
-// that share a state directory, so that an upgrade loses no request.
+// Package handover lets the processes that share a state directory take turns at
+// serving, so that an upgrade loses no request. It passes on the listening sockets
+// that are on the node. In pods, each process opens its own.
 //
 // Whoever holds the directory's lock is active, and serves. Every other process
 // stands by, with a copy of the sockets and a connection to the active one,
@@ -11,7 +12,6 @@ package handover
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -37,18 +37,16 @@ type Config struct {
 	Key []byte
 	// Addrs are the TCP addresses to listen on.
 	Addrs []netip.AddrPort
-	// Bound, if set, holds listeners on some of Addrs. Run takes them over.
-	Bound Listeners
 	// Ready is closed once this process may take over from a living one. If
 	// there is none, it serves at once.
 	Ready <-chan struct{}
 	// Retired, once closed, keeps the process from becoming active again.
 	Retired <-chan struct{}
-	// BeforeBind, if set, runs whenever the process is about to become active.
-	BeforeBind func() error
-	// OnHandover, if set, runs after Serve and before a successor becomes active,
-	// with the addresses that the successor listens on.
-	OnHandover func(successor []netip.AddrPort)
+	// ServesPods is set unless the process only holds the lock.
+	ServesPods bool
+	// OnStandBy, if set, runs when another process has been found to serve. From then
+	// on, no pod's request comes to this one.
+	OnStandBy func()
 	// Serve runs while the process is active, and returns when its context ends.
 	Serve func(ctx context.Context, sockets Sockets) error
 	// Snapshot, if set, makes what a successor gets from Fetch.
@@ -62,24 +60,14 @@ type Sockets struct {
 	// TCP is in the order of Config.Addrs.
 	TCP     []net.Listener
 	Control net.Listener
+	// TookOver must be called once no pod's request goes to the predecessor. Until then,
+	// that one goes on answering, and no successor is let in.
+	TookOver func()
 }
 
 // Snapshot is what a process knows that its successor could not cheaply learn,
 // in named parts. It holds secrets, and must never be stored or logged.
 type Snapshot map[string][]byte
-
-// ErrNoSnapshot means that the active process is of a release that sends none.
-var ErrNoSnapshot = errors.New("the running proxy's release sends no snapshot")
-
-// Listeners are listening sockets, by the address asked for.
-type Listeners map[netip.AddrPort]*net.TCPListener
-
-// Close closes those that are still open.
-func (l Listeners) Close() {
-	for _, listener := range l {
-		_ = listener.Close()
-	}
-}
 
 // Taken reports whether some process is active.
 func Taken(ctx context.Context, dir statedir.Dir) bool {

@@ -19,7 +19,7 @@ type successor struct {
 // offers answers the handover socket while the process is active.
 type offers struct {
 	listener   *statedir.Listener
-	snapshot   func() Snapshot
+	cfg        Config
 	successors chan successor
 	// stopped is closed when no more offers are made; peers is then settled.
 	stopped chan struct{}
@@ -32,7 +32,7 @@ func startOffers(cfg Config, offered sockets) (*offers, error) {
 	if err != nil {
 		return nil, err
 	}
-	o := &offers{listener: listener, snapshot: cfg.Snapshot, successors: make(chan successor), stopped: make(chan struct{})}
+	o := &offers{listener: listener, cfg: cfg, successors: make(chan successor), stopped: make(chan struct{})}
 	go o.accept(offered)
 	return o, nil
 }
@@ -49,7 +49,7 @@ func (o *offers) accept(offered sockets) {
 			continue
 		}
 		other := &peer{conn.(*net.UnixConn)}
-		if other.offer(offered, o.snapshot != nil) != nil {
+		if other.offer(offered, o.cfg) != nil {
 			other.close()
 			continue
 		}
@@ -67,8 +67,8 @@ func (o *offers) answer(other *peer) {
 		}
 		return
 	}
-	if err == nil && o.snapshot != nil {
-		_ = other.sendSnapshot(o.snapshot()) // the receiver reports a failure
+	if err == nil && o.cfg.Snapshot != nil {
+		_ = other.sendSnapshot(o.cfg.Snapshot()) // the receiver reports a failure
 	}
 	other.close()
 	o.peers.Delete(other)

@@ -3,7 +3,6 @@ package handover
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
 	"slices"
 	"syscall"
@@ -32,7 +31,6 @@ type process struct {
 // Run serves or stands by until ctx ends or Serve fails.
 func Run(ctx context.Context, cfg Config) error {
 	p := &process{Config: cfg, lock: statedir.Lock{Dir: cfg.Dir}, sockets: sockets{}}
-	maps.Copy(p.sockets, cfg.Bound)
 	defer p.lock.Release()
 	defer p.sockets.keepOnly(nil)
 
@@ -49,11 +47,6 @@ func Run(ctx context.Context, cfg Config) error {
 			predecessor.close()
 			predecessor = p.standBy(ctx)
 			continue
-		}
-		if cfg.BeforeBind != nil {
-			if err := cfg.BeforeBind(); err != nil {
-				return err
-			}
 		}
 		if err := p.sockets.bind(cfg.Addrs); err != nil {
 			p.lock.Release()
@@ -97,18 +90,14 @@ func (p *process) beActive(ctx context.Context, predecessor *peer) error {
 		p.Logger.Warn("the process that took over has ended; answering pods again")
 	}
 	p.wasActive = true
-	_ = predecessor.send(message{Step: stepServing}) // it may be dead, or never have been
 
-	next, err := p.serve(ctx, offers, control)
+	next, err := p.serve(ctx, offers, control, predecessor)
 	offers.stop()
 	if next.peer == nil || err != nil {
 		p.lock.Release()
 		return err
 	}
 
-	if p.OnHandover != nil {
-		p.OnHandover(next.shared)
-	}
 	// A port that the successor does not share may be in the way of its own.
 	p.sockets.keepOnly(next.shared)
 	p.lock.Release()
@@ -123,6 +112,7 @@ func (p *process) beActive(ctx context.Context, predecessor *peer) error {
 	if _, err := next.peer.expect(stepServing); err == nil {
 		p.Logger.Info("handed over to a new process; standing by until stopped")
 		offers.closeAllBut(next.peer)
+		p.notifyStandBy()
 		next.peer.awaitEnd()
 	}
 	return nil
@@ -130,20 +120,25 @@ func (p *process) beActive(ctx context.Context, predecessor *peer) error {
 
 // serve runs Serve and keeps the directory's files in place. It returns the
 // successor, if that is why it has stopped.
-func (p *process) serve(ctx context.Context, offers *offers, control *statedir.Listener) (successor, error) {
+func (p *process) serve(ctx context.Context, offers *offers, control *statedir.Listener, predecessor *peer) (successor, error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	served := make(chan error, 1)
-	go func() { served <- p.Serve(ctx, Sockets{TCP: p.sockets.share(p.Addrs), Control: control}) }()
+	served, tookOver := make(chan error, 1), make(chan struct{}, 1)
+	sockets := Sockets{TCP: p.sockets.share(p.Addrs), Control: control, TookOver: func() { tookOver <- struct{}{} }}
+	go func() { served <- p.Serve(ctx, sockets) }()
 
 	files := &files{Config: p.Config, lock: &p.lock, handover: offers.listener, control: control}
 	check := time.NewTicker(checkInterval)
 	defer check.Stop()
+	var successors <-chan successor
 	for {
 		select {
+		case <-tookOver:
+			_ = predecessor.send(message{Step: stepServing}) // it may be dead, or never have been
+			successors = offers.successors
 		case err := <-served:
 			return successor{}, err
-		case next := <-offers.successors:
+		case next := <-successors:
 			stop()
 			return next, <-served
 		case <-check.C:
@@ -152,6 +147,12 @@ func (p *process) serve(ctx context.Context, offers *offers, control *statedir.L
 				stop()
 			}
 		}
+	}
+}
+
+func (p *process) notifyStandBy() {
+	if p.OnStandBy != nil {
+		p.OnStandBy()
 	}
 }
 
@@ -177,7 +178,7 @@ func (p *process) standBy(ctx context.Context) *peer {
 		return nil
 	}
 	ready := p.Ready
-	if slices.Contains(offer.Versions, version) {
+	if slices.Contains(offer.Versions, version) || slices.Contains(offer.Versions, nodeListenerVersion) {
 		p.sockets.adopt(offer.Addrs, offer.files, p.Addrs)
 	} else {
 		offer.closeFiles()
@@ -187,6 +188,7 @@ func (p *process) standBy(ctx context.Context) *peer {
 	}
 	if p.wasActive {
 		ready = nil
+		p.notifyStandBy()
 	} else if ready != nil {
 		p.Logger.Info("another proxy is running; taking over from it once ready")
 	}

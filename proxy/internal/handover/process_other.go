@@ -5,7 +5,6 @@ package handover
 import (
 	"context"
 	"errors"
-	"net/netip"
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
 )
@@ -17,6 +16,3 @@ func Run(context.Context, Config) error {
 
 // Fetch fails: no proxy runs here.
 func Fetch(context.Context, statedir.Dir) (Snapshot, error) { return nil, errors.ErrUnsupported }
-
-// Listen opens nothing.
-func Listen([]netip.AddrPort) Listeners { return nil }

@@ -18,7 +18,11 @@ import (
 // If the offer says so, a snapshot may be asked for in place of the claim. Each
 // of its parts is a message, and then packets of bare bytes. A last message ends it.
 const (
-	version = 1
+	version = 2
+	// Version 1 has the same messages, but its process answers pods on the node, and cannot
+	// serve a pod that has been entered. So it is offered only by a process that serves none.
+	nodeListenerVersion = 1
+
 	network = "unixpacket"
 
 	stepOffer    = "offer"
@@ -80,8 +84,11 @@ func (p *peer) send(m message, fds ...int) error {
 
 // offer sends the listeners' descriptors. It does not go through File, which
 // would make the shared sockets blocking for both processes.
-func (p *peer) offer(offered sockets, snapshot bool) error {
-	m := message{Step: stepOffer, Versions: []int{version}, Snapshot: snapshot}
+func (p *peer) offer(offered sockets, cfg Config) error {
+	m := message{Step: stepOffer, Versions: []int{version}, Snapshot: cfg.Snapshot != nil}
+	if !cfg.ServesPods {
+		m.Versions = append(m.Versions, nodeListenerVersion)
+	}
 	var fds []int
 	for addr, listener := range offered {
 		raw, err := listener.SyscallConn()

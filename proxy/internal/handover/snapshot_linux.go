@@ -36,7 +36,7 @@ func Fetch(ctx context.Context, dir statedir.Dir) (Snapshot, error) {
 	}
 	offer.closeFiles()
 	if !offer.Snapshot {
-		return nil, ErrNoSnapshot
+		return nil, nil // it serves no pod, and so knows nothing
 	}
 	if err := active.send(message{Step: stepSnapshot}); err != nil {
 		return nil, err

@@ -6,9 +6,6 @@ import (
 	"go.uber.org/zap"
 )
 
-// settleTime is how long a working watch is given to report a change of status.
-const settleTime = time.Minute
-
 // Health is how the watches are doing.
 type Health struct {
 	// Fault is from the watch that has been failing the longest, and Since is when
@@ -30,13 +27,6 @@ func (s *Store) Health() Health {
 	return Health{Fault: failure.err.Error(), Since: failure.since, PodWatchFailing: s.podWatch.err != nil}
 }
 
-// SettledUpTo is the time up to which the pods' statuses can be taken as current.
-func (s *Store) SettledUpTo() time.Time {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.settling.upTo()
-}
-
 // report records how a watch is doing. An outage fails them all, and is logged once.
 func (s *Store) report(watch *watchState, err error) {
 	s.mu.Lock()
@@ -47,9 +37,6 @@ func (s *Store) report(watch *watchState, err error) {
 		watch.since = time.Now()
 	}
 	watch.err = err
-	if watch == &s.podWatch {
-		s.settling.report(err)
-	}
 	after := s.oldestFailure()
 	s.announce(false)
 	s.mu.Unlock()
@@ -73,27 +60,4 @@ func (s *Store) oldestFailure() watchState {
 		}
 	}
 	return oldest
-}
-
-// settling tracks for how long the pod watch has been working.
-type settling struct {
-	// opened is when the watch began to work, and zero while it does not.
-	opened time.Time
-	// reached is what upTo was at the watch's last failure.
-	reached time.Time
-}
-
-func (s *settling) report(watchErr error) {
-	if watchErr != nil {
-		s.reached, s.opened = s.upTo(), time.Time{}
-	} else if s.opened.IsZero() {
-		s.opened = time.Now()
-	}
-}
-
-func (s *settling) upTo() time.Time {
-	if s.opened.IsZero() || time.Since(s.opened) < settleTime {
-		return s.reached
-	}
-	return time.Now().Add(-settleTime)
 }

@@ -3,10 +3,8 @@ package pods
 import (
 	"encoding/json"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
 )
@@ -39,6 +37,7 @@ type wirePod struct {
 	Spec struct {
 		ServiceAccountName string `json:"serviceAccountName"`
 		HostNetwork        bool   `json:"hostNetwork"`
+		RuntimeClassName   string `json:"runtimeClassName"`
 		Containers         []struct {
 			Env []struct {
 				Name string `json:"name"`
@@ -46,28 +45,8 @@ type wirePod struct {
 		} `json:"containers"`
 	} `json:"spec"`
 	Status struct {
-		Phase  string `json:"phase"`
-		PodIPs []struct {
-			IP string `json:"ip"`
-		} `json:"podIPs"`
-		InitContainers []wireContainerStatus `json:"initContainerStatuses"`
-		Containers     []wireContainerStatus `json:"containerStatuses"`
+		Phase string `json:"phase"`
 	} `json:"status"`
-}
-
-type wireContainerStatus struct {
-	State     wireContainerState `json:"state"`
-	LastState wireContainerState `json:"lastState"`
-}
-
-type wireContainerState struct {
-	Running    wireRun `json:"running"`
-	Terminated wireRun `json:"terminated"`
-}
-
-type wireRun struct {
-	// StartedAt is text, so that one bad time cannot spoil the list of pods.
-	StartedAt string `json:"startedAt"`
 }
 
 // podObject is what is kept of a pod.
@@ -77,7 +56,7 @@ type podObject struct {
 	pod Pod
 	// sandboxUID is the UID by which the runtime knows the pod.
 	sandboxUID  string
-	status      Status
+	running     bool
 	terminating bool
 	finished    bool
 }
@@ -94,9 +73,10 @@ func (p *podObject) UnmarshalJSON(data []byte) error {
 			Namespace: meta.Namespace, Name: meta.Name, UID: meta.UID,
 			ServiceAccount: wire.Spec.ServiceAccountName,
 			Labels:         meta.Labels, Annotations: meta.Annotations,
-			HostNetwork: wire.Spec.HostNetwork, TokenVariables: wire.variables(),
+			HostNetwork: wire.Spec.HostNetwork, RuntimeClass: wire.Spec.RuntimeClassName, TokenVariables: wire.variables(),
 		},
 		sandboxUID:  meta.UID,
+		running:     wire.Status.Phase == "Running",
 		terminating: meta.DeletionTimestamp != "",
 		finished:    wire.Status.Phase == "Succeeded" || wire.Status.Phase == "Failed",
 	}
@@ -105,25 +85,7 @@ func (p *podObject) UnmarshalJSON(data []byte) error {
 	if uid := meta.Annotations[mirrorAnnotation]; uid != "" && p.pod.ServiceAccount == "" {
 		p.sandboxUID = uid
 	}
-	for _, ip := range wire.Status.PodIPs {
-		if addr, err := netip.ParseAddr(ip.IP); err == nil && !p.pod.HostNetwork {
-			p.status.PodIPs = append(p.status.PodIPs, addr.Unmap())
-		}
-	}
-	containers := slices.Concat(wire.Status.InitContainers, wire.Status.Containers)
-	p.status.LastStart, p.status.HasContainers = lastStart(containers), len(containers) > 0
 	return nil
-}
-
-func lastStart(containers []wireContainerStatus) (last time.Time) {
-	for _, c := range containers {
-		for _, run := range []wireRun{c.State.Running, c.State.Terminated, c.LastState.Terminated} {
-			if start, err := time.Parse(time.RFC3339, run.StartedAt); err == nil && start.After(last) {
-				last = start
-			}
-		}
-	}
-	return last
 }
 
 func (p *wirePod) variables() (names []string) {

@@ -2,11 +2,6 @@
 // namespaces and their service accounts.
 package pods
 
-import (
-	"net/netip"
-	"time"
-)
-
 // Pod is all that a decision may depend on. It never changes once made: any
 // change to the pod, its namespace, its service account or its bindings makes
 // a new value, so a decision holds for as long as the pointer is the same.
@@ -28,8 +23,10 @@ type Pod struct {
 	// that select its label, in the order of their names.
 	AzureBindings []AzureBinding
 
-	// HostNetwork pods are the node: no address leads to them.
+	// HostNetwork pods are the node: they have no network namespace of their own.
 	HostNetwork bool
+	// RuntimeClass decides nothing, but explains why a sandboxed pod gets no answer.
+	RuntimeClass string
 	// TokenVariables are those of the pod's environment variables that give an
 	// SDK a token to exchange by itself. Only their names are kept.
 	TokenVariables []string
@@ -42,15 +39,8 @@ type Entry struct {
 	// what, in words that are fit to show to the pod.
 	Pod     *Pod
 	Lacking error
-	Status  Status
-}
-
-// Status is what the kubelet last reported of a pod. It is late, and may be stale.
-type Status struct {
-	PodIPs []netip.Addr
-	// LastStart is the latest start of a container, if the status reports any.
-	LastStart     time.Time
-	HasContainers bool
+	// Running is what the kubelet last reported. It is late, and may be stale.
+	Running bool
 }
 
 // AzureBinding is an AzureIdentityBinding with the AzureIdentity that it names.

@@ -39,16 +39,3 @@ func (s *Store) Restore(all []Remembered) {
 	}
 	s.announce(changed)
 }
-
-// Stranded reports whether a terminating pod lacks something. The process that
-// this one succeeds may still be able to serve it.
-func (s *Store) Stranded() bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	for _, e := range s.pods {
-		if e.terminating && e.ready == nil && !e.pod.HostNetwork {
-			return true
-		}
-	}
-	return false
-}

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -46,9 +44,7 @@ type Store struct {
 
 	mu       sync.RWMutex
 	podWatch watchState
-	settling settling
 	pods     map[podName]*entry
-	byPodIP  map[netip.Addr][]*entry
 	needs    map[needKey]*need
 }
 
@@ -60,7 +56,7 @@ func New(cfg Config) (*Store, error) {
 	return &Store{
 		Tried: lifecycle.NewMilestone(), Synced: lifecycle.NewMilestone(), cfg: cfg,
 		reopen: make(chan struct{}), reopenLimit: rate.NewLimiter(rate.Every(reopenInterval), 1),
-		pods: map[podName]*entry{}, byPodIP: map[netip.Addr][]*entry{}, needs: map[needKey]*need{},
+		pods: map[podName]*entry{}, needs: map[needKey]*need{},
 	}, nil
 }
 
@@ -108,21 +104,17 @@ func (s *Store) Find(namespace, name, sandboxUID string) (Entry, bool) {
 	return e.public(), true
 }
 
-// WithPodIP counts the pods whose status lists an address, and returns one of them.
-func (s *Store) WithPodIP(addr netip.Addr) (one Entry, count int) {
+// Running returns the pods that should have a network namespace: those that run, do
+// not use the host's network, and are not terminating.
+func (s *Store) Running() (running []*Pod) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	if listing := s.byPodIP[addr]; len(listing) > 0 {
-		return listing[0].public(), len(listing)
+	for _, e := range s.pods {
+		if e.running && !e.terminating && e.ready != nil && !e.pod.HostNetwork {
+			running = append(running, e.ready)
+		}
 	}
-	return Entry{}, 0
-}
-
-// PodIPs returns every address that some pod's status lists, in order.
-func (s *Store) PodIPs() []netip.Addr {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return slices.SortedFunc(maps.Keys(s.byPodIP), netip.Addr.Compare)
+	return running
 }
 
 // Pods returns the unfinished pods that lack nothing, by namespace and name.

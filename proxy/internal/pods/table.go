@@ -17,7 +17,7 @@ type entry struct {
 }
 
 func (e *entry) public() Entry {
-	return Entry{UID: e.pod.UID, Pod: e.ready, Lacking: e.lacking, Status: e.status}
+	return Entry{UID: e.pod.UID, Pod: e.ready, Lacking: e.lacking, Running: e.running}
 }
 
 func (s *Store) replacePods(list []podObject) {
@@ -68,20 +68,11 @@ func (s *Store) put(object podObject) bool {
 		s.drop(old)
 	}
 	s.pods[e.name()] = e
-	for _, addr := range e.status.PodIPs {
-		s.byPodIP[addr] = append(s.byPodIP[addr], e)
-	}
-	return e.join() || old == nil || !slices.Equal(old.status.PodIPs, e.status.PodIPs) || !old.status.LastStart.Equal(e.status.LastStart)
+	return e.join() || old == nil || old.running != e.running || old.terminating != e.terminating
 }
 
 func (s *Store) drop(e *entry) {
 	delete(s.pods, e.name())
-	for _, addr := range e.status.PodIPs {
-		s.byPodIP[addr] = slices.DeleteFunc(s.byPodIP[addr], func(other *entry) bool { return other == e })
-		if len(s.byPodIP[addr]) == 0 {
-			delete(s.byPodIP, addr)
-		}
-	}
 	for _, n := range e.needs {
 		if n.users--; n.users == 0 {
 			n.stop()

@@ -23,6 +23,11 @@ func (e *Explanation) Print(w io.Writer) {
 	}
 	p.Row("Caller", callerLine(e))
 	p.Section("Recognised", e.Recognised)
+	if e.Reach != nil && e.Reach.Reached {
+		p.Row("Tried", e.Reach.Detail)
+	} else if e.Reach != nil {
+		p.Row("Tried", "NOT SERVED: "+e.Reach.Detail)
+	}
 	if e.Known {
 		p.Section("Rules", ruleLines(e.Rules))
 	}

@@ -34,7 +34,7 @@ type Status struct {
 	// PodNetwork is nil with --intercept none.
 	PodNetwork *PodNetworkStatus `json:"podNetwork,omitempty"`
 	Upstreams  []UpstreamStatus  `json:"upstreams"`
-	// Pods holds the pods on the node, or the static callers that have called.
+	// Pods holds the pods on the node, or its containers, or the addresses that have called a plain listener.
 	Pods []PodStatus `json:"pods"`
 }
 
@@ -72,7 +72,6 @@ type PolicyStatus struct {
 const (
 	CallersStatic   = "static"
 	CallersCNICache = "cni-cache"
-	CallersPodIPs   = "pod-ips"
 )
 
 // CallersStatus says how callers are recognised.
@@ -83,11 +82,9 @@ type CallersStatus struct {
 	FaultSince time.Time `json:"faultSince,omitzero"`
 	// CacheFault is why the CNI cache cannot be read.
 	CacheFault string `json:"cacheFault,omitempty"`
-	// CacheUnused is set if pods are running and none has a record in the CNI cache.
-	CacheUnused bool `json:"cacheUnused,omitempty"`
 }
 
-// InterceptStatus describes the rules that send pods to the proxy.
+// InterceptStatus describes the fence, which keeps pods from the real service.
 type InterceptStatus struct {
 	// Enabled is false with --intercept none, and after a removal.
 	Enabled bool `json:"enabled"`
@@ -185,7 +182,7 @@ type Explanation struct {
 	Target string `json:"target"`
 	// Known is false for an address that is no one pod's.
 	Known bool `json:"known"`
-	// Recognised says, for each address, how it leads to the caller or why not.
+	// Recognised says, what leads to the caller, or why nothing does.
 	Recognised []string `json:"recognised"`
 	// Reach is nil for a caller whose network namespace is not known.
 	Reach *Reach `json:"reach,omitempty"`

@@ -36,10 +36,15 @@ func (s *Status) Print(w io.Writer) {
 
 	p.Row("Callers", s.Callers.Mode)
 	p.RowIf("", "CNI CACHE UNREADABLE: ", s.Callers.CacheFault)
-	if s.Callers.CacheUnused {
-		p.Row("", "CNI CACHE UNUSED: no running pod has a current record; 'imds-proxy doctor' has the fix")
-	}
 	p.RowIf("", "API SERVER NOT WATCHED since "+p.When(s.Callers.FaultSince)+": ", s.Callers.Fault)
+
+	if n := s.PodNetwork; n != nil {
+		p.Row("Namespaces", strconv.Itoa(n.Entered)+" entered")
+		p.RowIf("", "BROKEN: ", n.Fault)
+		for _, pod := range n.Unserved {
+			p.Row("", fmt.Sprintf("NOT SERVED: %s: %s", pod.Pod, pod.Reason))
+		}
+	}
 
 	switch {
 	case s.Intercept.Intact:

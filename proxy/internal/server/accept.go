@@ -3,13 +3,13 @@ package server
 import (
 	"errors"
 	"net"
-	"net/netip"
 	"runtime"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
 )
 
@@ -18,21 +18,20 @@ const (
 	// request can be read and refused in the cloud's own words.
 	excessLifetime = time.Second
 	acceptPause    = 100 * time.Millisecond
-	// maxArriving bounds the connections that no limit has counted yet.
-	maxArriving = 128
-	// maxLeaving bounds those that were turned away, and have yet to take the refusal.
+	// maxLeaving bounds the connections that were turned away, and have yet to take the refusal.
 	maxLeaving = 128
 )
 
-// accept takes connections until the listener closes.
-func (s *Server) accept(listener net.Listener) error {
+// Serve accepts connections until the listener is closed. They are all from one peer
+// or, if that is nil, each from its source address. It may run for many listeners at once.
+func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 	for failing := false; ; {
 		socket, err := listener.Accept()
 		switch {
 		case err == nil:
-			s.admit(socket.(*net.TCPConn))
+			s.admit(socket.(*net.TCPConn), peer)
 		case errors.Is(err, net.ErrClosed):
-			return err
+			return
 		default: // out of descriptors or memory, for now
 			if !failing {
 				s.cfg.Logger.Error("cannot accept a connection; trying again", zap.Error(err))
@@ -43,37 +42,22 @@ func (s *Server) accept(listener net.Listener) error {
 	}
 }
 
-// admit leaves the rest to the connection's goroutine, since looking its caller up
-// can wait for a lock.
-func (s *Server) admit(accepted *net.TCPConn) {
-	peer := s.cfg.PeerOf(addrOf(accepted.RemoteAddr()).Addr(), addrOf(accepted.LocalAddr()))
-	s.arriving <- struct{}{}
-	go s.newConn(accepted, peer).arrive()
-}
-
-func addrOf(addr net.Addr) netip.AddrPort {
-	at := addr.(*net.TCPAddr).AddrPort()
-	return netip.AddrPortFrom(at.Addr().Unmap().WithZone(""), at.Port())
-}
-
-// arrive holds the connection's caller to its share of connections.
-func (c *conn) arrive() {
-	s, key := c.server, accountKey{addr: c.socket.peer.Addr}
-	if !s.accounts.crowded() {
-		growStack()
+// admit holds the connection's peer to its share of connections.
+func (s *Server) admit(accepted *net.TCPConn, peer broker.Peer) {
+	if peer == nil {
+		peer = broker.Address(accepted.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().WithZone(""))
 	}
-	if caller, err := s.cfg.Attestor.Peek(c.socket.peer); err == nil {
-		c.socket.bind(caller.Evidence)
-		key = keyOf(caller)
-	}
-	refusal := c.admission(key)
-	if refusal != nil {
+	c := s.newConn(accepted, peer)
+	if refusal := c.admission(); refusal != nil {
 		c.turnAway(refusal)
+		return
 	}
-	<-s.arriving
-	if refusal == nil {
+	go func() {
+		if !s.accounts.crowded() {
+			growStack()
+		}
 		c.serve()
-	}
+	}()
 }
 
 // growStack gives a new goroutine the stack that a request needs in one step, while
@@ -86,8 +70,8 @@ func growStack() {
 }
 
 // admission counts the connection, or says why it cannot even be read.
-func (c *conn) admission(key accountKey) *providers.Refusal {
-	if !c.server.accounts.join(c, key) {
+func (c *conn) admission() *providers.Refusal {
+	if !c.server.accounts.join(c) {
 		return c.excess
 	}
 	if refusal := c.Hold(http1.IdleCost); refusal != nil {

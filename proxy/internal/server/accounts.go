@@ -2,7 +2,6 @@ package server
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,8 +9,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/time/rate"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/hostnet"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 )
 
 const (
@@ -22,28 +20,13 @@ const (
 	maxExcess = 64
 )
 
-// accountKey is a pod's UID, or else an address. So a pod inherits nothing from
-// its address's last holder, and gains nothing by having two addresses.
-type accountKey struct {
-	uid  string
-	addr netip.Addr
-}
-
-func keyOf(caller attest.Attestation) accountKey {
-	if caller.Pod != nil {
-		return accountKey{uid: caller.Pod.UID}
-	}
-	return accountKey{addr: caller.Peer.Addr}
-}
-
 // account is what the server remembers of a caller. None of it decides identity.
 type account struct {
-	key      accountKey
+	peer     broker.Peer
 	requests *rate.Limiter // nil: no limit
 	refusals *rate.Limiter
-	// The lock of accounts guards these. path is that of the latest connection.
+	// The lock of accounts guards these.
 	connections, bytes int
-	path               hostnet.Path
 	journal            journal
 }
 
@@ -51,9 +34,9 @@ type account struct {
 type accounts struct {
 	rateLimit int
 
-	mu    sync.Mutex
-	byKey *simplelru.LRU[accountKey, *account]
-	conns map[*conn]struct{}
+	mu     sync.Mutex
+	byPeer *simplelru.LRU[broker.Peer, *account]
+	conns  map[*conn]struct{}
 	// open and excess count the connections that are within and over the limits.
 	open   int
 	excess int
@@ -62,16 +45,15 @@ type accounts struct {
 }
 
 func newAccounts(rateLimit int) *accounts {
-	byKey, _ := simplelru.NewLRU[accountKey, *account](maxAccounts, nil) // fails only on a size under one
-	return &accounts{rateLimit: rateLimit, byKey: byKey, conns: map[*conn]struct{}{}}
+	byPeer, _ := simplelru.NewLRU[broker.Peer, *account](maxAccounts, nil) // fails only on a size under one
+	return &accounts{rateLimit: rateLimit, byPeer: byPeer, conns: map[*conn]struct{}{}}
 }
 
 // join gives a new connection its account, and counts it if there is room.
-func (as *accounts) join(c *conn, key accountKey) bool {
+func (as *accounts) join(c *conn) bool {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	c.account = as.get(key)
-	c.account.path = c.socket.peer.Path
+	c.account = as.get(c.peer)
 	switch c.excess = overConnections(c.account.connections, as.open); {
 	case c.excess == nil:
 		c.account.connections++
@@ -85,27 +67,15 @@ func (as *accounts) join(c *conn, key accountKey) bool {
 	return true
 }
 
-// move gives a connection to the caller that it has turned out to be from.
-func (as *accounts) move(c *conn, key accountKey) {
-	as.mu.Lock()
-	defer as.mu.Unlock()
-	from, to := c.account, as.get(key)
-	from.bytes, to.bytes = from.bytes-c.held, to.bytes+c.held
-	if c.account = to; c.excess == nil {
-		from.connections--
-		to.connections++
-	}
-}
-
-func (as *accounts) get(key accountKey) *account {
-	a, ok := as.byKey.Get(key)
+func (as *accounts) get(peer broker.Peer) *account {
+	a, ok := as.byPeer.Get(peer)
 	if !ok {
-		a = &account{key: key, refusals: rate.NewLimiter(promptRefusals, 2*promptRefusals)}
+		a = &account{peer: peer, refusals: rate.NewLimiter(promptRefusals, 2*promptRefusals)}
 		if as.rateLimit > 0 {
 			a.requests = rate.NewLimiter(rate.Limit(as.rateLimit), as.rateLimit)
 		}
 		as.makeRoom()
-		as.byKey.Add(key, a)
+		as.byPeer.Add(peer, a)
 	}
 	return a
 }
@@ -113,12 +83,12 @@ func (as *accounts) get(key accountKey) *account {
 // makeRoom keeps a caller that has connections from being the next to be
 // forgotten, which would give it a second allowance.
 func (as *accounts) makeRoom() {
-	for tries := 0; as.byKey.Len() == maxAccounts && tries < maxAccounts; tries++ {
-		key, oldest, _ := as.byKey.GetOldest()
+	for tries := 0; as.byPeer.Len() == maxAccounts && tries < maxAccounts; tries++ {
+		peer, oldest, _ := as.byPeer.GetOldest()
 		if oldest.connections == 0 {
 			return
 		}
-		as.byKey.Get(key)
+		as.byPeer.Get(peer)
 	}
 }
 
@@ -135,15 +105,17 @@ func (as *accounts) leave(c *conn) {
 	as.open--
 }
 
-// dropIdle forgets such callers as have no connection.
-func (as *accounts) dropIdle(such func(accountKey) bool) {
+// drop forgets a peer, and returns its connections.
+func (as *accounts) drop(peer broker.Peer) (open []*conn) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	for _, a := range as.byKey.Values() {
-		if a.connections == 0 && such(a.key) {
-			as.byKey.Remove(a.key)
+	as.byPeer.Remove(peer)
+	for c := range as.conns {
+		if c.peer == peer {
+			open = append(open, c)
 		}
 	}
+	return open
 }
 
 func (as *accounts) connections() int {
@@ -158,23 +130,14 @@ func (as *accounts) allConns() []*conn {
 	return slices.Collect(maps.Keys(as.conns))
 }
 
-func (as *accounts) find(key accountKey) (*account, bool) {
+func (as *accounts) find(peer broker.Peer) (*account, bool) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	return as.byKey.Peek(key)
-}
-
-func (as *accounts) lastPath(key accountKey) hostnet.Path {
-	as.mu.Lock()
-	defer as.mu.Unlock()
-	if a, ok := as.byKey.Peek(key); ok {
-		return a.path
-	}
-	return hostnet.PathTable
+	return as.byPeer.Peek(peer)
 }
 
 func (as *accounts) all() []*account {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	return as.byKey.Values()
+	return as.byPeer.Values()
 }

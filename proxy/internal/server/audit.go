@@ -30,8 +30,9 @@ func (s *Server) logDisclosure(a *account, access *providers.Access, what *provi
 }
 
 func callerFields(access *providers.Access) []zap.Field {
+	address, _ := access.Caller.Addr.MarshalText() // empty while the caller is unknown
 	return []zap.Field{
-		zap.Stringer("address", access.Caller.Addr),
+		optional("address", string(address)),
 		optional("namespace", access.Caller.Namespace),
 		optional("pod", access.Caller.Pod),
 		optional("uid", access.Caller.UID),

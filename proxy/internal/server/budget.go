@@ -29,7 +29,7 @@ func (c *conn) Hold(bytes int) *providers.Refusal {
 	evicted, ok := c.server.accounts.hold(c, bytes)
 	for _, e := range evicted {
 		e.conn.abort()
-		c.server.count(e.account, c.server.cfg.Broker.Refuse(nil, e.conn.socket.peer, overBudget), "")
+		c.server.count(e.account, c.server.cfg.Broker.Refuse(nil, e.conn.peer, overBudget), "")
 	}
 	if !ok {
 		return overBudget

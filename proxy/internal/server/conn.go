@@ -11,16 +11,16 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
 )
 
 // conn is a pod's connection. It is the http1.Handler of its requests, and the
 // http.ResponseWriter that the routes are given.
 type conn struct {
-	socket socket
-	server *Server
-	// account is the pod's once the caller is known, and until then the address's.
+	socket  socket
+	server  *Server
+	peer    broker.Peer
 	account *account
 	// excess is set on a connection over the limit.
 	excess *providers.Refusal
@@ -42,8 +42,8 @@ type conn struct {
 // connOf returns the connection that a route is answering.
 func connOf(w http.ResponseWriter) *conn { return w.(*conn) }
 
-func (s *Server) newConn(accepted *net.TCPConn, peer attest.Peer) *conn {
-	c := &conn{socket: socket{TCPConn: accepted, peer: peer}, server: s}
+func (s *Server) newConn(accepted *net.TCPConn, peer broker.Peer) *conn {
+	c := &conn{socket: socket{TCPConn: accepted}, server: s, peer: peer}
 	// Given a routing context, chi does not copy each request to add one.
 	c.ctx, c.cancel = context.WithCancel(context.WithValue(context.Background(), chi.RouteCtxKey, &c.routing))
 	return c
@@ -106,7 +106,7 @@ func (c *conn) Answer(w *http1.Response, r *http.Request, refusal *providers.Ref
 
 // refuseUnread words the refusal of a connection on which no request could be read.
 func (c *conn) refuseUnread(w *http1.Response, refusal *providers.Refusal) {
-	outcome := c.server.cfg.Broker.Refuse(nil, c.socket.peer, refusal)
+	outcome := c.server.cfg.Broker.Refuse(nil, c.peer, refusal)
 	c.server.count(c.account, outcome, "")
 	w.Header().Set(reasonHeader, string(refusal.Reason))
 	w.Set(outcome.Reply.Status, outcome.Reply.Header, outcome.Reply.Body)

@@ -7,7 +7,6 @@ import (
 	"github.com/go-chi/chi/v5"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/printable"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
@@ -25,16 +24,22 @@ func (s *Server) newRouter() http.Handler {
 	router.HandleFunc("/imds-proxy/*", s.noSuchRoute)
 	router.Get(report.WhoAmIPath, s.whoAmI)
 	router.Get(report.WhoAmIPath+"/", s.whoAmI)
+	router.Get(report.PingPath, ping)
 	return router
 }
 
 func (s *Server) answer(w http.ResponseWriter, r *http.Request) {
-	s.respond(w, r, s.cfg.Broker.Answer(r, connOf(w)))
+	s.respond(w, r, s.cfg.Broker.Answer(r, connOf(w).peer))
 }
 
 func (s *Server) whoAmI(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set(report.VersionHeader, s.cfg.Version)
-	s.respond(w, r, s.cfg.Broker.WhoAmI(r, connOf(w)))
+	s.respond(w, r, s.cfg.Broker.WhoAmI(r, connOf(w).peer, connOf(w)))
+}
+
+func ping(w http.ResponseWriter, _ *http.Request) {
+	c := connOf(w)
+	c.Set(http.StatusOK, nil, []byte(c.peer.ID()))
 }
 
 func (s *Server) noSuchRoute(w http.ResponseWriter, r *http.Request) {
@@ -49,42 +54,14 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, outcome broker.
 		return // it was aborted, which is accounted for, and the provider would blame the cloud
 	}
 	if outcome.Refusal != nil {
-		c.chargeTo(outcome.Access.Caller)
 		// The query is left out: a client might put anything there.
 		s.count(c.account, outcome, printable.Cut(r.Method+" "+r.URL.EscapedPath(), maxLoggedPath))
 		w.Header().Set(reasonHeader, string(outcome.Refusal.Reason))
 	} else if reply.Disclosure != nil {
-		c.socket.protect()
 		s.logDisclosure(c.account, outcome.Access, reply.Disclosure)
 	}
 	c.Set(reply.Status, reply.Header, reply.Body)
 	s.metrics.observe(reply.Status, time.Since(c.started))
-}
-
-// chargeTo moves the connection from its address's account to its pod's. It never
-// moves on to the address's next pod, which would be shown its refusals.
-func (c *conn) chargeTo(caller providers.Caller) {
-	if caller.UID != "" && c.account.key.uid == "" {
-		c.server.accounts.move(c, accountKey{uid: caller.UID})
-	}
-}
-
-// Peer is part of broker.Connection.
-func (c *conn) Peer() attest.Peer { return c.socket.peer }
-
-// Bind is part of broker.Connection.
-func (c *conn) Bind(caller attest.Attestation) bool {
-	if before := c.socket.evidence; before != caller.Evidence {
-		if before != (attest.Evidence{}) && !c.server.cfg.Attestor.Holds(before) {
-			c.socket.abort()
-			return false
-		}
-		c.socket.bind(caller.Evidence)
-	}
-	if caller.Pod != nil {
-		c.chargeTo(providers.Caller{UID: caller.Pod.UID})
-	}
-	return true
 }
 
 // Disclosed is part of broker.History.

@@ -126,11 +126,9 @@ func (j *journal) recent() (list []report.Refused) {
 	for _, refused := range j.refusals {
 		list = append(list, refused.Refused)
 	}
-	slices.SortFunc(list, newestFirst)
+	slices.SortFunc(list, func(a, b report.Refused) int { return b.Last.Compare(a.Last) })
 	return list
 }
-
-func newestFirst(a, b report.Refused) int { return b.Last.Compare(a.Last) }
 
 func (j *journal) hasDisclosed(identity, resource string) bool {
 	j.mu.Lock()

@@ -3,14 +3,12 @@ package server
 import (
 	"net/http"
 	"net/netip"
-	"slices"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/hostnet"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
 
@@ -24,7 +22,7 @@ const (
 
 // refuse ends a request that the server itself turns down.
 func (s *Server) refuse(w http.ResponseWriter, r *http.Request, refusal *providers.Refusal) {
-	s.respond(w, r, s.cfg.Broker.Refuse(r, connOf(w).socket.peer, refusal))
+	s.respond(w, r, s.cfg.Broker.Refuse(r, connOf(w).peer, refusal))
 }
 
 // count is the one place where a refusal becomes a log line and a count.
@@ -66,33 +64,19 @@ type Refused struct {
 	unlogged int
 }
 
-// Refusals lists the recent refusals of a pod, and of unknown or static callers
-// at some addresses, newest first.
-func (s *Server) Refusals(uid string, addrs []netip.Addr) []report.Refused {
-	keys := []accountKey{{uid: uid}}
-	for _, addr := range addrs {
-		keys = append(keys, accountKey{addr: addr})
+// Refusals lists a peer's recent refusals, newest first.
+func (s *Server) Refusals(peer broker.Peer) []report.Refused {
+	if a, ok := s.accounts.find(peer); ok {
+		return a.journal.recent()
 	}
-	list := []report.Refused{}
-	for _, key := range keys {
-		if a, ok := s.accounts.find(key); ok {
-			list = append(list, a.journal.recent()...)
-		}
-	}
-	slices.SortFunc(list, newestFirst)
-	return list
+	return nil
 }
 
-// LastPath says by which path an address last came while its caller was unknown.
-func (s *Server) LastPath(addr netip.Addr) hostnet.Path {
-	return s.accounts.lastPath(accountKey{addr: addr})
-}
-
-// Addresses lists those of the callers that are no known pods, least recent first.
+// Addresses lists those that have called a plain listener, least recent first.
 func (s *Server) Addresses() (addrs []netip.Addr) {
 	for _, a := range s.accounts.all() {
-		if a.key.addr.IsValid() {
-			addrs = append(addrs, a.key.addr)
+		if addr, ok := a.peer.(broker.Address); ok {
+			addrs = append(addrs, netip.Addr(addr))
 		}
 	}
 	return addrs

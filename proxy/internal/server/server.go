@@ -3,21 +3,15 @@
 package server
 
 import (
-	"context"
-	"net"
 	"net/http"
-	"net/netip"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
 )
 
 const (
@@ -28,19 +22,9 @@ const (
 	drainTimeout = 20 * time.Second
 )
 
-// Broker is the part of a broker.Broker that answers requests.
-type Broker interface {
-	Answer(r *http.Request, conn broker.Connection) broker.Outcome
-	WhoAmI(r *http.Request, conn broker.History) broker.Outcome
-	Refuse(r *http.Request, peer attest.Peer, refusal *providers.Refusal) broker.Outcome
-}
-
 // Config holds a server's settings.
 type Config struct {
-	Broker   Broker
-	Attestor attest.Attestor
-	// PeerOf names the far end of a connection, given its address and the listener's.
-	PeerOf func(source netip.Addr, listener netip.AddrPort) attest.Peer
+	Broker *broker.Broker
 	// Version goes into the replies of the proxy's own routes.
 	Version string
 	// RateLimit is the requests a second that one caller may send. 0: no limit.
@@ -57,90 +41,57 @@ type Server struct {
 	cfg      Config
 	router   http.Handler
 	accounts *accounts
-	// arriving holds a place for each connection whose caller is being looked up,
-	// and leaving for each that was turned away.
-	arriving, leaving chan struct{}
-	metrics           *metrics
-	audit             *zap.Logger
-	retiring          atomic.Bool
+	// leaving holds a place for each connection that was turned away.
+	leaving  chan struct{}
+	metrics  *metrics
+	audit    *zap.Logger
+	retiring atomic.Bool
 }
 
 // New makes a server.
 func New(cfg Config) *Server {
 	s := &Server{
 		cfg: cfg, accounts: newAccounts(cfg.RateLimit), audit: cfg.Logger.Named("audit"),
-		arriving: make(chan struct{}, maxArriving), leaving: make(chan struct{}, maxLeaving),
+		leaving: make(chan struct{}, maxLeaving),
 	}
 	s.metrics = newMetrics(cfg.Registry, s.accounts)
 	s.router = s.newRouter()
 	return s
 }
 
-// Serve accepts connections until ctx ends, and then closes the listeners. The
-// connections that it accepted are still answered, and told to close with their
-// next reply. It may be called again; Drain comes last.
-func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) error {
-	s.retiring.Store(false)
-	group, running := errgroup.WithContext(ctx)
-	for _, listener := range listeners {
-		group.Go(func() error { return s.accept(listener) })
-	}
-	<-running.Done()
-	s.retiring.Store(true)
-	for _, listener := range listeners {
-		_ = listener.Close()
-	}
-	if err := group.Wait(); ctx.Err() == nil {
-		return err
-	}
-	return nil
-}
+// SetRetiring says whether each connection is told to close with its next reply.
+func (s *Server) SetRetiring(retiring bool) { s.retiring.Store(retiring) }
 
-// Drain lets the remaining connections finish, for a bounded time, and logs the
-// refusals that were so far only counted.
+// Drain lets the connections of a retiring server finish, for a bounded time, and
+// then forgets its peers. It returns early if the server stops retiring.
 func (s *Server) Drain() {
-	for start := time.Now(); ; time.Sleep(5 * time.Millisecond) {
-		arriving, open, waited := len(s.arriving), s.accounts.allConns(), time.Since(start)
+	for start := time.Now(); s.retiring.Load(); time.Sleep(5 * time.Millisecond) {
+		open, waited := s.accounts.allConns(), time.Since(start)
 		overdue := waited > idleGrace+drainTimeout
-		for _, c := range open {
-			if overdue {
-				c.abort()
-			} else if waited > idleGrace && !c.busy() {
-				c.socket.interrupt()
-			}
-		}
 		if overdue {
 			s.cfg.Logger.Warn("closing connections whose requests did not finish", zap.Int("connections", len(open)))
 		}
-		if overdue || arriving+len(open) == 0 {
-			break
+		if overdue || len(open) == 0 {
+			for _, a := range s.accounts.all() {
+				s.Disconnect(a.peer)
+			}
+			return
 		}
-	}
-	for _, a := range s.accounts.all() {
-		s.logRepeats(a)
-	}
-}
-
-// Sweep aborts each connection whose caller has lost its address or its link. When
-// it returns, the kernel holds nothing more to send on them.
-func (s *Server) Sweep() {
-	holds := map[attest.Evidence]bool{{}: true} // a connection with no caller has nothing to lose
-	for _, c := range s.accounts.allConns() {
-		evidence := c.socket.boundTo()
-		if _, asked := holds[evidence]; !asked {
-			holds[evidence] = s.cfg.Attestor.Holds(evidence)
-		}
-		if !holds[evidence] {
-			c.socket.abort()
+		for _, c := range open {
+			if waited > idleGrace && !c.busy() {
+				c.socket.interrupt()
+			}
 		}
 	}
 }
 
-// KeepPods forgets what it knows of pods that are not in the list.
-func (s *Server) KeepPods(present []*pods.Pod) {
-	uids := make(map[string]bool, len(present))
-	for _, pod := range present {
-		uids[pod.UID] = true
+// Disconnect aborts a peer's connections, logs the refusals that were so far only
+// counted, and forgets it. An open connection would keep a pod's namespace alive.
+func (s *Server) Disconnect(peer broker.Peer) {
+	if a, ok := s.accounts.find(peer); ok {
+		defer s.logRepeats(a)
 	}
-	s.accounts.dropIdle(func(key accountKey) bool { return key.uid != "" && !uids[key.uid] })
+	for _, c := range s.accounts.drop(peer) {
+		c.abort()
+	}
 }

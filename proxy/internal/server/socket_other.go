@@ -4,10 +4,6 @@ package server
 
 import "net"
 
-// Only Linux nodes have pods, whose addresses change hands.
-
 type transfer struct{}
-
-func limitResending(*net.TCPConn, int) {}
 
 func unacknowledged(*net.TCPConn) (queued int, open bool) { return 0, false }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/admin"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
@@ -82,7 +81,7 @@ func New(cfg Config) (*Sidecar, error) {
 	}
 	ready := lifecycle.NewMilestone()
 	defer ready.Reach()
-	b := broker.New(broker.Config{Attestor: attest.Static{}, Env: policy.Env{Tokenless: cfg.Tokenless}, Ready: ready, Logger: cfg.Logger})
+	b := broker.New(broker.Config{Env: policy.Env{Tokenless: cfg.Tokenless}, Ready: ready, Logger: cfg.Logger})
 	b.SetPolicy(cfg.Policy)
 	b.Retain([]policy.Caller{pod})
 	return &Sidecar{cfg: cfg, broker: b}, b.Open(cfg.Cloud, nil, settings)
@@ -108,10 +107,7 @@ func (s *Sidecar) Run(ctx context.Context) error {
 		return fmt.Errorf("%w; choose another port with --listen", err)
 	}
 	log := s.cfg.Logger
-	pods := server.New(server.Config{
-		Broker: s.broker, Attestor: attest.Static{}, Version: s.cfg.Version, Logger: log,
-		PeerOf: func(netip.Addr, netip.AddrPort) attest.Peer { return attest.Peer{Addr: pod.Addr} },
-	})
+	pods := server.New(server.Config{Broker: s.broker, Version: s.cfg.Version, Logger: log})
 
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
@@ -121,14 +117,13 @@ func (s *Sidecar) Run(ctx context.Context) error {
 		parts.Go(func() error { return policy.WatchFile(life, s.cfg.PolicyFile, nil, s.reload) })
 	}
 
-	serving, stop := context.WithCancel(life)
-	defer stop()
 	parts.Go(func() error {
 		defer end()
 		log.Info("serving", zap.Stringer("listen", s.cfg.Listen), zap.String("provider", string(s.cfg.Cloud.Name)),
 			zap.Strings("identities", s.broker.Status(pod).Identities))
-		defer pods.Drain()
-		return pods.Serve(serving, listener)
+		pods.Serve(listener, broker.Address(pod.Addr))
+		pods.Drain()
+		return nil
 	})
 
 	select {
@@ -137,7 +132,8 @@ func (s *Sidecar) Run(ctx context.Context) error {
 		lifecycle.Sleep(life, s.cfg.ShutdownDelay)
 	case <-life.Done():
 	}
-	stop()
+	pods.SetRetiring(true)
+	_ = listener.Close()
 	return parts.Wait()
 }
 

@@ -1,0 +1,56 @@
+package broker
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
+)
+
+// Peer is where a connection comes from: a pod's network namespace, or an Address.
+// Equal values are the same peer.
+type Peer interface {
+	// ID tells the peer from every other, also across restarts of the proxy.
+	ID() string
+	// Has reports whether an address is one of the peer's own.
+	Has(addr netip.Addr) bool
+	// Caller says who is there. Unless ctx has ended, it may wait for under a second.
+	// The text of its errors is fit to show to the peer.
+	Caller(ctx context.Context) (policy.Caller, error)
+}
+
+// Address is the peer of a plain listener, where a caller is its source address.
+type Address netip.Addr
+
+// ID is the address.
+func (a Address) ID() string { return netip.Addr(a).String() }
+
+// Has is true of the address itself.
+func (a Address) Has(addr netip.Addr) bool { return addr == netip.Addr(a) }
+
+// Caller never fails.
+func (a Address) Caller(context.Context) (policy.Caller, error) {
+	return policy.Caller{Addr: netip.Addr(a)}, nil
+}
+
+// noWait is a context that has already ended.
+var noWait = func() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}()
+
+// client is what a provider is told of a request's sender. It has no access if the
+// request is answered without a caller.
+type client struct {
+	Peer
+	access *providers.Access
+}
+
+func (c client) Identify(context.Context) (*providers.Access, *providers.Refusal) {
+	if c.access == nil {
+		return nil, needsCaller
+	}
+	return c.access, nil
+}
