@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/cli"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
 
 const (
@@ -24,17 +24,39 @@ func addUpstreamFlag(cmd *cobra.Command, target **url.URL) {
 	cli.URLFlag(cmd.Flags(), target, "upstream", "`URL` of the real metadata service")
 }
 
-// listenValue is a repeatable list of addresses with ports.
-type listenValue struct {
-	addrs []netip.AddrPort
-	set   bool // whether the defaults have been replaced
+// addNetnsDirFlag adds --netns-dir.
+func addNetnsDirFlag(cmd *cobra.Command, target *[]string) {
+	*target = podnet.DefaultDirs()
+	cmd.Flags().Var(&dirsValue{dirs: target}, "netns-dir", "`LIST` of the folders in which the runtime mounts pods' network namespaces")
 }
 
-// addListenFlag adds --listen, with the addresses that the rules send pods to.
-func addListenFlag(cmd *cobra.Command, target *listenValue) {
-	target.addrs = intercept.DefaultListen()
-	cmd.Flags().Var(target, "listen", "`ADDR`:PORT at which pods are answered; repeatable")
+// dirsValue is a repeatable list of folders.
+type dirsValue struct {
+	dirs *[]string
+	set  bool // whether the defaults have been replaced
 }
+
+func (v *dirsValue) Type() string { return "folders" }
+
+func (v *dirsValue) String() string { return strings.Join(*v.dirs, ",") }
+
+func (v *dirsValue) Set(value string) error {
+	if !v.set {
+		*v.dirs, v.set = nil, true
+	}
+	for dir := range strings.SplitSeq(value, ",") {
+		if dir = tidy(dir); dir != "" {
+			*v.dirs = append(*v.dirs, dir)
+		}
+	}
+	if len(*v.dirs) == 0 {
+		return errors.New("name at least one folder, or leave the flag out")
+	}
+	return nil
+}
+
+// listenValue is a repeatable list of addresses with ports.
+type listenValue struct{ addrs []netip.AddrPort }
 
 func (v *listenValue) Type() string { return "addresses" }
 
@@ -47,9 +69,6 @@ func (v *listenValue) String() string {
 }
 
 func (v *listenValue) Set(value string) error {
-	if !v.set {
-		v.addrs, v.set = nil, true
-	}
 	for text := range strings.FieldsFuncSeq(value, func(r rune) bool { return r == ',' || r == ' ' }) {
 		addr, err := parseListenAddr(text)
 		if err != nil {

@@ -1,29 +1,38 @@
 package proxy
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"net/netip"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
+	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/admin"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/cli"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/handover"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/printable"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
+
+// lastRequests is how long a running proxy gets for the connections that its rules
+// sent it last. It is also far longer than one takes to put the fence back.
+const lastRequests = 500 * time.Millisecond
 
 func newInterceptCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "intercept",
-		Short: "Install, show or remove the rules that send pods to the proxy",
-		Long: `The rules live in nftables tables named imds-proxy, and in the uplink guard, an eBPF
-program that catches what skips netfilter. serve installs and repairs them, and leaves
-them when it exits, so that pods are refused rather than let through. These commands
-need root with CAP_NET_ADMIN and CAP_BPF, in the node's network namespace.`,
+		Short: "Install, show or remove the rules that keep pods from the real metadata service",
+		Long: `On the node, the fence drops what pods send to the real service. It is an nftables table
+named imds-proxy, and the uplink guard, an eBPF program that catches what skips netfilter.
+In each pod, rules of the same name hand requests to the proxy. serve installs and repairs
+them all, and leaves them when it exits, so that pods are refused rather than let through.
+These commands need root with NET_ADMIN and SYS_ADMIN, in the node's network namespace.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -32,179 +41,110 @@ need root with CAP_NET_ADMIN and CAP_BPF, in the node's network namespace.`,
 }
 
 func newInterceptInstallCommand() *cobra.Command {
-	var listen listenValue
+	var stateDir string
 	var uplinkGuard bool
 	cmd := &cobra.Command{
 		Use:   "install",
-		Short: "Install the rules, so that pods are refused until a proxy runs",
-		Long: `Run this at boot, before kubelet or Docker starts anything: until there are rules, pods
-reach the real metadata service. The rules of a running proxy are left as they are.`,
+		Short: "Install the fence, so that pods get no answer until a proxy runs",
+		Long: `Run this at boot, before kubelet or Docker starts anything: until there is a fence, pods
+reach the real metadata service. The fence of a running proxy is left as it is.`,
 		Example: "  imds-proxy intercept install",
 		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return installRules(cmd, listen.addrs, uplinkGuard) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			// Its fence may be that of another release.
+			if found, err := fence.Inspect(); err == nil && found.Installed && handover.Taken(cmd.Context(), statedir.Dir(stateDir)) {
+				_, err := fmt.Fprintln(cmd.OutOrStdout(), "Nothing changed: a running proxy keeps the rules.")
+				return err
+			}
+			closed := fence.New(fence.Config{Table: true, UplinkGuard: uplinkGuard, Logger: zap.NewNop()})
+			if err := closed.Install(); err != nil {
+				return err
+			}
+			for _, guard := range closed.Status().MissingGuards {
+				cmd.PrintErrf("warning: the %s guard is missing: %s\n", guard.Name, guard.Reason)
+			}
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), "Installed. Pods get no answer at the metadata address until a proxy runs.")
+			return err
+		},
 	}
 	addUplinkGuardFlag(cmd, &uplinkGuard)
-	addListenFlag(cmd, &listen)
+	addStateDirFlag(cmd, &stateDir)
 	return cmd
 }
 
 func addUplinkGuardFlag(cmd *cobra.Command, target *bool) {
 	cmd.Flags().BoolVar(target, "uplink-guard", true,
-		"also catch, in eBPF, what skips netfilter; false removes the guard, and is the default with --intercept none")
+		"also drop, in eBPF, what skips netfilter; false removes the guard, and is the default with --intercept none")
 }
 
-// liveListener returns an address to which the rules send pods, if a proxy listens there.
-func liveListener(rules *intercept.Report) (netip.AddrPort, bool) {
-	listen := rules.Listen
-	if len(listen) == 0 && rules.Uplink != nil {
-		listen = rules.Uplink.Listen
-	}
-	if len(listen) == 0 {
-		return netip.AddrPort{}, false
-	}
-	return listen[0], accepts(listen[0])
+// interception is what intercept show prints.
+type interception struct {
+	*fence.Report
+	// Namespaces are the paths of those that have been entered.
+	Namespaces []string `json:"namespaces"`
 }
 
-func installRules(cmd *cobra.Command, listen []netip.AddrPort, uplinkGuard bool) error {
-	// No links are set, so the pairs that a proxy left stay guarded.
-	keeper, err := intercept.New(intercept.Config{Table: true, Uplink: uplinkGuard, Listen: listen, KnowsLinks: true})
-	if err != nil {
-		return err
+func (i interception) print(w io.Writer) {
+	i.Print(w)
+	fmt.Fprintf(w, "\n%s entered\n", report.Count(len(i.Namespaces), "network namespace"))
+	for _, path := range i.Namespaces {
+		fmt.Fprintf(w, "  %s\n", printable.Line(path))
 	}
-	before, err := intercept.Inspect()
-	if err != nil {
-		return err
-	}
-	// Its rules may name another listener, or be those of another release.
-	if listener, live := liveListener(before); live {
-		_, err := fmt.Fprintf(cmd.OutOrStdout(), "Nothing changed: the rules already send pods to a running proxy at %s.\n", listener)
-		return err
-	}
-	usable, _, err := keeper.Prepare()
-	if err != nil {
-		return err
-	}
-	if err := keeper.Install(); err != nil {
-		return err
-	}
-	if !uplinkGuard {
-		if err := intercept.RemoveUplinkGuard(); err != nil {
-			return err
-		}
-	}
-	for _, guard := range keeper.State().Missing {
-		cmd.PrintErrf("warning: the %s guard is missing: %s\n", guard.Name, guard.Reason)
-	}
-	_, err = fmt.Fprintf(cmd.OutOrStdout(), "Installed. Pods are refused at the metadata address until a proxy listens at %s.\n", usable[0])
-	return err
-}
-
-func accepts(addr netip.AddrPort) bool {
-	conn, err := net.DialTimeout("tcp", addr.String(), time.Second)
-	if err == nil {
-		conn.Close()
-	}
-	return err == nil
 }
 
 func newInterceptShowCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "show",
-		Short: "Read the rules back from the kernel, in plain words",
+		Short: "Read the fence back from the kernel, and list the namespaces entered",
 		Long: `Shows what the kernel holds, whichever iptables or nft is installed, with the packets that
-each rule has matched since it was written. Exits 1 if the rules are absent or were changed.`,
+each rule has matched since it was written. Exits 1 if the fence is absent or was changed.`,
 		Example: `  imds-proxy intercept show
   kubectl -n kube-system exec ds/imds-proxy -- imds-proxy intercept show -o json`,
 		Args: cobra.NoArgs,
 	}
+	var netnsDirs []string
+	addNetnsDirFlag(cmd, &netnsDirs)
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		report, err := intercept.Inspect()
+		found, err := fence.Inspect()
 		if err != nil {
 			return err
 		}
-		if err := out.Print(cmd, report, func(w io.Writer) { printRules(w, report); printUplinkGuard(w, report) }); err != nil {
+		entered, unread := podnet.Inspect(netnsDirs)
+		shown := interception{found, append([]string{}, entered...)}
+		if err := out.Print(cmd, shown, shown.print); err != nil {
 			return err
 		}
 		switch {
-		case !report.Installed && report.Uplink == nil:
+		case !found.Installed && found.Uplink == nil:
 			return errors.New("no rules are installed, so nothing keeps pods from the real metadata service; run serve or 'imds-proxy intercept install'")
-		case !report.Installed:
-			return errors.New("the nftables tables are not installed, only the uplink guard; 'imds-proxy status' says why if a proxy runs")
-		case !report.Intact(), report.Uplink != nil && len(report.Uplink.Faults) > 0:
+		case !found.Installed:
+			return errors.New("the nftables table is not installed, only the uplink guard; 'imds-proxy status' says why if a proxy runs")
+		case !found.Intact(), found.Uplink != nil && len(found.Uplink.Faults) > 0:
 			return errors.New("the rules were changed; a running proxy repairs them, and so does 'imds-proxy intercept install'")
 		}
-		return nil
+		return unread
 	}
 	return cmd
 }
 
-func printRules(w io.Writer, report *intercept.Report) {
-	if !report.Installed {
-		return
-	}
-	columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(columns, "TABLE\tCHAIN\tPACKETS\tRULE")
-	for _, r := range report.Rules {
-		fmt.Fprintf(columns, "%s\t%s\t%d\t%s\n", r.Table, r.Chain, r.Packets, r.Meaning)
-	}
-	if len(report.Pairs) > 0 {
-		fmt.Fprintln(columns, "\nPOD\tLINK")
-	}
-	for _, p := range report.Pairs {
-		fmt.Fprintf(columns, "%s\t%s\n", p.Addr, p.Link)
-	}
-	columns.Flush()
-	if len(report.Missing)+len(report.Faults) > 0 {
-		fmt.Fprintln(w)
-	}
-	for _, guard := range report.Missing {
-		fmt.Fprintf(w, "Missing guard %s: %s\n", guard.Name, guard.Reason)
-	}
-	for _, fault := range report.Faults {
-		fmt.Fprintf(w, "Changed: %s\n", fault)
-	}
-}
-
-func printUplinkGuard(w io.Writer, report *intercept.Report) {
-	if report.Uplink == nil {
-		return
-	}
-	fmt.Fprintf(w, "\nThe %s sends what skips these rules to the proxy at %s.\n", report.Uplink, report.Uplink.Listen[0])
-	for _, fault := range report.Uplink.Faults {
-		fmt.Fprintf(w, "Changed: %s\n", fault)
-	}
-}
-
 func newInterceptRemoveCommand() *cobra.Command {
 	var stateDir string
+	var netnsDirs []string
 	cmd := &cobra.Command{
 		Use:   "remove",
 		Short: "Remove the rules, which opens the real metadata service to pods",
-		Long: `Removes the tables, the uplink guard and the listeners' addresses. A running proxy is told
+		Long: `Removes the fence from the node, and the rules from every pod. A running proxy is told
 to stop repairing them; restart it to bring them back.`,
 		Example: "  imds-proxy intercept remove",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := admin.Release(cmd.Context(), stateDir); err != nil {
-				return fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
-			}
-			before, err := intercept.Inspect()
+			found, err := removeRules(cmd.Context(), stateDir, netnsDirs)
 			if err != nil {
-				// Tables that cannot be read must still go.
-				before = &intercept.Report{}
-				before.Installed = true
-			}
-			if listener, live := liveListener(before); live {
-				if _, err := admin.FetchReadiness(cmd.Context(), stateDir); errors.Is(err, admin.ErrNotRunning) {
-					return fmt.Errorf("nothing was removed: a proxy listens at %s and would put the rules back; stop it, or pass its --state-dir", listener)
-				}
-			}
-			if err := intercept.Remove(); err != nil {
 				return err
 			}
 			outcome := "Removed. Nothing of imds-proxy keeps pods from the real metadata service now."
-			if !before.Installed && before.Uplink == nil {
+			if !found {
 				outcome = "No rules were installed."
 			}
 			_, err = fmt.Fprintln(cmd.OutOrStdout(), outcome)
@@ -212,5 +152,32 @@ to stop repairing them; restart it to bring them back.`,
 		},
 	}
 	addStateDirFlag(cmd, &stateDir)
+	addNetnsDirFlag(cmd, &netnsDirs)
 	return cmd
+}
+
+// removeRules cleans the node and its pods without failing a request, and reports
+// whether there was anything to remove.
+func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (found bool, _ error) {
+	if err := admin.Release(ctx, stateDir); err != nil {
+		return false, fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
+	}
+	// Rules that cannot be read must still go.
+	before, err := fence.Inspect()
+	entered, unread := podnet.Inspect(netnsDirs)
+	found = err != nil || before.Installed || before.Uplink != nil || unread != nil || len(entered) > 0
+
+	// The fence goes first, so that a pod's next connection finds what was there before us.
+	if err := fence.Remove(); err != nil || !found {
+		return found, err
+	}
+	_ = podnet.Release(netnsDirs) // Clean meets the same faults, and reports them
+	time.Sleep(lastRequests)
+	if err := podnet.Clean(netnsDirs); err != nil {
+		return true, fmt.Errorf("the fence is gone, but some pods were not cleaned, and are refused at the metadata address until they are recreated: %w", err)
+	}
+	if after, err := fence.Inspect(); err == nil && after.Installed && !handover.Taken(ctx, statedir.Dir(stateDir)) {
+		return true, errors.New("a running proxy has put the rules back; stop it, or pass its --state-dir")
+	}
+	return true, nil
 }

@@ -18,25 +18,26 @@ import (
 )
 
 type serveFlags struct {
-	provider, callers, intercept string
-	policyFile, policyConfigMap  string
-	annotations, federate        []string
-	listen                       listenValue
-	adminListen                  addrValue
-	stateDir, instance           string
-	kubernetes                   daemon.KubernetesConfig
-	settings                     providers.Config
-	uplinkGuard, tokenless       bool
-	rateLimit                    int
-	log                          logFlags
+	provider, callers, intercept     string
+	policyFile, policyConfigMap      string
+	annotations, federate, netnsDirs []string
+	listen                           listenValue
+	adminListen                      addrValue
+	stateDir, instance               string
+	kubernetes                       daemon.KubernetesConfig
+	settings                         providers.Config
+	uplinkGuard, tokenless           bool
+	rateLimit                        int
+	log                              logFlags
 }
 
 func newServeCommand(built []providers.Cloud) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Answer pods' requests to the metadata address",
-		Long: `Serve sends pods' requests for the metadata address to this process, and answers
-each as the policy says. Run it as root, or with NET_ADMIN, on the node's network.
+		Long: `Serve listens at the metadata address inside each pod's network namespace, and answers
+each request as the policy says. Run it as root, with NET_ADMIN and SYS_ADMIN, on the
+node's network.
 
 The rules stay when it ends, so that pods are refused rather than given the node's
 identity; 'imds-proxy intercept remove' takes them away. Started beside a running
@@ -48,7 +49,7 @@ proxy, it takes over from that one once it is ready.`,
   imds-proxy serve --node-name "$NODE" --policy policy.yaml --provider none \
     --federate aws,azure --aws-region eu-west-1 --azure-tenant-id "$TENANT_ID"
 
-  # On a Docker host, where callers are addresses
+  # On a Docker host, where rules match containers by their addresses
   imds-proxy serve --callers static --policy /etc/imds-proxy/policy.yaml`,
 		Args: cobra.NoArgs,
 	}
@@ -64,12 +65,11 @@ proxy, it takes over from that one once it is ready.`,
 		}
 		keepSmall()
 		cfg.Settings, cfg.Logger = settingsInForce(cmd), log.Logger
-		cfg.LostLogLines, cfg.OnReady = log.lost, unmapBinary
+		cfg.LostLogLines = log.lost
 		proxy, err := daemon.New(cfg)
 		if err != nil {
 			return err
 		}
-		unmapBinary() // packages are initialised, and the settings are read
 		return proxy.Run(cmd.Context())
 	})
 	return cmd
@@ -88,7 +88,8 @@ func (f *serveFlags) add(cmd *cobra.Command) {
 		"`LIST` of the annotations that may name an identity; also aad-pod-identity, gke, or none")
 	cli.ChoiceFlag(cmd, &f.intercept, "intercept", "", "how pods are sent here", "nftables", "none")
 	addUplinkGuardFlag(cmd, &f.uplinkGuard)
-	addListenFlag(cmd, &f.listen)
+	addNetnsDirFlag(cmd, &f.netnsDirs)
+	flags.Var(&f.listen, "listen", "`ADDR`:PORT of a plain listener, for --intercept none; repeatable")
 	addUpstreamFlag(cmd, &f.settings.Upstream)
 	f.adminListen.AddrPort = netip.MustParseAddrPort("127.0.0.1:9169")
 	flags.Var(&f.adminListen, "admin-listen", "`ADDR`:PORT of /healthz, /readyz and /metrics")
@@ -140,7 +141,8 @@ func (f *serveFlags) config(cmd *cobra.Command, built []providers.Cloud) (daemon
 	cfg := daemon.Config{
 		Clouds: clouds.Homes(built, f.provider), Provider: f.settings,
 		PolicyFile: f.policyFile, Tokenless: f.tokenless, RateLimit: f.rateLimit,
-		Intercept: f.intercept != "none", UplinkGuard: f.uplinkGuard, Listen: f.listen.addrs, AdminListen: f.adminListen.AddrPort,
+		Intercept: f.intercept != "none", UplinkGuard: f.uplinkGuard, NetnsDirs: f.netnsDirs,
+		Listen: f.listen.addrs, AdminListen: f.adminListen.AddrPort,
 		StateDir: statedir.Dir(f.stateDir), Instance: f.instance, Version: version(),
 	}
 
@@ -155,6 +157,11 @@ func (f *serveFlags) config(cmd *cobra.Command, built []providers.Cloud) (daemon
 	faults = append(faults, clouds.CheckMachine(cfg.Provider.Upstream))
 	refuseIf(f.stateDir == "", "--state-dir is empty; give a directory, or leave the flag out")
 	refuseIf(f.rateLimit < 0, "--pod-rate-limit %d is negative; 0 turns the limit off", f.rateLimit)
+	refuseIf(cfg.Intercept && len(cfg.Listen) > 0,
+		"--listen is only for --intercept none, since pods are answered inside their own network namespaces; leave it out, and see CHANGELOG.md")
+	refuseIf(!cfg.Intercept && f.callers != "static",
+		"--intercept none needs --callers static, since a source address does not prove which pod is calling; see CHANGELOG.md")
+	refuseIf(!cfg.Intercept && len(cfg.Listen) == 0, "--intercept none needs --listen, the address at which callers are answered")
 	refuseIf(slices.Contains(cfg.Listen, cfg.AdminListen), "--listen and --admin-listen are both %s; give each its own port", cfg.AdminListen)
 	refuseIf(f.policyFile != "" && f.policyConfigMap != "", "--policy and --policy-configmap are both set; choose one")
 

@@ -5,27 +5,24 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/admin"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/handover"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
-
-// lastRequests is how long a running proxy gets for the connections that its
-// rules sent it last.
-const lastRequests = 500 * time.Millisecond
 
 type uninstallFlags struct {
 	stateDir, instance string
 	node               daemon.KubernetesConfig
+	netnsDirs          []string
 	stay               bool
 }
 
@@ -33,9 +30,9 @@ func newUninstallCommand() *cobra.Command {
 	var f uninstallFlags
 	cmd := &cobra.Command{
 		Use:   "uninstall",
-		Short: "Take the proxy's rules, addresses and taint off this node",
-		Long: `Uninstall tells a running proxy to stop repairing its rules, removes them and the
-listener's addresses, and lifts the start-up taint. Pods then reach the real
+		Short: "Take the proxy's rules and taint off this node and its pods",
+		Long: `Uninstall tells a running proxy to stop repairing its rules, removes them from the node
+and from every pod, and lifts the start-up taint. Pods then reach the real
 metadata service, and with it the node's identity, wherever the cloud lets them.`,
 		Example: `  imds-proxy uninstall
 
@@ -45,6 +42,7 @@ metadata service, and with it the node's identity, wherever the cloud lets them.
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), cmd.OutOrStdout()) },
 	}
 	addStateDirFlag(cmd, &f.stateDir)
+	addNetnsDirFlag(cmd, &f.netnsDirs)
 	addInstanceFlag(cmd, &f.instance)
 	addNodeFlags(cmd, &f.node)
 	cmd.Flags().BoolVar(&f.stay, "stay", false, "then stay until stopped, and let 'imds-proxy ready' pass, as a DaemonSet's pod must")
@@ -55,20 +53,8 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	if f.node.StartupTaint != "" && f.node.NodeName == "" {
 		return errors.New("--startup-taint needs --node-name")
 	}
-	if err := admin.Release(ctx, f.stateDir); err != nil {
+	if err := f.clean(ctx, out); err != nil || !f.stay {
 		return err
-	}
-	// The tables go first, so that new connections find what was there before us
-	// while the proxy still answers those that it has.
-	removeAddresses, err := intercept.RemoveTables()
-	if err != nil {
-		return err
-	}
-	if handover.Taken(ctx, statedir.Dir(f.stateDir)) {
-		time.Sleep(lastRequests)
-	}
-	if !f.stay {
-		return f.clean(ctx, out, removeAddresses)
 	}
 	dir := statedir.Dir(f.stateDir)
 	if err := dir.Prepare(); err != nil {
@@ -80,7 +66,8 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	// rules back.
 	return handover.Run(ctx, handover.Config{Dir: dir, Ready: now, Logger: zap.NewNop(),
 		Serve: func(ctx context.Context, sockets handover.Sockets) error {
-			if err := f.clean(ctx, out, removeAddresses); err != nil {
+			sockets.TookOver()
+			if err := errors.Join(fence.Remove(), podnet.Clean(f.netnsDirs)); err != nil {
 				return err
 			}
 			return admin.Serve(ctx, sockets.Control, admin.ReadyHandler(func() report.Readiness {
@@ -90,11 +77,11 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	})
 }
 
-func (f *uninstallFlags) clean(ctx context.Context, out io.Writer, removeAddresses func() error) error {
-	if err := errors.Join(intercept.Remove(), removeAddresses()); err != nil {
+func (f *uninstallFlags) clean(ctx context.Context, out io.Writer) error {
+	if _, err := removeRules(ctx, f.stateDir, f.netnsDirs); err != nil {
 		return err
 	}
-	fmt.Fprintln(out, "The rules and the listener's addresses are gone: pods now reach the real metadata service.")
+	fmt.Fprintln(out, "The rules are gone from the node and its pods: pods now reach the real metadata service.")
 	if f.node.StartupTaint == "" {
 		return nil
 	}

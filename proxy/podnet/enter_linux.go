@@ -111,7 +111,7 @@ func (s *sockets) listen(serve func(net.Listener)) (err error) {
 			return err
 		}
 		s.listeners, s.tablesStale = append(s.listeners, l), true
-		go serve(l)
+		serve(l)
 	}
 	return nil
 }

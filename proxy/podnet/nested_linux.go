@@ -46,7 +46,7 @@ func (k *keeper) openNested(ns *Namespace, serve func(net.Listener)) (err error)
 		if err != nil {
 			return err
 		}
-		go serve(ns.nestedListener)
+		serve(ns.nestedListener)
 	default:
 		_ = ns.nestedListener.Close()
 		ns.nestedListener = nil

@@ -75,10 +75,20 @@ type Resident struct {
 	Since time.Time
 }
 
+// String is NAMESPACE/POD or a container's address. For an unknown caller it is the namespace's path.
+func (r Resident) String() string {
+	if r.Unknown != nil {
+		return r.Namespace.Path()
+	}
+	return r.Caller.Identity().String()
+}
+
 // Network is the namespaces of a node's pods.
 type Network struct {
 	cfg     Config
 	changed lifecycle.Broadcast
+	// serving counts the calls of Config.Serve that have yet to return.
+	serving sync.WaitGroup
 
 	mu sync.Mutex
 	// namespaces is keyed by inode. The kernel cannot reuse one while we hold it open.

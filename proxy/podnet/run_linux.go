@@ -206,7 +206,7 @@ func (k *keeper) pass(ns *Namespace, worker <-chan struct{}) {
 
 // write runs inside the namespace.
 func (k *keeper) write(ns *Namespace) (repaired bool, _ error) {
-	serve := func(l net.Listener) { k.cfg.Serve(l, ns) }
+	serve := func(l net.Listener) { k.serving.Go(func() { k.cfg.Serve(l, ns) }) }
 	if err := ns.listen(serve); err != nil {
 		return false, err
 	}
@@ -232,7 +232,8 @@ func (k *keeper) record(ns *Namespace, repaired bool, err error) {
 		k.cfg.OnRepair()
 		if time.Since(ns.logged) > time.Minute {
 			ns.logged = time.Now()
-			k.cfg.Logger.Warn("repaired a pod's rules, which something in the pod had changed", zap.String("namespace", ns.Path()))
+			k.cfg.Logger.Warn("repaired a pod's rules, which something in the pod had changed",
+				zap.Stringer("pod", k.cfg.Callers.describe([]*Namespace{ns})[0]))
 		}
 	}
 	if err != nil || !wasEntered {
@@ -251,6 +252,7 @@ func (n *Network) Close() {
 		ns.awaitAccepted(deadline)
 		ns.close()
 	}
+	n.serving.Wait()
 }
 
 // Survey describes the namespaces that this process could enter, and changes nothing.

@@ -11,6 +11,7 @@ import (
 type Policy interface {
 	Decide(caller policy.Caller, env policy.Env) policy.Decision
 	Explain(caller policy.Caller, env policy.Env) (policy.Decision, []policy.Step)
+	RuleOf(caller policy.Caller) (policy.Rule, bool)
 }
 
 // Terms is everything but the caller that a decision depends on. It never
@@ -27,6 +28,8 @@ type Verdict struct {
 	// Clouds has the home cloud, and then those of Terms.Federated.
 	Clouds []*CloudVerdict
 	terms  *Terms
+	// nested is whether containers nested in the caller are served as the caller.
+	nested bool
 }
 
 // CloudVerdict is what one caller may have in one cloud.
@@ -40,7 +43,8 @@ type CloudVerdict struct {
 
 // Decide says what a caller may have. It depends on the terms and the caller alone.
 func (t *Terms) Decide(caller policy.Caller) *Verdict {
-	verdict := &Verdict{terms: t, Clouds: []*CloudVerdict{t.decideIn(t.Env, caller)}}
+	rule, _ := t.Policy.RuleOf(caller)
+	verdict := &Verdict{terms: t, nested: rule.NestedContainers, Clouds: []*CloudVerdict{t.decideIn(t.Env, caller)}}
 	for _, name := range t.Federated {
 		env := t.Env
 		env.Cloud, env.Federated = name, true
@@ -66,7 +70,7 @@ func (v *Verdict) Identities() (names []string) {
 
 // at is the verdict on a pod, for one of its addresses.
 func (v *Verdict) at(addr netip.Addr) *Verdict {
-	placed := &Verdict{terms: v.terms}
+	placed := &Verdict{terms: v.terms, nested: v.nested}
 	for _, in := range v.Clouds {
 		copied := *in
 		copied.Access.Caller.Addr = addr
@@ -96,6 +100,11 @@ func (b *Broker) decide(caller policy.Caller) *Verdict {
 	}
 	b.verdicts.Add(caller, verdict)
 	return verdict
+}
+
+// ServesNested reports whether containers nested in a caller are served as that caller.
+func (b *Broker) ServesNested(caller policy.Caller) bool {
+	return b.cfg.Ready.Reached() && b.decide(caller).nested
 }
 
 // SetPolicy puts a policy in force, for every request from now on.

@@ -14,14 +14,14 @@ import (
 )
 
 // The checks read every rule on the node, so they soon slow to checkInterval. The
-// first come quickly, since a booting node starts its firewall at about that time.
+// first come quickly, since a booting node starts its network plugin at about that time.
 const (
 	firstCheckInterval = 5 * time.Second
 	checkInterval      = 5 * time.Minute
 )
 
 // checks repeats doctor's checks of the interception, which something installed
-// after the proxy can break: a host firewall, or eBPF routing.
+// after the proxy can break, such as eBPF routing.
 type checks struct {
 	d *Daemon
 
@@ -49,7 +49,7 @@ func (c *checks) run(ctx context.Context) error {
 }
 
 func (c *checks) check(ctx context.Context) {
-	cfg := doctor.Config{Intercept: true, Listen: c.d.listen, Proxy: &report.Status{Listen: c.d.listen, Intercept: c.d.rules.status()}}
+	cfg := doctor.Config{Intercept: true, Proxy: &report.Status{Intercept: c.d.fenceStatus()}}
 	before, findings := c.latest(), doctor.Interception(ctx, cfg)
 	c.findings.Store(&findings)
 	for _, finding := range findings {

@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"net/netip"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -15,8 +16,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/admin"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/handover"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/health"
@@ -49,8 +50,11 @@ type Config struct {
 	Tokenless  bool
 	RateLimit  int
 
+	// Intercept turns on the listeners in pods and the fence's table. Without it,
+	// callers are answered at Listen.
 	Intercept   bool
 	UplinkGuard bool
+	NetnsDirs   []string
 	Listen      []netip.AddrPort
 	AdminListen netip.AddrPort
 	StateDir    statedir.Dir
@@ -61,8 +65,6 @@ type Config struct {
 	Logger   *zap.Logger
 	// LostLogLines, if set, counts the lines that never reached the log's reader.
 	LostLogLines func() uint64
-	// OnReady, if set, is called once the start is over.
-	OnReady func()
 }
 
 // Daemon is the running proxy.
@@ -76,14 +78,19 @@ type Daemon struct {
 	upstreams *admin.Upstreams
 	broker    *broker.Broker
 	policies  *policies
-	rules     *rules
+	fence     *fence.Fence // nil if the node is left open
+	network   *podNetwork  // nil with --intercept none
 	checks    *checks
 	early     *earlyPods
 	pods      *nodePods // nil for static callers
 	server    *server.Server
 
-	// listen holds the addresses of Config.Listen that the node can have.
-	listen []netip.AddrPort
+	// released ends when the rules are being removed on request. writing is held for
+	// as long as they may be written.
+	released context.Context
+	release  context.CancelFunc
+	writing  sync.Mutex
+
 	// succeeds is whether another proxy was running when this one started, and
 	// inherited whether it sent a snapshot. remembered is part of that.
 	succeeds, inherited bool
@@ -92,7 +99,9 @@ type Daemon struct {
 	// for nothing more, prepared when the process may also take over from another,
 	// and serving when it first becomes active.
 	opened, decidable, prepared, serving *lifecycle.Milestone
-	active                               atomic.Bool
+	// servable is set once the start has shown that pods can be served. active is set
+	// while their requests come to this process.
+	servable, active atomic.Bool
 }
 
 // New validates the settings and the policy. It changes nothing on the node.
@@ -105,10 +114,10 @@ func New(cfg Config) (*Daemon, error) {
 	d.upstreams = admin.NewUpstreams(d.registry, d.log)
 	d.checks, d.early = &checks{d: d}, newEarlyPods(d)
 
+	d.released, d.release = context.WithCancel(context.Background())
+	d.fence = d.newFence()
+
 	var err error
-	if d.rules, err = newRules(d); err != nil {
-		return nil, err
-	}
 	// The real key is read only by Run.
 	if err := broker.CheckFederated(cfg.Federated, d.providerSettings([]byte(rand.Text()), 0)); err != nil {
 		return nil, err
@@ -124,35 +133,47 @@ func New(cfg Config) (*Daemon, error) {
 func (d *Daemon) assemble() (err error) {
 	cfg := d.cfg
 	path := broker.Config{
-		Attestor: attest.Static{}, Env: policy.Env{Sources: cfg.Sources, Tokenless: cfg.Tokenless},
+		Env:   policy.Env{Sources: cfg.Sources, Tokenless: cfg.Tokenless},
 		Ready: d.decidable, Waiting: func() []string { return d.Readiness().Waiting }, Logger: d.log,
 	}
 	if cfg.Kubernetes != nil {
 		if d.pods, err = newPods(d); err != nil {
 			return err
 		}
-		path.Attestor, path.Event = d.pods.attestor, d.pods.client.Event
+		path.Event = d.pods.client.Event
 	}
 	d.broker = broker.New(path)
 	d.policies.start()
 	d.server = server.New(server.Config{
-		Broker:   d.broker,
-		Attestor: path.Attestor,
-		PeerOf: func(source netip.Addr, listener netip.AddrPort) attest.Peer {
-			return attest.Peer{Addr: source, Path: d.rules.pathOf(listener)}
-		},
+		Broker:    d.broker,
 		Version:   cfg.Version,
 		RateLimit: cfg.RateLimit,
 		OnRefusal: d.broker.Raise,
 		Logger:    d.log,
 		Registry:  d.registry,
 	})
+	if cfg.Intercept {
+		d.network = newPodNetwork(d)
+	}
 	d.registerMetrics()
 	return nil
 }
 
+// Run serves until ctx ends, and then drains. The fence goes in before anything else
+// can fail, and stays when it returns, so that pods never reach the real service.
+func (d *Daemon) Run(ctx context.Context) (err error) {
+	d.closeNode(ctx)
+	if err = d.assemble(); err == nil {
+		err = d.run(ctx)
+	}
+	if err != nil && d.fence != nil && d.released.Err() == nil && !handover.Taken(ctx, d.cfg.StateDir) {
+		return withFateOfPods(err)
+	}
+	return err
+}
+
 // run is Run on a node that is closed, or is a running proxy's.
-func (d *Daemon) run(ctx context.Context, bound handover.Listeners) error {
+func (d *Daemon) run(ctx context.Context) error {
 	handover.AwaitFiles(ctx, d.cfg.StateDir, d.cfg.AdminListen)
 	if err := d.cfg.StateDir.Prepare(); err != nil {
 		return err
@@ -166,8 +187,7 @@ func (d *Daemon) run(ctx context.Context, bound handover.Listeners) error {
 	if !newKey && !d.succeeds {
 		warmUp = restartWarmUp
 	}
-	d.log.Info("starting", zap.String("version", d.cfg.Version), zap.Stringers("listen", d.listen),
-		zap.Stringer("admin", d.cfg.AdminListen))
+	d.log.Info("starting", zap.String("version", d.cfg.Version), zap.Stringer("admin", d.cfg.AdminListen))
 	if d.succeeds {
 		d.beginSuccession(ctx)
 	}
@@ -192,44 +212,19 @@ func (d *Daemon) run(ctx context.Context, bound handover.Listeners) error {
 		err := handover.Run(running, handover.Config{
 			Dir:        d.cfg.StateDir,
 			Key:        key,
-			Addrs:      slices.Concat(d.listen, d.rules.guardListen, []netip.AddrPort{d.cfg.AdminListen}),
-			Bound:      bound,
+			Addrs:      slices.Concat(d.cfg.Listen, []netip.AddrPort{d.cfg.AdminListen}),
 			Ready:      d.prepared.Done(),
-			Retired:    d.rules.released.Done(),
-			BeforeBind: d.rules.restore,
-			OnHandover: d.rules.handOver,
+			Retired:    d.released.Done(),
+			ServesPods: true,
+			OnStandBy:  d.standBy,
 			Serve:      d.serve,
 			Snapshot:   d.snapshot,
 			Logger:     d.log,
 		})
 		d.log.Info("draining")
+		d.leavePods()
 		d.server.Drain()
 		return err
 	})
 	return parts.Wait()
-}
-
-// serve runs while this process is the active one. Only that one writes rules,
-// so two never fight over the table.
-func (d *Daemon) serve(ctx context.Context, sockets handover.Sockets) error {
-	d.rules.install()
-	d.active.Store(true)
-	defer d.active.Store(false)
-	d.serving.Reach()
-
-	group, ctx := errgroup.WithContext(ctx)
-	forPods, forAdmin := sockets.TCP[:len(sockets.TCP)-1], sockets.TCP[len(sockets.TCP)-1]
-	group.Go(func() error { return d.server.Serve(ctx, forPods...) })
-	group.Go(func() error {
-		return admin.Serve(ctx, forAdmin, admin.Handler(d.health.Stuck, d.Readiness, d.registry))
-	})
-	group.Go(func() error { return admin.Serve(ctx, sockets.Control, admin.ControlHandler(d)) })
-	group.Go(func() error { return d.rules.keep(ctx) })
-	err := group.Wait()
-	if d.rules.released.Err() != nil {
-		// Whoever takes over removes the listener's address, and with it any
-		// connection that is left.
-		d.server.Drain()
-	}
-	return err
 }

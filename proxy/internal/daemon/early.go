@@ -13,7 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
 )
@@ -44,18 +44,22 @@ func newEarlyPods(d *Daemon) *earlyPods {
 
 func (e *earlyPods) run(ctx context.Context) error {
 	d := e.d
-	if !d.rules.enabled() || !d.serving.Await(ctx) || d.pods != nil && !d.pods.awaitRecognition(ctx) {
+	if d.fence == nil || !d.serving.Await(ctx) || d.pods != nil && !d.pods.store.Synced.Await(ctx) {
 		return nil
 	}
-	var early map[string]*pods.Pod
+	early := map[string]*pods.Pod{}
 	if d.pods != nil && time.Since(e.closed) < nodeCredentialLife {
-		early = d.pods.attestor.StartedBefore(e.closed)
+		for _, r := range d.network.Residents() {
+			if r.Unknown == nil && r.Since.Before(e.closed) {
+				early[r.Caller.Pod.UID] = r.Caller.Pod
+			}
+		}
 	}
 	if len(early) > 0 {
 		d.log.Warn("pods ran before the node had rules, and may hold its credentials; restart them",
 			zap.Strings("pods", podNames(early)), zap.Time("rulesSince", e.closed))
 	}
-	if err := intercept.ForgetClosing(); err != nil {
+	if err := fence.ForgetClosing(); err != nil {
 		d.log.Warn("the next proxy may name the same pods", zap.Error(err))
 	}
 	e.count.Set(float64(len(early)))
@@ -74,7 +78,7 @@ func (e *earlyPods) follow(ctx context.Context, early map[string]*pods.Pod) {
 		next, reported := e.d.pods.store.Next(), false
 		maps.DeleteFunc(early, func(uid string, pod *pods.Pod) bool {
 			entry, ok := e.d.pods.store.Find(pod.Namespace, pod.Name, uid)
-			reported = reported || len(entry.Status.PodIPs) > 0 || !entry.Status.LastStart.IsZero()
+			reported = reported || entry.Running
 			return !ok
 		})
 		e.count.Set(float64(len(early)))
@@ -86,7 +90,7 @@ func (e *earlyPods) follow(ctx context.Context, early map[string]*pods.Pod) {
 		}
 		select {
 		case <-next:
-			lifecycle.Gather(ctx, nil)
+			lifecycle.Gather(ctx)
 		case <-ctx.Done():
 		}
 	}

@@ -7,8 +7,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/doctor"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
 
 func (d *Daemon) registerMetrics() {
@@ -27,6 +28,9 @@ func (d *Daemon) registerMetrics() {
 		}),
 	)
 }
+
+var guardVerdicts = prometheus.NewDesc("imds_proxy_uplink_guard_verdicts_total",
+	"The node's own connections that the uplink guard let through, and the packets of others that it dropped.", []string{"verdict"}, nil)
 
 // gauges are read at each scrape, so that an idle node polls nothing. No label
 // names a pod or an identity: pods may be able to read the metrics.
@@ -51,16 +55,29 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 	gauge("policy_rules", "Rules in the policy in force.", float64(policy.Rules), nil)
 	gauge("policy_loaded_timestamp_seconds", "When the policy in force was loaded.", float64(max(policy.Loaded.Unix(), 0)), nil)
 
-	if d.rules.keeper != nil {
-		rules := d.rules.status()
-		gauge("intercept_intact", "Whether the interception rules are in place.", oneIf(rules.Intact), nil)
+	if d.fence != nil {
+		rules := d.fenceStatus()
+		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(rules.Intact), nil)
 		missing := map[string]bool{}
 		for _, guard := range rules.MissingGuards {
 			missing[guard.Name] = true
 		}
-		for _, guard := range intercept.GuardNames() {
+		for _, guard := range fence.GuardNames() {
 			gauge("intercept_guard_missing", "Whether the node lacks a guard.", oneIf(missing[guard]), prometheus.Labels{"guard": guard})
 		}
+		if d.cfg.UplinkGuard {
+			var counted report.UplinkCounters
+			if rules.Uplink != nil && rules.Uplink.Counters != nil {
+				counted = *rules.Uplink.Counters
+			}
+			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Node), "node")
+			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Dropped), "dropped")
+		}
+	}
+	if d.network != nil {
+		network := d.network.status()
+		gauge("namespaces_entered", "Network namespaces in which the proxy listens.", float64(network.Entered), nil)
+		gauge("pods_unserved", "Running pods whose requests cannot reach the proxy.", float64(len(network.Unserved)), nil)
 	}
 	for _, finding := range d.checks.latest() {
 		gauge("intercept_check_failed", "Whether one of doctor's checks of the interception fails.",
@@ -89,7 +106,7 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 	for identity, count := range map[string]int{"granted": withIdentity, "none": len(statuses) - withIdentity} {
-		gauge("callers", "Pods on the node, or static callers seen, by whether they have an identity.",
+		gauge("callers", "Pods on the node, or static callers, by whether they have an identity.",
 			float64(count), prometheus.Labels{"identity": identity})
 	}
 	for state, count := range states {

@@ -2,14 +2,12 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
@@ -37,7 +35,6 @@ type nodePods struct {
 	d            *Daemon
 	client       *kube.Client
 	store        *pods.Store
-	attestor     *attest.ByAddress
 	taintPending atomic.Bool
 }
 
@@ -51,12 +48,6 @@ func newPods(d *Daemon) (_ *nodePods, err error) {
 		Client: p.client, AzureBindings: d.cfg.Sources.Has(policy.AADPodIdentity),
 		KeepAnnotation: policy.ReadsAnnotation, KeepVariable: policy.IsTokenVariable, Logger: d.log,
 	})
-	if err != nil {
-		return nil, err
-	}
-	p.attestor, err = attest.New(attest.Config{
-		Pods: p.store, Guard: d.rules, CNICacheDir: cfg.CNICacheDir, Sweep: func() { d.server.Sweep() }, Logger: d.log,
-	})
 	return p, err
 }
 
@@ -64,12 +55,11 @@ func (p *nodePods) run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return p.client.Run(ctx) })
 	group.Go(func() error { return p.store.Run(ctx) })
-	group.Go(func() error { return p.attestor.Run(ctx, p.store.Tried) })
 	group.Go(func() error { return p.follow(ctx) })
 	return group.Wait()
 }
 
-// follow tells the broker and the server which pods there are.
+// follow tells the broker which pods there are.
 func (p *nodePods) follow(ctx context.Context) error {
 	for p.store.Tried.Await(ctx) && ctx.Err() == nil {
 		next, present := p.store.Next(), p.store.Pods()
@@ -78,25 +68,13 @@ func (p *nodePods) follow(ctx context.Context) error {
 			callers[i].Pod = pod
 		}
 		p.d.broker.Retain(callers)
-		p.d.server.KeepPods(present)
 		select {
 		case <-next:
-			lifecycle.Gather(ctx, nil)
+			lifecycle.Gather(ctx)
 		case <-ctx.Done():
 		}
 	}
 	return nil
-}
-
-// awaitRecognition reports whether, before ctx ended, every pod could be
-// recognised. Until then a process that is running serves them better.
-func (p *nodePods) awaitRecognition(ctx context.Context) bool {
-	return p.store.Synced.Await(ctx) && lifecycle.Retry(ctx, time.Second, func() error {
-		if fault := p.attestor.Health().CacheFault; fault != "" {
-			return errors.New(fault)
-		}
-		return nil
-	}, func(error) {}) // the attestor logs the fault
 }
 
 func (p *nodePods) liftTaint(ctx context.Context) {

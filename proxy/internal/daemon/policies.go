@@ -18,6 +18,7 @@ import (
 type policies struct {
 	d       *Daemon
 	loaded  *lifecycle.Milestone
+	changed lifecycle.Broadcast
 	reloads *prometheus.CounterVec
 	// first waits for start. It is nil for a ConfigMap.
 	first *policy.Policy
@@ -122,6 +123,7 @@ func (p *policies) apply(loaded *policy.Policy, err error) bool {
 		return false
 	}
 	p.d.broker.SetPolicy(loaded)
+	p.changed.Notify()
 	if p.loaded.Reached() {
 		p.reloads.WithLabelValues("success").Inc()
 	}

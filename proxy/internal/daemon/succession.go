@@ -72,11 +72,7 @@ func (d *Daemon) beginSuccession(ctx context.Context) {
 // warmPatience has passed. The old process has what is missing, should the cloud be down.
 func (d *Daemon) finishSuccession(ctx context.Context) {
 	if d.pods != nil {
-		stranded := func() bool { return !d.inherited && d.pods.store.Stranded() }
-		if stranded() {
-			d.log.Info("only the running proxy can serve a terminating pod; waiting for that pod to end", zap.Duration("atMost", warmPatience))
-		}
-		for end := time.Now().Add(warmPatience); (!d.broker.Warm() || stranded()) && time.Now().Before(end); {
+		for end := time.Now().Add(warmPatience); !d.broker.Warm() && time.Now().Before(end); {
 			if !lifecycle.Sleep(ctx, warmPoll) {
 				return
 			}
@@ -88,5 +84,8 @@ func (d *Daemon) finishSuccession(ctx context.Context) {
 		if remembered, err := d.inherit(ctx); err == nil && d.pods != nil {
 			d.pods.store.Restore(remembered)
 		}
+	}
+	if d.fence != nil && !d.serving.Reached() {
+		d.fence.Prepare()
 	}
 }

@@ -91,15 +91,8 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 const gatherTime = 15 * time.Millisecond
 
 // Gather comes between a change and a pass over all of the node's pods. A new pod
-// is a burst of changes, and one pass then does for them all. It returns early
-// if urgent, which may be nil, is ready.
-func Gather(ctx context.Context, urgent <-chan struct{}) {
-	select {
-	case <-time.After(gatherTime):
-	case <-urgent:
-	case <-ctx.Done():
-	}
-}
+// is a burst of changes, and one pass then does for them all.
+func Gather(ctx context.Context) { Sleep(ctx, gatherTime) }
 
 // Retry calls attempt until it succeeds or ctx ends, and reports which. It backs
 // off with jitter, and tells failed of each error that differs from the last.

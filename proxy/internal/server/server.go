@@ -72,8 +72,12 @@ func (s *Server) Drain() {
 			s.cfg.Logger.Warn("closing connections whose requests did not finish", zap.Int("connections", len(open)))
 		}
 		if overdue || len(open) == 0 {
+			for _, c := range open {
+				c.abort()
+			}
 			for _, a := range s.accounts.all() {
-				s.Disconnect(a.peer)
+				s.accounts.drop(a.peer)
+				s.logRepeats(a)
 			}
 			return
 		}
