@@ -2,7 +2,6 @@ package aws
 
 import (
 	"net/http"
-	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -70,11 +69,11 @@ func TestATokenLastsForItsTTL(t *testing.T) {
 // Pods hold tokens for six hours across an upgrade, so their form is fixed.
 func TestATokenOfAnEarlierReleaseIsAccepted(t *testing.T) {
 	const token = "AAABi9AcVoCZA3yku1lsEfN8wqOVIijRd-bJiIXnY3aeY9PYihGbKg=="
-	addr, now := netip.MustParseAddr("10.1.0.2"), time.UnixMilli(1_700_000_000_000)
+	client, now := "cni-1:4026532000:1", time.UnixMilli(1_700_000_000_000)
 	signer := newTokenSigner(testConfig().TokenKey)
-	want(t, "the pod", signer.check(token, addr, now), nil)
-	want(t, "its address as IPv6", signer.check(token, netip.MustParseAddr("::ffff:10.1.0.2"), now), nil)
-	want(t, "another node", newTokenSigner([]byte("another node's key")).check(token, addr, now), errTokenForeign)
+	want(t, "the pod", signer.check(token, client, now), nil)
+	want(t, "another pod", signer.check(token, client+"0", now), errTokenForeign)
+	want(t, "another node", newTokenSigner([]byte("another node's key")).check(token, client, now), errTokenForeign)
 }
 
 func TestCredentialsWithoutATokenShowTheCurlLineThatWorks(t *testing.T) {
@@ -108,17 +107,17 @@ func TestThePrintedCurlLineHoldsNoTextOfThePod(t *testing.T) {
 }
 
 func FuzzToken(f *testing.F) {
-	addr, now := netip.MustParseAddr("10.1.0.2"), time.UnixMilli(1_700_000_000_000)
+	client, now := "cni-1:4026532000:1", time.UnixMilli(1_700_000_000_000)
 	signer := newTokenSigner(testConfig().TokenKey)
-	issued := string(signer.issue(addr, now.Add(time.Hour)))
+	issued := string(signer.issue(client, now.Add(time.Hour)))
 	for _, seed := range []string{
 		issued, "", "INVALID", issued[:54] + "\n\n", issued[:54] + "AA", "B" + issued[1:], strings.Repeat("=", tokenChars),
-		string(signer.issue(addr.Next(), now.Add(time.Hour))), string(signer.issue(addr, now)),
+		string(signer.issue(client+"0", now.Add(time.Hour))), string(signer.issue(client, now)),
 	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, token string) {
-		if accepted := signer.check(token, addr, now) == nil; accepted != (token == issued) {
+		if accepted := signer.check(token, client, now) == nil; accepted != (token == issued) {
 			t.Errorf("%q: accepted is %v", token, accepted)
 		}
 	})

@@ -17,8 +17,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/aws"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest/cni"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
@@ -85,43 +83,28 @@ func (p withToy) Decide(caller policy.Caller, env policy.Env) policy.Decision {
 	return decision
 }
 
-// node has one address, and one connection from it.
+// node has one peer.
 type node struct {
 	*Broker
 	t      *testing.T
 	pod    *pods.Pod
 	toy    toy
 	events []string
-	// onBind runs between attesting a caller and answering it.
-	onBind func()
 }
 
 func (*node) Disclosed(identity, resource string) bool {
 	return (identity == "player" || identity == "node") && resource == "https://mine.example"
 }
 
-func (n *node) Bind(attest.Attestation) bool {
-	if n.onBind != nil {
-		n.onBind()
-	}
-	return true
-}
+func (*node) ID() string                 { return "netns" }
+func (*node) Has(netip.Addr) bool        { return false }
+func (*node) Refusals() []report.Refused { return nil }
 
-func (n *node) Peer() attest.Peer            { return attest.Peer{Addr: netip.MustParseAddr("192.0.2.1")} }
-func (*node) Refusals() []report.Refused     { return nil }
-func (n *node) Holds(e attest.Evidence) bool { return n.pod != nil && n.pod.UID == e.Sandbox.UID }
-
-func (n *node) Attest(_ context.Context, peer attest.Peer) (attest.Attestation, error) {
-	return n.Peek(peer)
-}
-
-var errNobody = errors.New("nobody has that address")
-
-func (n *node) Peek(peer attest.Peer) (attest.Attestation, error) {
+func (n *node) Caller(context.Context) (policy.Caller, error) {
 	if n.pod == nil {
-		return attest.Attestation{}, errNobody
+		return policy.Caller{}, errors.New("nobody is there")
 	}
-	return attest.Attestation{Pod: n.pod, Evidence: attest.Evidence{Peer: peer, Sandbox: cni.Pod{UID: n.pod.UID}}}, nil
+	return policy.Caller{Pod: n.pod, Addr: netip.MustParseAddr("192.0.2.1")}, nil
 }
 
 func podIn(namespace, name, toyIdentity string) *pods.Pod {
@@ -135,7 +118,7 @@ func withNode(t *testing.T, besideAWS bool, test func(*testing.T, *node)) {
 	synctest.Test(t, func(t *testing.T) {
 		n, ready := &node{t: t}, lifecycle.NewMilestone()
 		n.Broker = New(Config{
-			Attestor: n, Env: policy.Env{Sources: policy.DefaultSources}, Ready: ready, Logger: zap.NewNop(),
+			Env: policy.Env{Sources: policy.DefaultSources}, Ready: ready, Logger: zap.NewNop(),
 			Event: func(pod providers.Caller, reason, _ string) { n.events = append(n.events, pod.Pod+" "+reason) },
 		})
 		n.setRules(rules)
@@ -190,7 +173,7 @@ func TestAThirdCloudIsServedBesideAWSAndOnlyToPodsThatHaveAnIdentityInIt(t *test
 		n.pod = podIn("shop", "both", "player")
 		n.want("with both identities", roleListing, "first")
 		n.want("with both identities", "/toy/mine", "secret of both")
-		limited := n.Refuse(httptest.NewRequest(http.MethodGet, "/toy/mine", nil), n.Peer(), providers.Refuse(providers.ReasonLimit, 429, "slow down"))
+		limited := n.Refuse(httptest.NewRequest(http.MethodGet, "/toy/mine", nil), n, providers.Refuse(providers.ReasonLimit, 429, "slow down"))
 		if got := n.Status(policy.Caller{Pod: n.pod}).Identities; len(got) != 2 || got[1] != "player" || string(limited.Reply.Body) != "toy: limit" {
 			t.Errorf("its identities are %q, and a limit is worded %q", got, limited.Reply.Body)
 		}
@@ -219,16 +202,6 @@ func TestAProviderThatForgetsToIdentifyItsCallerServesNoStranger(t *testing.T) {
 	})
 }
 
-func TestNothingIsDisclosedIfTheAddressChangedHandsWhileTheProviderWaited(t *testing.T) {
-	withNode(t, false, func(_ *testing.T, n *node) {
-		n.pod = podIn("shop", "web", "player")
-		n.toy.during = func() { n.pod = podIn("shop", "web", "edited") }
-		n.want("after an edit", "/toy/mine", "secret of web")
-		n.toy.during = func() { n.pod = podIn("shop", "successor", "player") }
-		n.want("after a change of hands", "/toy/mine", "unknown_caller")
-	})
-}
-
 func TestARememberedDecisionEndsWithAnyChange(t *testing.T) {
 	withNode(t, true, func(t *testing.T, n *node) {
 		n.pod = podIn("shop", "web", "")
@@ -238,9 +211,9 @@ func TestARememberedDecisionEndsWithAnyChange(t *testing.T) {
 		n.pod = nil
 		n.want("once the pod has gone", roleListing, "unknown_caller")
 		n.pod = podIn("closed", "web", "")
-		n.want("once the address is reused", roleListing, "denied")
+		n.want("for another pod", roleListing, "denied")
 
-		caller := policy.Caller{Addr: n.Peer().Addr, Pod: n.pod}
+		caller, _ := n.Caller(t.Context())
 		if allocs := testing.AllocsPerRun(100, func() { n.decide(caller) }); allocs != 0 {
 			t.Errorf("a remembered decision costs %v allocations", allocs)
 		}
@@ -275,7 +248,7 @@ func TestWhoAmITellsOfTheCallerAlone(t *testing.T) {
 		ask := func(accept string) Outcome {
 			r := httptest.NewRequest(http.MethodGet, report.WhoAmIPath, nil)
 			r.Header.Set("Accept", accept)
-			return n.WhoAmI(r, n)
+			return n.WhoAmI(r, n, n)
 		}
 		n.pod = podIn("shop", "web", "player")
 		n.pod.Annotations = map[string]string{"iam.amazonaws.com/role": "wished"}
@@ -301,17 +274,7 @@ func TestWhoAmITellsOfTheCallerAlone(t *testing.T) {
 }
 
 func (n *node) whoAmI() string {
-	return string(n.WhoAmI(httptest.NewRequest(http.MethodGet, report.WhoAmIPath, nil), n).Reply.Body)
-}
-
-func TestWhoAmITellsNothingToTheAddressesNextPod(t *testing.T) {
-	withNode(t, true, func(t *testing.T, n *node) {
-		n.pod = podIn("shop", "web", "")
-		n.onBind = func() { n.pod = podIn("other", "successor", "") }
-		if got := n.whoAmI(); strings.Contains(got, "shop") {
-			t.Errorf("after a change of hands:\n%s", got)
-		}
-	})
+	return string(n.WhoAmI(httptest.NewRequest(http.MethodGet, report.WhoAmIPath, nil), n, n).Reply.Body)
 }
 
 func TestWhoAmIHidesWhatNeighboursChoseForTheSameResource(t *testing.T) {

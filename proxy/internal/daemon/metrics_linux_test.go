@@ -12,7 +12,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/doctor"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/golden"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
 )
 
 // The daemon is made and never run, so it touches neither network nor kernel.
@@ -24,7 +23,7 @@ func TestMetricsKeepTheirNamesAndTheManualListsThem(t *testing.T) {
 		t.Fatal(err)
 	}
 	d, err := New(Config{
-		Intercept: true, UplinkGuard: true, Listen: intercept.DefaultListen(), Logger: zap.NewNop(),
+		Intercept: true, UplinkGuard: true, Logger: zap.NewNop(),
 		Kubernetes: &KubernetesConfig{Kubeconfig: kubeconfig, NodeName: "n1", CNICacheDir: dir},
 	})
 	if err != nil {

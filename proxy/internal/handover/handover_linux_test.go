@@ -62,7 +62,10 @@ func (n *node) launch(name string, addr netip.AddrPort) *runner {
 	n.t.Cleanup(r.stop)
 	cfg := Config{
 		Dir: n.dir, Key: n.key, Snapshot: n.snapshot, Addrs: []netip.AddrPort{addr}, Ready: r.ready, Logger: zap.New(core),
-		Serve: func(ctx context.Context, sockets Sockets) error { return n.serve(ctx, name, sockets.TCP[0]) },
+		Serve: func(ctx context.Context, sockets Sockets) error {
+			sockets.TookOver()
+			return n.serve(ctx, name, sockets.TCP[0])
+		},
 	}
 	go func() { ended <- Run(ctx, cfg) }()
 	return r
@@ -222,9 +225,9 @@ func otherRelease(t *testing.T, n *node, offer string) (successor *runner, conn 
 	return successor, conn, lock.Close
 }
 
-func TestVersion1OfTheProtocolStaysAsItIs(t *testing.T) {
+func TestVersion2OfTheProtocolStaysAsItIs(t *testing.T) {
 	n := newNode(t)
-	_, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[1,2],"later":"is ignored"}`)
+	_, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[2,3],"later":"is ignored"}`)
 	expect := func(want string) {
 		packet := make([]byte, maxMessage)
 		if size, err := conn.Read(packet); string(packet[:size]) != want {
@@ -240,7 +243,7 @@ func TestVersion1OfTheProtocolStaysAsItIs(t *testing.T) {
 
 func TestWithNoVersionInCommonTheNewProcessSaysSoAndWaits(t *testing.T) {
 	n := newNode(t)
-	successor, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[2]}`)
+	successor, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[3]}`)
 	n.awaitLog(successor, "cannot hand over")
 	_ = unlock()
 	_ = conn.Close()

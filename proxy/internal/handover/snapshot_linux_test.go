@@ -26,10 +26,9 @@ func TestASnapshotArrivesWholeAndLeavesItsSenderServing(t *testing.T) {
 	n.wantServer("old")
 }
 
-func TestASnapshotThatIsMissingCutOrTooLargeIsAnError(t *testing.T) {
+func TestASnapshotThatIsCutOrTooLargeIsAnError(t *testing.T) {
 	const offer = `{"step":"offer","versions":[1],"snapshot":true}`
 	for want, packets := range map[string][]string{
-		ErrNoSnapshot.Error():       {`{"step":"offer","versions":[1]}`},
 		io.ErrUnexpectedEOF.Error(): {offer, `{"step":"part","name":"aws","size":9}`, "half"},
 		"over the limit":            {offer, `{"step":"part","name":"aws","size":99999999999}`},
 	} {

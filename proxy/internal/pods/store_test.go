@@ -1,7 +1,6 @@
 package pods
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -177,25 +176,10 @@ func TestAWeekOfPodsAndOutagesLeavesNothingBehind(t *testing.T) {
 		if goroutines[6] > goroutines[0] || heap[6] > heap[0]+300<<10 {
 			t.Errorf("by day, goroutines %v and heap %v", goroutines, heap)
 		}
-		if s := r.Store; len(s.pods) != 1 || len(s.needs) != 2 || len(s.byPodIP) != 0 || r.api.Watches() != 3 {
-			t.Errorf("left: %d pods, %d needs, %d addresses, %d watches", len(s.pods), len(s.needs), len(s.byPodIP), r.api.Watches())
+		if s := r.Store; len(s.pods) != 1 || len(s.needs) != 2 || r.api.Watches() != 3 {
+			t.Errorf("left: %d pods, %d needs, %d watches", len(s.pods), len(s.needs), r.api.Watches())
 		}
 	})
-}
-
-func TestAPodsLastStartIsThatOfAnyOfItsContainers(t *testing.T) {
-	const early, late = `{"startedAt": "2026-01-01T00:00:00Z"}`, `{"startedAt": "2026-01-02T00:00:00Z"}`
-	for _, status := range []string{
-		`"containerStatuses": [{"state": {"running": ` + late + `}}, {"state": {"running": ` + early + `}}]`,
-		`"containerStatuses": [{"state": {"waiting": {}}, "lastState": {"terminated": ` + late + `}}]`,
-		`"initContainerStatuses": [{"state": {"terminated": ` + late + `}}], "containerStatuses": [{"state": {"waiting": {}}}]`,
-		`"containerStatuses": [{"state": {"terminated": {"startedAt": null}}}, {"state": {"running": ` + late + `}}]`,
-	} {
-		var pod podObject
-		if err := json.Unmarshal([]byte(`{"status": {`+status+`}}`), &pod); err != nil || !pod.status.HasContainers || pod.status.LastStart.Day() != 2 {
-			t.Errorf("%s gives %v, %v", status, pod.status.LastStart, err)
-		}
-	}
 }
 
 func TestASuccessorServesATerminatingPodByWhatItsPredecessorSaw(t *testing.T) {
@@ -207,11 +191,11 @@ func TestASuccessorServesATerminatingPodByWhatItsPredecessorSaw(t *testing.T) {
 	}
 	withRig(t, prepare, func(_ *testing.T, r *rig) { seen = r.Snapshot() })
 	withRig(t, func(r *rig) { prepare(r); r.api.Delete("serviceaccounts", "default", "default") }, func(t *testing.T, r *rig) {
-		if !r.Stranded() {
+		if entry, _ := r.Find(ending.Namespace, ending.Name, ending.UID); entry.Pod != nil {
 			t.Error("the terminating pod lacks nothing")
 		}
 		r.Restore(seen)
-		if got := r.wantPod(ending).ServiceAccountAnnotations[roleKey]; got != "payments" || r.Stranded() {
+		if got := r.wantPod(ending).ServiceAccountAnnotations[roleKey]; got != "payments" {
 			t.Errorf("the terminating pod has %q", got)
 		}
 		if entry, _ := r.Find(running.Namespace, running.Name, running.UID); entry.Pod != nil {

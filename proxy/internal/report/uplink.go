@@ -3,16 +3,12 @@ package report
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"strings"
 )
 
-// UplinkGuard describes the program that turns pods' requests back at the node's uplinks.
+// UplinkGuard describes the program that drops pods' requests at the node's uplinks.
 type UplinkGuard struct {
-	// Link is the guard's own link, on which those requests arrive at Listen.
-	Link    string           `json:"link"`
-	Listen  []netip.AddrPort `json:"listen"`
-	Uplinks []Uplink         `json:"uplinks"`
+	Uplinks []Uplink `json:"uplinks"`
 	// Faults are the differences from what this release would install.
 	Faults []string `json:"faults,omitempty"`
 	// Counters is nil unless the running proxy reports: only it can read them.
@@ -29,7 +25,7 @@ func (g *UplinkGuard) String() string {
 	}
 	text := "uplink guard on " + cmp.Or(strings.Join(guarded, ", "), "no link")
 	if c := g.Counters; c != nil {
-		text += fmt.Sprintf(": %d turned back, %d reset, %d dropped, %d of the node's own", c.TurnedBack, c.Reset, c.Dropped, c.Node)
+		text += fmt.Sprintf(": %d dropped, %d of the node's own", c.Dropped, c.Node)
 	}
 	return text
 }
@@ -48,11 +44,6 @@ type Uplink struct {
 type UplinkCounters struct {
 	// Node counts the node's own connections, which were let through.
 	Node uint64 `json:"node"`
-	// TurnedBack counts the connections that were sent to the proxy.
-	TurnedBack uint64 `json:"turnedBack"`
-	// Reset counts the connections that were refused: those to WireServer, and
-	// those whose sender could not be held to a pod's link.
-	Reset uint64 `json:"reset"`
-	// Dropped counts packets that could not be answered, such as fragments.
+	// Dropped counts everyone else's packets.
 	Dropped uint64 `json:"dropped"`
 }

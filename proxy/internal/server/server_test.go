@@ -22,8 +22,6 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/attest/cni"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
@@ -36,33 +34,48 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // fixture is a server on loopback, and the cloud and cluster behind it.
 type fixture struct {
 	*Server
-	t      *testing.T
+	t    *testing.T
+	logs *observer.ObservedLogs
+	slow chan struct{}
+	// pod is the one that dial connects from.
+	pod       *pod
+	listeners []net.Listener
+	serving   sync.WaitGroup
+}
+
+// pod has a listener of its own, as a network namespace has.
+type pod struct {
 	addr   string
-	logs   *observer.ObservedLogs
-	retire func()
-	pod    atomic.Pointer[pods.Pod] // the pod at every address
-	slow   chan struct{}
+	object atomic.Pointer[pods.Pod]
 }
 
-func (f *fixture) Peek(peer attest.Peer) (attest.Attestation, error) {
-	pod := f.pod.Load()
-	if pod == nil {
-		return attest.Attestation{}, errors.New("unknown")
+func (p *pod) ID() string          { return p.addr }
+func (p *pod) Has(netip.Addr) bool { return false }
+
+func (p *pod) Caller(context.Context) (policy.Caller, error) {
+	if p.object.Load() == nil {
+		return policy.Caller{}, errors.New("unknown")
 	}
-	return attest.Attestation{Pod: pod, Evidence: attest.Evidence{Peer: peer, Method: attest.MethodCNICache, Sandbox: cni.Pod{UID: pod.UID}}}, nil
+	return policy.Caller{Pod: p.object.Load(), Addr: netip.MustParseAddr("10.1.0.2")}, nil
 }
 
-func (f *fixture) Attest(_ context.Context, peer attest.Peer) (attest.Attestation, error) {
-	return f.Peek(peer)
+func (f *fixture) startPod(name string) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		f.t.Fatal(err)
+	}
+	p := &pod{addr: listener.Addr().String()}
+	p.object.Store(&pods.Pod{Namespace: "shop", Name: name, UID: "uid-" + name, ServiceAccount: "api"})
+	f.pod, f.listeners = p, append(f.listeners, listener)
+	f.serving.Go(func() { f.Serve(listener, p) })
 }
 
-func (f *fixture) Holds(evidence attest.Evidence) bool {
-	now, _ := f.Peek(evidence.Peer)
-	return now.Evidence == evidence
-}
-
-func (f *fixture) giveAddressTo(name string) {
-	f.pod.Store(&pods.Pod{Namespace: "shop", Name: name, UID: "uid-" + name, ServiceAccount: "api"})
+func (f *fixture) retire() {
+	f.SetRetiring(true)
+	for _, listener := range f.listeners {
+		_ = listener.Close()
+	}
+	f.serving.Wait()
 }
 
 // echoCloud answers as its paths say.
@@ -101,32 +114,16 @@ func (echoCloud) Render(_ *http.Request, refusal *providers.Refusal) *providers.
 }
 
 func start(t *testing.T, rateLimit int) *fixture {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
 	core, logs := observer.New(zap.InfoLevel)
-	f := &fixture{t: t, addr: listener.Addr().String(), logs: logs, slow: make(chan struct{})}
-	f.giveAddressTo("web")
+	f := &fixture{t: t, logs: logs, slow: make(chan struct{})}
 	ready := lifecycle.NewMilestone()
 	ready.Reach()
-	path := broker.New(broker.Config{Attestor: f, Ready: ready, Logger: zap.NewNop()})
+	path := broker.New(broker.Config{Ready: ready, Logger: zap.NewNop()})
 	rules, _ := policy.Parse("policy.yaml", []byte("version: 1\nrules: [{name: shop, match: {namespaces: [shop]}, allowPaths: [tags]}]"))
 	path.SetPolicy(rules)
 	_ = path.Open(providers.Cloud{Name: providers.None, New: func(providers.Config) (providers.Provider, error) { return echoCloud{slow: f.slow}, nil }}, nil, providers.Config{})
-	f.Server = New(Config{
-		Broker: path, Attestor: f, RateLimit: rateLimit, Version: "v9", Logger: zap.New(core),
-		PeerOf: func(source netip.Addr, _ netip.AddrPort) attest.Peer { return attest.Peer{Addr: source} },
-	})
-	ctx, cancel := context.WithCancel(context.Background())
-	served := make(chan error)
-	go func() { served <- f.Serve(ctx, listener) }()
-	f.retire = sync.OnceFunc(func() {
-		cancel()
-		if err := <-served; err != nil {
-			t.Error(err)
-		}
-	})
+	f.Server = New(Config{Broker: path, RateLimit: rateLimit, Version: "v9", Logger: zap.New(core)})
+	f.startPod("web")
 	t.Cleanup(func() { f.retire(); f.Drain() })
 	return f
 }
@@ -137,7 +134,7 @@ type client struct {
 }
 
 func (f *fixture) dial() client {
-	conn, err := net.Dial("tcp", f.addr)
+	conn, err := net.Dial("tcp", f.pod.addr)
 	if err != nil {
 		f.t.Fatal(err)
 	}
@@ -179,48 +176,30 @@ func (c client) wantReset() {
 	}
 }
 
-func TestAConnectionOutlivesAnEditOfItsPodButNotItsHoldOnTheAddress(t *testing.T) {
+func TestAPodThatHasGoneLosesItsConnectionsAndItsAccountAndNoOtherDoes(t *testing.T) {
 	f := start(t, 0)
-	asking, idle := f.dial(), f.dial()
-	asking.get("/")
-	idle.get("/credential/ASIA1")
-	f.giveAddressTo("web") // a new value of the same pod
-	if f.Sweep(); asking.get("/").body != "web" || idle.get("/").body != "web" {
-		t.Error("an edit ended a connection")
+	gone, ofGone := f.pod, f.dial()
+	ofGone.get("/refused/typed-by-web")
+	f.startPod("neighbour")
+	ofNeighbour := f.dial()
+	if got := ofNeighbour.get("/imds-proxy/whoami"); got.status != http.StatusOK || strings.Contains(got.body, "typed-by-web") {
+		t.Errorf("the neighbour is told %+v", got)
 	}
-	f.giveAddressTo("successor")
-	asking.send("GET /")
-	asking.wantReset()
-	f.Sweep()
-	idle.wantReset()
-}
-
-func TestARequestOfTheAddressesLastPodIsNeverShownToTheNext(t *testing.T) {
-	f := start(t, 0)
-	stale := f.dial()
-	stale.get("/")
-	f.giveAddressTo("successor")
-	stale.get("/imds-proxy/typed-by-web")
-	if got := f.dial().get("/imds-proxy/whoami"); got.status != http.StatusOK || strings.Contains(got.body, "typed-by-web") {
-		t.Errorf("%+v", got)
+	f.Disconnect(gone)
+	ofGone.wantReset()
+	if got := ofNeighbour.get("/"); got.body != "neighbour" || len(f.accounts.all()) != 1 {
+		t.Errorf("the neighbour gets %+v, and there are %d accounts", got, len(f.accounts.all()))
 	}
 }
 
-func TestAConnectionThatWasOpenedByAnUnknownCallerCountsForItsPodOnceKnown(t *testing.T) {
+func TestAConnectionThatWasOpenedByAnUnknownCallerIsServedOnceThatIsKnown(t *testing.T) {
 	f := start(t, 0)
-	f.pod.Store(nil)
-	c := f.dial()
+	object, c := f.pod.object.Swap(nil), f.dial()
 	if got := c.get("/"); got.reason != "unknown_caller" {
 		t.Errorf("%+v", got)
 	}
-	f.giveAddressTo("web")
-	c.get("/")
-	f.KeepPods(nil)
-	a, ok := f.accounts.find(accountKey{uid: "uid-web"})
-	f.accounts.mu.Lock()
-	defer f.accounts.mu.Unlock()
-	if !ok || a.connections != 1 {
-		t.Errorf("the pod's account is %+v", a)
+	if f.pod.object.Store(object); c.get("/").body != "web" {
+		t.Error("it is still not served")
 	}
 }
 
@@ -269,16 +248,15 @@ func TestARefusalIsInTheReplyTheLogAndAMetricAndRepeatsAreCounted(t *testing.T) 
 	if counted := testutil.ToFloat64(f.metrics.refusals.WithLabelValues("sensitive_path")); counted != 5 || f.logs.Len() != 1 {
 		t.Errorf("counted %v, logged %d", counted, f.logs.Len())
 	}
-	loopback := []netip.Addr{netip.MustParseAddr("127.0.0.1")}
-	if own, other := f.Refusals("uid-web", loopback), f.Refusals("uid-other", loopback); len(own) != 1 || own[0].Count != 5 || len(other) != 0 {
-		t.Errorf("recent refusals: %+v; of the address's next pod: %+v", own, other)
+	if own, other := f.Refusals(f.pod), f.Refusals(&pod{}); len(own) != 1 || own[0].Count != 5 || len(other) != 0 {
+		t.Errorf("recent refusals: %+v; of another pod: %+v", own, other)
 	}
 
 	_ = c.Close()
 	f.retire()
 	f.Drain()
 	for i, count := range []int{1, 4} {
-		want := fmt.Sprintf(`map[address:127.0.0.1 cause:"user-data" is closed count:%d namespace:shop pod:web `+
+		want := fmt.Sprintf(`map[address:10.1.0.2 cause:"user-data" is closed count:%d namespace:shop pod:web `+
 			`reason:sensitive_path request:GET /refused/user-data rule:shop serviceAccount:api uid:uid-web]`, count)
 		if got := fmt.Sprint(f.logs.All()[i].ContextMap()); got != want {
 			t.Errorf("line %d:\n got %s\nwant %s", i, got, want)
@@ -310,7 +288,7 @@ func TestEachPodsFirstSightOfACredentialOrSensitivePathIsAudited(t *testing.T) {
 	for _, path := range []string{"/", "/credential/ASIA1", "/sensitive/user-data", "/credential/ASIA1", "/sensitive/user-data", "/credential/ASIA2"} {
 		c.get(path)
 	}
-	f.giveAddressTo("successor")
+	f.startPod("successor")
 	f.dial().get("/credential/ASIA2")
 
 	var got []string
@@ -380,9 +358,9 @@ func TestConnectionsPastTheLimitAreRefusedUntilOthersClose(t *testing.T) {
 	if got := f.dial().get("/"); got.status != http.StatusOK {
 		t.Errorf("after one closed: %+v", got)
 	}
-	f.giveAddressTo("successor")
+	f.startPod("successor")
 	if got := f.dial().get("/"); got.body != "successor" {
-		t.Errorf("the address's next pod: %+v", got)
+		t.Errorf("another pod: %+v", got)
 	}
 }
 
@@ -390,8 +368,8 @@ func TestAFewCallersCannotTakeAllOfTheNodesConnections(t *testing.T) {
 	table := newAccounts(0)
 	admitted := func(caller byte, wanted int) (n int) {
 		for range wanted {
-			c := &conn{}
-			if table.join(c, accountKey{uid: fmt.Sprint(caller)}) && c.excess == nil {
+			c := &conn{peer: broker.Address(netip.AddrFrom4([4]byte{10, 0, 0, caller}))}
+			if table.join(c) && c.excess == nil {
 				n++
 			}
 		}
@@ -407,14 +385,14 @@ func TestAFewCallersCannotTakeAllOfTheNodesConnections(t *testing.T) {
 
 func TestACallerWithConnectionsIsNotForgottenForNewcomers(t *testing.T) {
 	table := newAccounts(0)
-	busy, held := accountKey{uid: "busy"}, &conn{}
-	table.join(held, busy)
+	held := &conn{peer: &pod{}}
+	table.join(held)
 	for addr, i := netip.MustParseAddr("2001:db8::"), 0; i < 2*maxAccounts; addr, i = addr.Next(), i+1 {
-		c := &conn{}
-		table.join(c, accountKey{addr: addr})
+		c := &conn{peer: broker.Address(addr)}
+		table.join(c)
 		table.leave(c)
 	}
-	if p, _ := table.find(busy); p != held.account || len(table.all()) != maxAccounts {
+	if p, _ := table.find(held.peer); p != held.account || len(table.all()) != maxAccounts {
 		t.Errorf("the busy caller is %v, among %d", p, len(table.all()))
 	}
 }

@@ -1,8 +1,0 @@
-//go:build !linux
-
-package hostnet
-
-import "net/netip"
-
-// DropUnresolved does nothing: only Linux nodes have pods.
-func DropUnresolved(int, netip.Addr) {}
