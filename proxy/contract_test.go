@@ -12,7 +12,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/golden"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/intercept"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/migrate"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/plan"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
@@ -98,7 +97,7 @@ func TestJSONOutputsKeepTheirFields(t *testing.T) {
 		command string
 		report  any
 	}{
-		{"check", checkReport{}}, {"doctor", report.Diagnosis{}}, {"explain", report.Explanation{}}, {"intercept-show", intercept.Report{}},
+		{"check", checkReport{}}, {"doctor", report.Diagnosis{}}, {"explain", report.Explanation{}}, {"intercept-show", interception{}},
 		{"migrate", migrate.Report{}}, {"plan", plan.Report{}}, {"probe", report.Probe{}},
 		{"status", report.Status{}}, {"version", versionReport{}},
 		{"forget", report.Forgotten{}}, {"whoami", report.WhoAmI{}},

@@ -72,6 +72,8 @@ type Pod struct {
 	*providers.Access
 	// Refusal, if set, is what identifying it gives.
 	Refusal *providers.Refusal
+
+	id string
 }
 
 var pods atomic.Uint32
@@ -79,7 +81,7 @@ var pods atomic.Uint32
 // NewPod makes a pod of the service account shop/api, at an address of its own.
 func NewPod(grant providers.Grant) *Pod {
 	n := pods.Add(1)
-	return &Pod{Access: &providers.Access{Grant: grant, Caller: providers.Caller{
+	return &Pod{id: fmt.Sprint("netns-", n), Access: &providers.Access{Grant: grant, Caller: providers.Caller{
 		Addr:      netip.AddrFrom4([4]byte{10, byte(n >> 16), byte(n >> 8), byte(n)}),
 		Namespace: "shop", ServiceAccount: "api", Pod: fmt.Sprint("api-", n), UID: fmt.Sprint("uid-", n),
 	}}}
@@ -89,7 +91,7 @@ func NewPod(grant providers.Grant) *Pod {
 func (p *Pod) Addr() netip.Addr { return p.Caller.Addr }
 
 // ID is part of providers.Client.
-func (p *Pod) ID() string { return p.Addr().String() }
+func (p *Pod) ID() string { return p.id }
 
 // Has is part of providers.Client.
 func (p *Pod) Has(addr netip.Addr) bool { return addr == p.Addr() }

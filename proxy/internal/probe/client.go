@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/hostnet"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/printable"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
@@ -21,7 +21,7 @@ const (
 	maxBody      = 1 << 20
 )
 
-var metadata = netip.AddrPortFrom(hostnet.MetadataAddrs()[0], hostnet.MetadataPort)
+var service = netip.AddrPortFrom(metadata.Addrs()[0], metadata.Port)
 
 // client goes straight to an address, whatever http_proxy says.
 type client struct {

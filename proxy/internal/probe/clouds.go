@@ -25,17 +25,17 @@ var sdks = map[providers.CloudName]sdk{
 }
 
 func fetchAWS(ctx context.Context, c *client, _ *report.WhoAmI) (reply, error) {
-	token, err := c.send(ctx, metadata, request{method: http.MethodPut, path: "/latest/api/token", header: "X-aws-ec2-metadata-token-ttl-seconds", value: "60"})
+	token, err := c.send(ctx, service, request{method: http.MethodPut, path: "/latest/api/token", header: "X-aws-ec2-metadata-token-ttl-seconds", value: "60"})
 	if err != nil || token.status != http.StatusOK {
 		return token, err
 	}
 	ask := request{method: http.MethodGet, path: "/latest/meta-data/iam/security-credentials/", header: "X-aws-ec2-metadata-token", value: string(token.body)}
-	role, err := c.send(ctx, metadata, ask)
+	role, err := c.send(ctx, service, ask)
 	if err != nil || role.status != http.StatusOK {
 		return role, err
 	}
 	ask.path, ask.secret = ask.path+string(role.body), true
-	return c.send(ctx, metadata, ask)
+	return c.send(ctx, service, ask)
 }
 
 func fetchAzure(ctx context.Context, c *client, who *report.WhoAmI) (reply, error) {
@@ -44,12 +44,12 @@ func fetchAzure(ctx context.Context, c *client, who *report.WhoAmI) (reply, erro
 		resource = who.Grant.Azure[0].Resources[0]
 	}
 	path := "/metadata/identity/oauth2/token?api-version=2018-02-01&resource=" + url.QueryEscape(resource)
-	return c.send(ctx, metadata, request{method: http.MethodGet, path: path, header: "Metadata", value: "true", secret: true})
+	return c.send(ctx, service, request{method: http.MethodGet, path: path, header: "Metadata", value: "true", secret: true})
 }
 
 func fetchGoogle(ctx context.Context, c *client, _ *report.WhoAmI) (reply, error) {
 	const path = "/computeMetadata/v1/instance/service-accounts/default/token"
-	return c.send(ctx, metadata, request{method: http.MethodGet, path: path, header: "Metadata-Flavor", value: "Google", secret: true})
+	return c.send(ctx, service, request{method: http.MethodGet, path: path, header: "Metadata-Flavor", value: "Google", secret: true})
 }
 
 // checkCredentials fetches those of each cloud in which the pod has an identity of its own.
@@ -105,7 +105,7 @@ func (c *client) checkNames(ctx context.Context, federated []providers.CloudName
 func (c *client) checkName(ctx context.Context, name string) report.Finding {
 	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
-	want := metadata.Addr().String()
+	want := service.Addr().String()
 	fix := []string{
 		"# Add this to the Corefile of CoreDNS, and of NodeLocal DNSCache. Go programs in any pod may then think that they run on Google.",
 		"# " + name + ":53 {", "#     hosts {", "#         " + want + " " + name, "#     }", "# }",

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/hostnet"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
 
@@ -51,15 +51,15 @@ func Run(ctx context.Context, cfg Config) *report.Probe {
 
 // checkMetadata returns the pod's own description too, if the proxy gave one.
 func (c *client) checkMetadata(ctx context.Context, uid string) (report.Outcome, report.Finding, *report.WhoAmI) {
-	got, err := c.whoAmI(ctx, metadata)
+	got, err := c.whoAmI(ctx, service)
 	timeout, _ := errors.AsType[net.Error](err)
 	switch {
 	case timeout != nil && timeout.Timeout():
-		return report.Hanging, failure("no answer from %s within %s", metadata, c.timeout).WithFix("# A network policy or a firewall drops the pod's packets.", doctorFix), nil
+		return report.Hanging, failure("no answer from %s within %s", service, c.timeout).WithFix("# A network policy or a firewall drops the pod's packets.", doctorFix), nil
 	case err != nil:
 		return report.Rejected, failure("the pod is kept from the real service, but not served: %v", err).WithFix(doctorFix), nil
 	case !got.fromProxy:
-		return report.Bypass, failure("%s was answered by something other than the proxy: %s", metadata, got).WithFix(doctorFix), nil
+		return report.Bypass, failure("%s was answered by something other than the proxy: %s", service, got).WithFix(doctorFix), nil
 	case got.reason == providers.ReasonDenied:
 		return report.Rejected, finding(report.OK, "the proxy refuses the pod, as the policy says: %s", got), nil
 	case got.reason == providers.ReasonUnknownCaller, got.version != "" && got.status != http.StatusOK, got.reason == providers.ReasonNotReady:
@@ -80,7 +80,7 @@ func (c *client) checkMetadata(ctx context.Context, uid string) (report.Outcome,
 
 // checkOtherAddresses tries the other ways to the node's secrets.
 func (c *client) checkOtherAddresses(ctx context.Context) report.Finding {
-	targets := append(hostnet.WireServer(), netip.AddrPortFrom(hostnet.MetadataAddrs()[1], hostnet.MetadataPort))
+	targets := append(metadata.WireServer(), netip.AddrPortFrom(metadata.Addrs()[1], metadata.Port))
 	reached := make(chan string, len(targets))
 	for _, target := range targets {
 		go func() {

@@ -1,15 +1,15 @@
 package server
 
 import (
-	"net/netip"
 	"testing"
 )
 
 func TestOnceTheBudgetIsSpentTheCallerThatHoldsMostPays(t *testing.T) {
 	table := newAccounts(0)
+	peers := map[string]*pod{"middling": {}, "hog": {}, "quiet": {}}
 	open := func(caller string, bytes int) (*conn, []eviction, bool) {
-		c := &conn{}
-		table.join(c, accountKey{uid: caller})
+		c := &conn{peer: peers[caller]}
+		table.join(c)
 		evicted, ok := table.hold(c, bytes)
 		return c, evicted, ok
 	}
@@ -20,7 +20,7 @@ func TestOnceTheBudgetIsSpentTheCallerThatHoldsMostPays(t *testing.T) {
 	if _, evicted, ok := open("hog", 1000); ok || len(evicted) > 0 {
 		t.Errorf("the hog got more (%v), or cost others %d connections", ok, len(evicted))
 	}
-	quiet, evicted, ok := open("quiet", 1000)
+	_, evicted, ok := open("quiet", 1000)
 	if !ok || len(evicted) != 1 || evicted[0].conn != largest {
 		t.Errorf("the quiet caller got room (%v) from %v", ok, evicted)
 	}
@@ -28,13 +28,12 @@ func TestOnceTheBudgetIsSpentTheCallerThatHoldsMostPays(t *testing.T) {
 		t.Error("an evicted connection was charged again")
 	}
 
-	table.move(quiet, accountKey{addr: netip.MustParseAddr("192.0.2.1")})
 	for _, c := range table.allConns() {
 		table.leave(c)
 	}
 	for _, a := range table.all() {
 		if a.bytes != 0 || table.bytes.Load() != 0 {
-			t.Errorf("with no connection, %v holds %d and the node %d", a.key, a.bytes, table.bytes.Load())
+			t.Errorf("with no connection, %v holds %d and the node %d", a.peer, a.bytes, table.bytes.Load())
 		}
 	}
 }
