@@ -15,7 +15,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/internal/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/doctor"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
-	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
 
 func newDoctorCommand(built []providers.Cloud) *cobra.Command {
@@ -36,7 +35,7 @@ are those of serve; one that is not given takes the running proxy's value.`,
 	all := &cobra.Command{}
 	f.add(all)
 	cmd.Flags().SortFlags = false
-	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
+	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
 	for _, cloud := range clouds.All() {
 		names = append(names, cloud.Advice.EndpointFlag, cloud.AudienceFlag)
 	}
@@ -87,7 +86,7 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (d
 			return admin.FetchExplanation(ctx, f.stateDir, target)
 		},
 		Clouds: clouds.Homes(built, f.provider), Federated: federated, Provider: f.settings,
-		Intercept: f.intercept != "none", NetnsDirs: podnet.DefaultDirs(),
+		Intercept: f.intercept != "none", NetnsDirs: f.netnsDirs,
 		StaticCallers: f.callers == "static",
 		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,
 	}, nil

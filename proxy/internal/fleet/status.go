@@ -91,9 +91,6 @@ func eachProblem(s *report.Status, add func(label, cause string)) {
 	}
 	add("policy rejected", s.Policy.Rejected)
 	add("CNI cache unreadable", s.Callers.CacheFault)
-	if s.Callers.CacheUnused {
-		add("CNI cache unused", "no running pod has a current record")
-	}
 	add("API server not watched", s.Callers.Fault)
 	add("interception broken", s.Intercept.Fault)
 	for _, guard := range s.Intercept.MissingGuards {
