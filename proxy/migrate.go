@@ -13,9 +13,11 @@ func newMigrateCommand(cluster Cluster) *cobra.Command {
 	var options migrate.Options
 	cmd := &cobra.Command{
 		Use:   "migrate",
-		Short: "Plan the move from kube2iam, kiam or aad-pod-identity",
-		Long: `Migrate reads a cluster and changes nothing. It finds the old tool and its flags,
-and prints the chart values under which today's pods keep what they have.
+		Short: "Write the chart values under which today's pods keep what they have",
+		Long: `Migrate reads a cluster and changes nothing. It starts from kube2iam, kiam or
+aad-pod-identity if it finds one, and otherwise from the installed imds-proxy's policy,
+if there is one. It adds deny rules for the pods that a NetworkPolicy keeps from the
+metadata address, and nestedContainers for privileged pods that get an identity.
 
 The output is a values file. Its comments list the namespace annotations to add
 first, every pod that would still differ, and the network policies to check.`,
@@ -27,7 +29,9 @@ first, every pod that would still differ, and the network policies to check.`,
 	flags := cmd.Flags()
 	connect := cluster.connector(cmd)
 	flags.StringVar(&options.BaseRoleARN, "aws-base-role-arn", "", "the base `ARN` that the old tool discovers on the nodes, for an exact plan")
-	cli.ChoiceFlag(cmd, &options.From, "from", "", "the old tool", migrate.Auto, migrate.Kube2iam, migrate.Kiam, migrate.AADPodIdentity)
+	cli.ChoiceFlag(cmd, &options.From, "from", "", "the old tool", migrate.Auto, migrate.Kube2iam, migrate.Kiam, migrate.AADPodIdentity, migrate.None)
+	cli.AddProxyNamespaceFlag(cmd, &options.ProxyNamespace)
+	flags.StringVar(&options.DaemonSet, "daemonset", "", "`NAME` of the proxy's DaemonSet, if there are several")
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		client, err := connect()
@@ -45,8 +49,8 @@ first, every pod that would still differ, and the network policies to check.`,
 		if err != nil {
 			return err
 		}
-		cmd.PrintErrf("%s: %d of %d pods would differ; %d namespaces need an annotation first\n",
-			report.Tool, len(report.Differences), report.Pods, len(report.Annotations))
+		cmd.PrintErrf("old tool: %s; %d of %d pods would differ; %d namespaces need an annotation first; %d deny egress by default\n",
+			report.Tool, len(report.Differences), report.Pods, len(report.Annotations), len(report.DefaultDeny))
 		return out.Print(cmd, report, func(w io.Writer) { _, _ = w.Write(text) })
 	}
 	return cmd

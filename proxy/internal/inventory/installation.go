@@ -85,6 +85,36 @@ func FindInstallations(ctx context.Context, client *kube.Client, namespace strin
 	return found, nil
 }
 
+// Choose returns the installation with that DaemonSet or, given no name, the only one.
+func Choose(all []*Installation, daemonSet string) (*Installation, error) {
+	var names []string
+	for _, installation := range all {
+		if installation.Name == daemonSet || daemonSet == "" && len(all) == 1 {
+			return installation, nil
+		}
+		names = append(names, installation.Name)
+	}
+	return nil, fmt.Errorf("the proxy runs as %s; choose one with --daemonset", strings.Join(names, " and "))
+}
+
+// Policy reads the policy that the installation serves.
+func (i *Installation) Policy(ctx context.Context, client *kube.Client) (*policy.Policy, error) {
+	ref := i.Settings.PolicyConfigMap
+	namespace, name, found := strings.Cut(ref, "/")
+	if !found {
+		return nil, fmt.Errorf("the DaemonSet %s/%s takes its policy from no ConfigMap", i.Namespace, i.Name)
+	}
+	data, err := client.ConfigMap(ctx, namespace, name)
+	if err != nil {
+		return nil, fmt.Errorf("reading the cluster's policy: %w", err)
+	}
+	installed, err := policy.FromConfigMap(ref, data)
+	if err != nil {
+		return nil, fmt.Errorf("the cluster's policy is not valid, so the nodes keep an older one:\n%w", err)
+	}
+	return installed, nil
+}
+
 // Proxy is the proxy's container in one of the chart's pods.
 func (p *Pod) Proxy() Container {
 	for _, container := range p.Spec.Containers {

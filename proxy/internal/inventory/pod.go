@@ -48,6 +48,7 @@ type PodSpec struct {
 	NodeName           string
 	HostNetwork        bool
 	Containers         []Container
+	InitContainers     []Container
 	Volumes            []Volume
 	ImagePullSecrets   []struct{ Name string }
 }
@@ -63,6 +64,7 @@ type Container struct {
 	Name, Image     string
 	ImagePullPolicy string
 	Command, Args   []string
+	SecurityContext struct{ Privileged bool }
 	Env             []struct {
 		Name, Value string
 		ValueFrom   json.RawMessage

@@ -13,6 +13,9 @@ func (p *planner) differences(rules *policy.Policy) []Difference {
 	agent := p.tool.components[0]
 	differences := []Difference{}
 	for _, pod := range p.Pods {
+		if by := p.blocked[pod]; by != nil && !p.tool.today(pod).none() {
+			differences = append(differences, denied(pod, p.tool.today(pod).String(), by))
+		}
 		today, served := p.served[pod]
 		if !served {
 			continue

@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"bytes"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 )
 
 var update = flag.Bool("update", false, "rewrite the golden files")
@@ -26,7 +28,7 @@ const (
 	guidB = "bbbbbbbb-2222-3333-4444-555555555555"
 )
 
-// api answers lists of objects, and fails the test at any other request.
+// api answers lists of objects and reads of a ConfigMap, and fails the test at any other request.
 type api struct {
 	t         *testing.T
 	objects   []map[string]any
@@ -39,16 +41,21 @@ func (a api) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	items := slices.DeleteFunc(slices.Clone(a.objects), func(object map[string]any) bool {
 		plural := strings.NewReplacer("ys", "ies", "sss", "sses").Replace(strings.ToLower(fmt.Sprint(object["kind"])) + "s")
-		return !strings.HasSuffix(r.URL.Path, "/"+plural) || strings.Contains(r.URL.Path, "calico")
+		otherLabel := r.URL.Query().Has("labelSelector") && !strings.Contains(fmt.Sprint(object["metadata"]), "name:imds-proxy")
+		return !strings.HasSuffix(strings.TrimSuffix(r.URL.Path, "/imds-proxy"), "/"+plural) || otherLabel || strings.Contains(r.URL.Path, "calico")
 	})
 	w := httptest.NewRecorder()
 	w.Header().Set("Content-Type", "application/json")
 	if a.forbidden != "" && strings.HasSuffix(r.URL.Path, a.forbidden) {
 		w.WriteHeader(http.StatusForbidden)
-	} else if len(items) == 0 && strings.HasPrefix(r.URL.Path, "/apis/") {
+	} else if len(items) == 0 && strings.HasPrefix(r.URL.Path, "/apis/") && !strings.HasPrefix(r.URL.Path, "/apis/apps/") {
 		w.WriteHeader(http.StatusNotFound)
 	}
-	err := json.NewEncoder(w).Encode(map[string]any{"items": items})
+	reply := map[string]any{"items": items}
+	if strings.Contains(r.URL.Path, "/configmaps/") {
+		reply = items[0]
+	}
+	err := json.NewEncoder(w).Encode(reply)
 	return w.Result(), err
 }
 
@@ -72,7 +79,22 @@ func mustPlan(t *testing.T, objects ...string) *Report {
 	if err != nil {
 		t.Fatal(err)
 	}
+	checked(t, report)
 	return report
+}
+
+// checked loads the printed values as "check --values" does.
+func checked(t *testing.T, report *Report) *policy.Policy {
+	t.Helper()
+	text, err := report.Text()
+	if err != nil {
+		t.Fatal(err)
+	}
+	rules, _, err := policy.FromValues([]string{"-"}, bytes.NewReader(text))
+	if err != nil || len(rules.Broken()) > 0 {
+		t.Fatalf("the values do not pass check: %v\n%s", err, text)
+	}
+	return rules
 }
 
 func object(kind, name, metadata, spec string) string {
@@ -111,6 +133,12 @@ func summary(r *Report) []string {
 		for _, id := range rule.Azure {
 			words = append(words, string(id.Via), id.ClientID)
 		}
+		if rule.Deny {
+			words = append(words, "deny")
+		}
+		if rule.NestedContainers {
+			words = append(words, "nested")
+		}
 		if line := strings.Join(strings.Fields(strings.Join(words, " ")), " "); line != "rule * ->" {
 			lines = append(lines, line)
 		}
@@ -120,6 +148,9 @@ func summary(r *Report) []string {
 	}
 	for _, d := range r.Differences {
 		lines = append(lines, "differs "+d.Pod+": "+strings.Join(d.Reasons, "; "))
+	}
+	for _, d := range r.DefaultDeny {
+		lines = append(lines, fmt.Sprint("default deny ", d.Namespace, " ", d.NetworkPolicies, " ", d.Pods))
 	}
 	return lines
 }
@@ -169,8 +200,8 @@ func TestTheReportKeepsItsFormats(t *testing.T) {
 }
 
 func TestTheOldToolMustBeUnambiguous(t *testing.T) {
-	if _, err := planWith(t, Options{From: Auto}, "", withRole("a/a", "r")); err == nil || !strings.Contains(err.Error(), "--from") {
-		t.Errorf("with no tool: %v", err)
+	if report := mustPlan(t, withRole("a/a", "r")); report.Tool != None || len(report.Annotations) > 0 || !strings.Contains(fmt.Sprint(report.Notes), "--from") {
+		t.Errorf("with no tool: %+v", report)
 	}
 	both := []string{daemonSet("kube2iam"), daemonSet("kiam", "agent")}
 	if _, err := planWith(t, Options{From: Auto}, "", both...); err == nil || !strings.Contains(err.Error(), "kiam and kube2iam") {

@@ -10,10 +10,11 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/proxy/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
 )
 
-// NetworkPolicy is one that names the metadata address. Its engine may see the
-// proxy's address in place of that one.
+// NetworkPolicy is one that names the metadata address. No engine sees a request to
+// imds-proxy, so it will neither allow nor block one.
 type NetworkPolicy struct {
 	Kind string `json:"kind"`
 	// Name is NAMESPACE/NAME, or NAME for a policy of the whole cluster.
@@ -21,8 +22,11 @@ type NetworkPolicy struct {
 	Ranges []string `json:"ranges"`
 }
 
+// kubernetesKind is the one kind whose meaning migrate knows. The others are only listed.
+const kubernetesKind = "NetworkPolicy"
+
 var networkPolicyKinds = []struct{ kind, path string }{
-	{"NetworkPolicy", "/apis/networking.k8s.io/v1/networkpolicies"},
+	{kubernetesKind, "/apis/networking.k8s.io/v1/networkpolicies"},
 	{"AdminNetworkPolicy", "/apis/policy.networking.k8s.io/v1alpha1/adminnetworkpolicies"},
 	{"Calico NetworkPolicy", "/apis/crd.projectcalico.org/v1/networkpolicies"},
 	{"Calico GlobalNetworkPolicy", "/apis/crd.projectcalico.org/v1/globalnetworkpolicies"},
@@ -34,20 +38,29 @@ var networkPolicyKinds = []struct{ kind, path string }{
 // addressText finds addresses wherever an engine's format keeps them.
 var addressText = regexp.MustCompile(`"([0-9a-fA-F][0-9a-fA-F.:]+)(/\d+)?"`)
 
-func readNetworkPolicies(ctx context.Context, r *inventory.Reader) []NetworkPolicy {
+func (c *cluster) readNetworkPolicies(ctx context.Context, r *inventory.Reader) {
 	type object struct {
 		kube.Object
 		Spec, Specs json.RawMessage
 	}
-	found := []NetworkPolicy{}
+	c.networkPolicies, c.egress = []NetworkPolicy{}, map[string][]*egressPolicy{}
 	for _, source := range networkPolicyKinds {
 		for _, o := range inventory.List[object](ctx, r, source.path, inventory.Optional) {
+			name := path.Join(o.Metadata.Namespace, o.Metadata.Name)
 			if ranges := metadataRanges(string(o.Spec) + string(o.Specs)); len(ranges) > 0 {
-				found = append(found, NetworkPolicy{source.kind, path.Join(o.Metadata.Namespace, o.Metadata.Name), ranges})
+				c.networkPolicies = append(c.networkPolicies, NetworkPolicy{source.kind, name, ranges})
+			}
+			if source.kind != kubernetesKind {
+				continue
+			}
+			if egress, err := parseEgress(o.Metadata.Name, o.Spec); err != nil {
+				c.note("NOT CHECKED: the NetworkPolicy %s cannot be read: %v.", name, err)
+			} else if egress != nil {
+				c.egress[o.Metadata.Namespace] = append(c.egress[o.Metadata.Namespace], egress)
 			}
 		}
 	}
-	return found
+	c.findBlocks()
 }
 
 // metadataRanges lists the ranges that hold the metadata address, but not those
@@ -63,8 +76,7 @@ func metadataRanges(spec string) []string {
 		if err != nil {
 			prefix = netip.PrefixFrom(addr, addr.BitLen())
 		}
-		holds := prefix.Contains(netip.MustParseAddr("169.254.169.254")) || prefix.Contains(netip.MustParseAddr("fd00:ec2::254"))
-		if holds && prefix.Bits() > 0 {
+		if slices.ContainsFunc(metadata.Addrs(), prefix.Contains) && prefix.Bits() > 0 {
 			ranges = append(ranges, prefix.String())
 		}
 	}

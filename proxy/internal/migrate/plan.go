@@ -2,7 +2,6 @@ package migrate
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,14 +18,17 @@ const (
 	Kube2iam       = "kube2iam"
 	Kiam           = "kiam"
 	AADPodIdentity = "aad-pod-identity"
+	None           = "none"
 )
 
 // Options are what the cluster may not show.
 type Options struct {
-	// From names the old tool. With Auto, the cluster must run exactly one.
+	// From names the old tool. With Auto, the cluster may run at most one.
 	From string
 	// BaseRoleARN stands for a base ARN that the old tool discovers on the node.
 	BaseRoleARN string
+	// ProxyNamespace and DaemonSet choose among several installations of imds-proxy.
+	ProxyNamespace, DaemonSet string
 	// Progress hears what is being read.
 	Progress func(text string)
 }
@@ -66,22 +68,23 @@ func Plan(ctx context.Context, client *kube.Client, options Options) (*Report, e
 		return nil, r.Err
 	}
 	from, err := c.chooseTool(options.From)
-	if errors.Is(err, errNoTool) {
-		for _, class := range readSecretProviderClasses(ctx, r) {
-			err = fmt.Errorf("%w\nnote: the SecretProviderClass %s has %s, so it uses an identity that is attached to the nodes, unseen by the proxy", err, class.Name, class.Parameter)
-		}
-	}
 	if err != nil {
 		return nil, err
 	}
-	if from == AADPodIdentity {
+	c.readNetworkPolicies(ctx, r)
+	switch from {
+	case None:
+		return c.planWithoutTool(ctx, r, options)
+	case AADPodIdentity:
 		c.readAzure(ctx, r)
 	}
-	c.networkPolicies = readNetworkPolicies(ctx, r)
 	if r.Err != nil {
 		return nil, r.Err
 	}
 	c.unread = r.Unread
+	if slices.ContainsFunc(c.DaemonSets, func(p *pod) bool { return p.Proxy().Name != "" }) {
+		c.note("imds-proxy is installed too, and these values ignore its policy. To start from that policy, give --from none.")
+	}
 
 	var tool *oldTool
 	switch from {
@@ -94,9 +97,6 @@ func Plan(ctx context.Context, client *kube.Client, options Options) (*Report, e
 	}
 	return (&planner{cluster: c, tool: tool}).plan(from)
 }
-
-var errNoTool = errors.New("found no kube2iam, kiam or aad-pod-identity in this cluster; if it runs under another name, give --from; " +
-	"if pods use the node's identity, see docs/migrate-node-identity.md")
 
 func (c *cluster) chooseTool(named string) (string, error) {
 	if named != Auto {
@@ -111,7 +111,7 @@ func (c *cluster) chooseTool(named string) (string, error) {
 	slices.Sort(found)
 	switch len(found) {
 	case 0:
-		return "", errNoTool
+		return None, nil
 	case 1:
 		return found[0], nil
 	}
@@ -126,6 +126,8 @@ type planner struct {
 	tool *oldTool
 	// served are the pods whose requests reach a proxy, with what they get today.
 	served map[*pod]access
+	// blocked are left out of served, so that they get no consent and no rule but deny.
+	blocked map[*pod]*egressPolicy
 	// annotations is what the plan adds, by namespace.
 	annotations map[string]Annotation
 	rules       []policy.Rule
@@ -134,9 +136,13 @@ type planner struct {
 func (p *planner) plan(from string) (*Report, error) {
 	// The old tool's agent will start no more pods.
 	p.Pods = slices.DeleteFunc(p.Pods, func(pod *pod) bool { return pod.StandIn && pod.Name() == p.tool.components[0].place })
-	p.served = map[*pod]access{}
+	p.served, p.blocked = map[*pod]access{}, map[*pod]*egressPolicy{}
 	for _, pod := range p.Pods {
-		if !pod.Spec.HostNetwork {
+		switch by := blocker(p.named, pod); {
+		case pod.Spec.HostNetwork:
+		case by != nil:
+			p.blocked[pod] = by
+		default:
 			p.served[pod] = p.tool.today(pod)
 		}
 	}
@@ -150,7 +156,8 @@ func (p *planner) plan(from string) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.report(from, final), nil
+	report := p.report(from, final)
+	return report, p.finish(report, final, func(pod *pod) bool { return len(p.decide(final, pod).Identities) > 0 })
 }
 
 // policy is the plan's rules so far, as serve would load them.
@@ -161,28 +168,16 @@ func (p *planner) policy() (*policy.Policy, error) {
 	if last.Fallback || len(p.tool.allowPaths) > 0 {
 		rules = append(rules, last)
 	}
-	taken := map[string]int{}
-	for i := range rules {
-		rule := &rules[i]
+	var d draft
+	for i, rule := range rules {
 		rule.AllowPaths = p.tool.allowPaths
-		rule.Name = rule.Name[:min(len(rule.Name), 100)]
-		if taken[rule.Name]++; taken[rule.Name] > 1 {
-			rule.Name += fmt.Sprint("_", taken[rule.Name]) // no Kubernetes name has an underscore
-		}
+		d.insert(i, rule)
 	}
-	loaded, err := load(rules...)
+	loaded, err := d.load()
 	if err != nil {
 		return nil, fmt.Errorf("the old tool's settings make no valid policy:\n%w", err)
 	}
 	return loaded, nil
-}
-
-func load(rules ...policy.Rule) (*policy.Policy, error) {
-	text, err := policy.Document{Version: policy.Version, Rules: rules}.YAML()
-	if err != nil {
-		return nil, err
-	}
-	return policy.Parse("policy", text)
 }
 
 // decide is what a pod would get once the plan's annotations are in place.

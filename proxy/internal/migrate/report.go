@@ -26,7 +26,10 @@ type Report struct {
 	Pods            int             `json:"pods"`
 	Differences     []Difference    `json:"differences"`
 	NetworkPolicies []NetworkPolicy `json:"networkPolicies"`
-	// SecretProviderClasses is nil unless the old tool is aad-pod-identity.
+	DefaultDeny     []DefaultDeny   `json:"defaultDeny"`
+	// PrivilegedPods are those for which nestedContainers was set.
+	PrivilegedPods []string `json:"privilegedPods"`
+	// SecretProviderClasses is nil unless there are some, or the old tool is aad-pod-identity.
 	SecretProviderClasses []SecretProviderClass `json:"secretProviderClasses,omitzero"`
 	// Notes are what changes for every pod, and what is left to do by hand.
 	Notes []string `json:"notes"`
@@ -48,11 +51,12 @@ type Flag struct {
 
 // Values are for the Helm chart.
 type Values struct {
-	Provider             providers.CloudName `json:"provider" yaml:"provider"`
-	Annotations          []string            `json:"annotations" yaml:"annotations,flow"`
-	TokenlessCredentials bool                `json:"tokenlessCredentials" yaml:"tokenlessCredentials"`
-	AWS                  AWSValues           `json:"aws,omitzero" yaml:"aws,omitempty"`
-	Policy               policy.Document     `json:"policy" yaml:"policy"`
+	Provider             providers.CloudName        `json:"provider" yaml:"provider"`
+	Annotations          []string                   `json:"annotations" yaml:"annotations,flow"`
+	TokenlessCredentials bool                       `json:"tokenlessCredentials" yaml:"tokenlessCredentials"`
+	AWS                  AWSValues                  `json:"aws,omitzero" yaml:"aws,omitempty"`
+	Policy               policy.Document            `json:"policy" yaml:"policy"`
+	PolicyFiles          map[string]policy.Document `json:"policyFiles,omitempty" yaml:"policyFiles,omitempty"`
 }
 
 // AWSValues are the chart's values under aws.
@@ -93,10 +97,10 @@ func (p *planner) report(from string, rules *policy.Policy) *Report {
 	t := p.tool
 	report := &Report{
 		Tool: from, Components: []Component{}, Values: t.values, Annotations: []Annotation{},
-		Pods: len(p.served), Differences: p.differences(rules), NetworkPolicies: p.networkPolicies,
+		Pods: len(p.served) + len(p.blocked), Differences: p.differences(rules),
 		SecretProviderClasses: p.secretProviderClasses,
 	}
-	report.Values.Provider, report.Values.Policy, report.Values.Annotations = t.env.Cloud, rules.Document(), []string{}
+	report.Values.Provider, report.Values.Annotations = t.env.Cloud, []string{}
 	if t.env.Sources != 0 {
 		report.Values.Annotations = t.env.Sources.Names()
 	}
@@ -119,11 +123,8 @@ func (p *planner) report(from string, rules *policy.Policy) *Report {
 	if len(t.allowPaths) > 0 {
 		t.note("allowPaths keeps open what every pod can read today. Remove what the audit log shows that nobody reads.")
 	}
-	if host := len(p.Pods) - len(p.served); host > 0 {
+	if host := len(p.Pods) - report.Pods; host > 0 {
 		t.note("Pods on the host network (%d) keep the node's identity, whatever they are annotated with.", host)
-	}
-	for _, path := range p.unread {
-		t.note("NOT CHECKED: this user may not list %s.", path)
 	}
 	report.Notes = t.notes
 	return report
@@ -143,7 +144,11 @@ func (r *Report) Text() ([]byte, error) {
 		say("%s", title)
 	}
 
-	say("Chart values that take over from %s. Nothing in the cluster was changed.", r.Tool)
+	if r.Tool == None {
+		say("Chart values for a cluster with no old tool. Nothing in the cluster was changed.")
+	} else {
+		say("Chart values that take over from %s. Nothing in the cluster was changed.", r.Tool)
+	}
 	for _, c := range r.Components {
 		say("")
 		say("Found %s: %s (%s)", c.Name, c.Place, c.Image)
@@ -166,9 +171,23 @@ func (r *Report) Text() ([]byte, error) {
 			say("    %s", reason)
 		}
 	}
-	heading(len(r.NetworkPolicies), "Network policies that name the metadata address (see docs/networks.md):")
+	heading(len(r.NetworkPolicies), "Network policies that name the metadata address, and will no longer see pods' requests:")
 	for _, n := range r.NetworkPolicies {
 		say("  %s %s: %s", n.Kind, n.Name, strings.Join(n.Ranges, ", "))
+		if n.Kind != kubernetesKind {
+			say("    NOT CARRIED OVER: if it blocks that address, write a deny rule for its pods")
+		}
+	}
+	heading(len(r.DefaultDeny), "Namespaces that deny egress by default, whose pods will be served unless you add a deny rule:")
+	for _, d := range r.DefaultDeny {
+		say("  %s, by %s", d.Namespace, strings.Join(d.NetworkPolicies, ", "))
+		for _, pod := range d.Pods {
+			say("    %s will get its identity", pod)
+		}
+	}
+	heading(len(r.PrivilegedPods), "Privileged pods that get nestedContainers, in case they run containers of their own:")
+	for _, pod := range r.PrivilegedPods {
+		say("  %s", pod)
 	}
 	if r.SecretProviderClasses != nil {
 		heading(len(r.SecretProviderClasses), "SecretProviderClasses that use an identity attached to the nodes (see docs/aks.md):")

@@ -180,7 +180,7 @@ func TestSecretProviderClassesThatUseAnAttachedIdentityAreListed(t *testing.T) {
 	if err != nil || !strings.Contains(string(text), "):\n"+want) {
 		t.Errorf("%v:\n%s", err, text)
 	}
-	if _, err := planWith(t, Options{From: Auto}, "", classes...); !strings.Contains(fmt.Sprint(err), "SecretProviderClass a/assigned") {
-		t.Errorf("with no old tool: %v", err)
+	if text, err := mustPlan(t, classes...).Text(); err != nil || !strings.Contains(string(text), want) {
+		t.Errorf("with no old tool: %v:\n%s", err, text)
 	}
 }

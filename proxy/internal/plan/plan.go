@@ -43,7 +43,7 @@ func Make(ctx context.Context, client *kube.Client, options Options) (*Report, e
 	case err != nil:
 		return nil, err
 	}
-	installation, err := choose(all, options.DaemonSet)
+	installation, err := inventory.Choose(all, options.DaemonSet)
 	if err != nil {
 		return nil, err
 	}
@@ -53,7 +53,7 @@ func Make(ctx context.Context, client *kube.Client, options Options) (*Report, e
 		return nil, err
 	}
 	if options.Against == nil {
-		if options.Against, err = installedPolicy(ctx, client, installation); err != nil {
+		if options.Against, err = installation.Policy(ctx, client); err != nil {
 			return nil, fmt.Errorf("%w\nto compare with a file in its place, give --against", err)
 		}
 	}
@@ -72,17 +72,6 @@ func Make(ctx context.Context, client *kube.Client, options Options) (*Report, e
 		report.Notes = append(report.Notes, "imds-proxy is not installed, so its default settings were assumed where no flag gave one.")
 	}
 	return report, nil
-}
-
-func choose(all []*inventory.Installation, daemonSet string) (*inventory.Installation, error) {
-	var names []string
-	for _, installation := range all {
-		if installation.Name == daemonSet || daemonSet == "" && len(all) == 1 {
-			return installation, nil
-		}
-		names = append(names, installation.Name)
-	}
-	return nil, fmt.Errorf("the proxy runs as %s; choose one with --daemonset", strings.Join(names, " and "))
 }
 
 // read fails if any kind is missing, since "no change" must be true of them all.
@@ -110,21 +99,4 @@ func leaveOutOthers(cluster *inventory.Cluster, all []*inventory.Installation, o
 		delete(others, pod.Spec.NodeName)
 	}
 	cluster.Pods = slices.DeleteFunc(cluster.Pods, func(p *inventory.Pod) bool { return p.Spec.NodeName != "" && others[p.Spec.NodeName] })
-}
-
-func installedPolicy(ctx context.Context, client *kube.Client, installation *inventory.Installation) (*policy.Policy, error) {
-	ref := installation.Settings.PolicyConfigMap
-	namespace, name, found := strings.Cut(ref, "/")
-	if !found {
-		return nil, fmt.Errorf("the DaemonSet %s/%s takes its policy from no ConfigMap", installation.Namespace, installation.Name)
-	}
-	data, err := client.ConfigMap(ctx, namespace, name)
-	if err != nil {
-		return nil, fmt.Errorf("reading the cluster's policy: %w", err)
-	}
-	installed, err := policy.FromConfigMap(ref, data)
-	if err != nil {
-		return nil, fmt.Errorf("the cluster's policy is not valid, so the nodes keep an older one:\n%w", err)
-	}
-	return installed, nil
 }

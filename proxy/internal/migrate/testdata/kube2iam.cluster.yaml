@@ -32,3 +32,10 @@
 - kind: NetworkPolicy
   metadata: {namespace: shop, name: only-metadata}
   spec: {egress: [{to: [{ipBlock: {cidr: 169.254.169.254/32}}, {ipBlock: {cidr: "fd00:ec2::254/128"}}]}]}
+- kind: NetworkPolicy
+  metadata: {namespace: untrusted, name: no-metadata}
+  spec: {podSelector: {matchLabels: {app: runner}}, egress: [{to: [{ipBlock: {cidr: 0.0.0.0/0, except: [169.254.169.254/32]}}]}]}
+- kind: NetworkPolicy
+  metadata: {namespace: ci, name: closed}
+  spec: {policyTypes: [Egress]}
+- {kind: Pod, metadata: {namespace: ci, name: build}, spec: {containers: [{securityContext: {privileged: true}}]}}

@@ -10,14 +10,23 @@
 # Commands to run before installing:
 #   kubectl annotate --overwrite namespace shop iam.amazonaws.com/allowed-roles='["backup","idle","shop/api"]'
 #
-# Pods that would still differ, of 4:
+# Pods that would still differ, of 5:
 #   shop/typo: today role arn:aws:iam::111122223333:role/shop api; then no identity
 #     the pod's annotation iam.amazonaws.com/role: "shop api" is not a role: give an ARN, or a name of at most 64 letters, digits and _+=,.@- with an optional path/ before it; correct or remove that annotation
 #
-# Network policies that name the metadata address (see docs/networks.md):
+# Network policies that name the metadata address, and will no longer see pods' requests:
 #   NetworkPolicy shop/no-metadata: 169.254.0.0/16
 #   NetworkPolicy shop/only-metadata: 169.254.169.254/32, fd00:ec2::254/128
+#   NetworkPolicy untrusted/no-metadata: 169.254.169.254/32
 #   CiliumClusterwideNetworkPolicy metadata: 169.254.169.254/32
+#     NOT CARRIED OVER: if it blocks that address, write a deny rule for its pods
+#
+# Namespaces that deny egress by default, whose pods will be served unless you add a deny rule:
+#   ci, by closed
+#     ci/build will get its identity
+#
+# Privileged pods that get nestedContainers, in case they run containers of their own:
+#   ci/build
 #
 # Notes:
 #   - Sessions will be named NAMESPACE@SERVICEACCOUNT. Check trust policies and CloudTrail queries that test the session's name.
@@ -35,6 +44,21 @@ aws:
 policy:
   version: 1
   rules:
+    - name: networkpolicy-no-metadata
+      match:
+        namespaces: [untrusted]
+        podLabels: app=runner
+      deny: true
+    - name: ci-default-nested
+      match:
+        namespaces: [ci]
+        serviceAccounts: [default]
+      fallback: true
+      aws:
+        role: basic
+        via: assume-role
+      allowPaths: [public-keys, signed-identity, tags, unlisted, user-data]
+      nestedContainers: true
     - name: everyone-else
       match:
         namespaces: ['*']
