@@ -98,6 +98,21 @@ func TestFiveHundredNodesSomeOfThemSilent(t *testing.T) {
 	}
 }
 
+func TestStatusNamesThePodsThatAreNotServed(t *testing.T) {
+	c := newCluster(t)
+	c.addServedNode("a", nil)
+	c.addServedNode("b", nil)
+	c.exec = func(node string, _ []string) reply {
+		status := healthy()
+		status.PodNetwork = &report.PodNetworkStatus{Fault: "no nft_tproxy"}
+		for i := range 6 {
+			status.PodNetwork.Unserved = append(status.PodNetwork.Unserved, report.UnservedPod{Pod: fmt.Sprint("shop/", node, i), Reason: "no record\x1b[2J"})
+		}
+		return reply{stdout: status}
+	}
+	c.run("status").want(t, "", `NOT SERVED shop/a0 on a: no record\x1b[2J`, "shop/b3 on b", "and 2 more", "no pod can be served: no nft_tproxy (2 nodes: a, b)")
+}
+
 func TestIdentitiesAnswersWhoHasARole(t *testing.T) {
 	c := newCluster(t)
 	c.addServedNode("a", map[string]string{"pool": "x"})

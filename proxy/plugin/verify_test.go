@@ -49,7 +49,7 @@ func ended(outcome report.Outcome, result report.Result) (corev1.ContainerState,
 }
 
 func TestVerifyTriesANodeOfEachKind(t *testing.T) {
-	c := newCluster(t, "serve", "--listen", "[$(HOST_IP)]:1", "--federate", "gcp")
+	c := newCluster(t, "serve", "--admin-listen", "[$(HOST_IP)]:1", "--federate", "gcp")
 	for _, name := range []string{"web1", "web2", "gpu1"} {
 		c.addServedNode(name, map[string]string{"karpenter.sh/nodepool": name[:3]})
 	}

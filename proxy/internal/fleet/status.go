@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -91,8 +93,11 @@ func eachProblem(s *report.Status, add func(label, cause string)) {
 	}
 	add("policy rejected", s.Policy.Rejected)
 	add("CNI cache unreadable", s.Callers.CacheFault)
+	if s.PodNetwork != nil {
+		add("no pod can be served", s.PodNetwork.Fault)
+	}
 	add("API server not watched", s.Callers.Fault)
-	add("interception broken", s.Intercept.Fault)
+	add("fence broken", s.Intercept.Fault)
 	for _, guard := range s.Intercept.MissingGuards {
 		add("missing guard "+guard.Name, guard.Reason)
 	}
@@ -116,6 +121,7 @@ func (s *Status) Print(w io.Writer) {
 	s.printCoverage(p)
 	s.printSpread(p)
 	p.Row("Pods", fmt.Sprintf("%d, of which %d have an identity", s.Pods, s.PodsWithIdentity))
+	p.Section("NOT SERVED", s.unservedLines())
 	p.Section("PROBLEMS", groupLines(s.Problems))
 	p.Flush()
 	if s.Nodes == 1 {
@@ -124,6 +130,22 @@ func (s *Status) Print(w io.Writer) {
 			only.Print(w)
 		}
 	}
+}
+
+// unservedLines names the first few pods whose requests reach no proxy.
+func (s *Status) unservedLines() (lines []string) {
+	const shown = 10
+	for _, node := range slices.Sorted(maps.Keys(s.Statuses)) {
+		if network := s.Statuses[node].PodNetwork; network != nil {
+			for _, pod := range network.Unserved {
+				lines = append(lines, oneLine(fmt.Sprintf("%s on %s: %s", pod.Pod, node, pod.Reason)))
+			}
+		}
+	}
+	if len(lines) > shown {
+		return append(lines[:shown], fmt.Sprintf("and %d more; -o json lists them all", len(lines)-shown))
+	}
+	return lines
 }
 
 func (s *Spread) printSpread(p *report.Page) {
