@@ -136,7 +136,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: imds-proxy, node: a}
             exp_annotations:
-              summary: The interception rules on a cannot be put in place. Pods may reach the node's credentials.
+              summary: The fence on a cannot be put in place. Pods may reach the node's credentials.
               runbook: docs/runbook.md#imdsproxyinterceptionbroken
 
   - name: constant repairs alert, and one firewall reload does not
@@ -151,25 +151,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: imds-proxy, node: a}
             exp_annotations:
-              summary: Something on a keeps removing or changing the interception rules.
+              summary: Something on a keeps removing or changing the fence.
               runbook: docs/runbook.md#imdsproxyinterceptioncontested
 
-  - name: a missing guard is named
+  - name: pods that stay unserved alert, and one that is entered late does not
     interval: 1m
     input_series:
-      - {series: 'imds_proxy_intercept_guard_missing{job="imds-proxy", node="a", guard="bridge-spoof"}', values: 1x20}
-      - {series: 'imds_proxy_intercept_guard_missing{job="imds-proxy", node="a", guard="reset"}', values: 0x20}
-      - {series: 'imds_proxy_intercept_guard_missing{job="imds-proxy", node="b", guard="table"}', values: 1x20}
-      - {series: 'imds_proxy_intercept_guard_missing{job="imds-proxy", node="c", guard="uplink"}', values: 1x20}
+      - {series: 'imds_proxy_pods_unserved{job="imds-proxy", node="a"}', values: 2x10}
+      - {series: 'imds_proxy_pods_unserved{job="imds-proxy", node="b"}', values: 0 0 0 0 0 1 1 0x3}
     alert_rule_test:
-      - {alertname: ImdsProxyGuardMissing, eval_time: 14m}
-      - alertname: ImdsProxyGuardMissing
-        eval_time: 16m
+      - {alertname: ImdsProxyPodsUnserved, eval_time: 4m}
+      - alertname: ImdsProxyPodsUnserved
+        eval_time: 6m
         exp_alerts:
-          - exp_labels: {severity: warning, job: imds-proxy, node: a, guard: bridge-spoof}
+          - exp_labels: {severity: warning, job: imds-proxy, node: a}
             exp_annotations:
-              summary: The bridge-spoof guard is missing on a.
-              runbook: docs/runbook.md#imdsproxyguardmissing
+              summary: imds-proxy on a cannot serve 2 running pod(s), which get no credentials.
+              runbook: docs/runbook.md#imdsproxypodsunserved
 
   - name: pods that ran before the rules alert until they are gone
     interval: 1m
@@ -189,16 +187,16 @@ tests:
   - name: a check that starts to fail later is named
     interval: 1m
     input_series:
-      - {series: 'imds_proxy_intercept_check_failed{job="imds-proxy", node="a", check="host-firewall"}', values: 0x59 1x10}
+      - {series: 'imds_proxy_intercept_check_failed{job="imds-proxy", node="a", check="ebpf"}', values: 0x59 1x10}
       - {series: 'imds_proxy_intercept_check_failed{job="imds-proxy", node="a", check="rules"}', values: 0x59 1x4 0x5}
     alert_rule_test:
       - {alertname: ImdsProxyInterceptionCheckFailing, eval_time: 65m}
       - alertname: ImdsProxyInterceptionCheckFailing
         eval_time: 67m
         exp_alerts:
-          - exp_labels: {severity: critical, job: imds-proxy, node: a, check: host-firewall}
+          - exp_labels: {severity: critical, job: imds-proxy, node: a, check: ebpf}
             exp_annotations:
-              summary: The host-firewall check fails on a. Pods' requests may be dropped, or go round the proxy.
+              summary: The ebpf check fails on a. Pods may reach the node's credentials.
               runbook: docs/runbook.md#imdsproxyinterceptioncheckfailing
 
   - name: a lost watch alerts, and a restart of the API server does not
@@ -228,7 +226,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: imds-proxy, node: a, reason: unknown_caller}
             exp_annotations:
-              summary: imds-proxy on a keeps getting requests from addresses that it cannot tie to a pod.
+              summary: imds-proxy on a keeps getting requests from network namespaces that it cannot tie to a pod.
               runbook: docs/runbook.md#imdsproxyunknowncallers
 
   - name: an outage names its service, and refusals are no outage

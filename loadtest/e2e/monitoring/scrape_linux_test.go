@@ -128,6 +128,9 @@ func TestRealFaultsRaiseTheirAlerts(t *testing.T) {
 	n.AddPod("stray").Get(lab.InstanceIDPath)
 	raised("UnknownCallers")
 
+	n.cluster.StartPod(apiserver.Pod{Namespace: "shop", Name: "elsewhere"}, lab.Unmounted())
+	raised("PodsUnserved")
+
 	n.cluster.GoDown()
 	raised("KubernetesWatchFailing")
 
@@ -135,12 +138,10 @@ func TestRealFaultsRaiseTheirAlerts(t *testing.T) {
 	raised("Down")
 }
 
-func TestAHostFirewallInstalledAfterTheProxyRaisesAnAlert(t *testing.T) {
+func TestEBPFRoutingInstalledAfterAProxyWithNoUplinkGuardRaisesAnAlert(t *testing.T) {
 	t.Parallel()
 	l := lab.NewAWS(t)
-	l.StartProxy(lab.ProxyConfig{})
-	l.Node.Command("nft", `table inet firewall { chain input {
-		type filter hook input priority filter; policy drop; iifname lo accept; ct state established accept;
-	}; }`).MustOutput()
-	startPrometheus(t, l.Lab).await(`ALERTS{alertname="ImdsProxyInterceptionCheckFailing", check="host-firewall"}`)
+	l.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
+	l.Node.Connect("cilium_host", l.Node, "cilium_net")
+	startPrometheus(t, l.Lab).await(`ALERTS{alertname="ImdsProxyInterceptionCheckFailing", check="ebpf"}`)
 }

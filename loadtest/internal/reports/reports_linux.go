@@ -28,8 +28,8 @@ type Diagnosis struct {
 }
 
 // Doctor runs doctor as the chart's container would: with no capability but
-// NET_ADMIN, and no other program. An argument of the form NAME=value that does
-// not start with a dash is a variable.
+// NET_ADMIN and SYS_ADMIN, and no other program. An argument of the form NAME=value
+// that does not start with a dash is a variable.
 func Doctor(t lab.T, l *lab.Lab, args ...string) Diagnosis {
 	t.Helper()
 	isVariable := func(arg string) bool { return !strings.HasPrefix(arg, "-") && strings.Contains(arg, "=") }
@@ -38,7 +38,7 @@ func Doctor(t lab.T, l *lab.Lab, args ...string) Diagnosis {
 		slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return !isVariable(arg) }))
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	err := lab.WithCapabilities(cmd.Run, unix.CAP_NET_ADMIN)
+	err := lab.WithCapabilities(cmd.Run, unix.CAP_NET_ADMIN, unix.CAP_SYS_ADMIN)
 	d := Diagnosis{Failed: err != nil, t: t}
 	if jsonErr := json.Unmarshal(stdout.Bytes(), &d); jsonErr != nil {
 		t.Fatalf("doctor: %v, %v\n%s%s", err, jsonErr, &stdout, &stderr)

@@ -71,24 +71,15 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The interception rules on {{ or $labels.node $labels.instance }} cannot be put in place. Pods may reach the node's credentials.
+          summary: The fence on {{ or $labels.node $labels.instance }} cannot be put in place. Pods may reach the node's credentials.
           runbook: docs/runbook.md#imdsproxyinterceptionbroken
 
       - alert: ImdsProxyInterceptionContested
         expr: increase(imds_proxy_intercept_repairs_total[30m]) > 4
         labels: {severity: warning}
         annotations:
-          summary: Something on {{ or $labels.node $labels.instance }} keeps removing or changing the interception rules.
+          summary: Something on {{ or $labels.node $labels.instance }} keeps removing or changing the fence.
           runbook: docs/runbook.md#imdsproxyinterceptioncontested
-
-      # Many nodes do without either the uplink guard or the table. Where one is needed, the next alert fires.
-      - alert: ImdsProxyGuardMissing
-        expr: imds_proxy_intercept_guard_missing{guard!~"uplink|table"} == 1
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: The {{ $labels.guard }} guard is missing on {{ or $labels.node $labels.instance }}.
-          runbook: docs/runbook.md#imdsproxyguardmissing
 
       # The proxy repeats these checks every five minutes, so this is two failures in a row.
       - alert: ImdsProxyInterceptionCheckFailing
@@ -96,7 +87,7 @@ groups:
         for: 6m
         labels: {severity: critical}
         annotations:
-          summary: The {{ $labels.check }} check fails on {{ or $labels.node $labels.instance }}. Pods' requests may be dropped, or go round the proxy.
+          summary: The {{ $labels.check }} check fails on {{ or $labels.node $labels.instance }}. Pods may reach the node's credentials.
           runbook: docs/runbook.md#imdsproxyinterceptioncheckfailing
 
       - alert: ImdsProxyPodsStartedBeforeRules
@@ -106,6 +97,14 @@ groups:
         annotations:
           summary: Pods on {{ or $labels.node $labels.instance }} ran before its rules, and may hold the node's credentials.
           runbook: docs/runbook.md#imdsproxypodsstartedbeforerules
+
+      - alert: ImdsProxyPodsUnserved
+        expr: imds_proxy_pods_unserved > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: imds-proxy on {{ or $labels.node $labels.instance }} cannot serve {{ $value }} running pod(s), which get no credentials.
+          runbook: docs/runbook.md#imdsproxypodsunserved
 
       - alert: ImdsProxyKubernetesWatchFailing
         expr: imds_proxy_kubernetes_watch_healthy == 0
@@ -120,7 +119,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: imds-proxy on {{ or $labels.node $labels.instance }} keeps getting requests from addresses that it cannot tie to a pod.
+          summary: imds-proxy on {{ or $labels.node $labels.instance }} keeps getting requests from network namespaces that it cannot tie to a pod.
           runbook: docs/runbook.md#imdsproxyunknowncallers
 
       - alert: ImdsProxyUpstreamFailing
