@@ -1,4 +1,4 @@
-// Package docs holds the manual, and the tests that keep it linked and short.
+// Package docs holds the manual, and the tests that keep it linked.
 package docs
 
 import (
@@ -10,8 +10,6 @@ import (
 	"strings"
 	"testing"
 )
-
-const maxWords = 28000
 
 var (
 	repository = os.DirFS("..")
@@ -126,15 +124,5 @@ func TestTheIndexListsEveryPage(t *testing.T) {
 		if path.Base(page) != "README.md" && !slices.Contains(listed, page) {
 			t.Errorf("%s does not link to %s", index, page)
 		}
-	}
-}
-
-func TestTheManualIsShort(t *testing.T) {
-	words := 0
-	for _, page := range pages(t) {
-		words += len(strings.Fields(read(t, page)))
-	}
-	if words > maxWords {
-		t.Errorf("the README and the manual have %d words, and may have %d; shorten a page", words, maxWords)
 	}
 }

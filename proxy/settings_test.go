@@ -40,7 +40,7 @@ func parseServe(t *testing.T, env map[string]string, args ...string) (status rep
 func TestAFlagWinsOverItsVariableAndEachSaysWhereItCameFrom(t *testing.T) {
 	status, _, err := parseServe(t, map[string]string{
 		"IMDS_PROXY_CALLERS": "static", "IMDS_PROXY_LISTEN": "127.0.0.1:1", "IMDS_PROXY_LOG_LEVEL": "",
-	}, "--listen", "127.0.0.1:2", "--listen", "[::1]:2")
+	}, "--intercept=none", "--listen", "127.0.0.1:2", "--listen", "[::1]:2")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -71,6 +71,7 @@ func TestValuesAsPeopleWriteThemMeanTheCleanOnes(t *testing.T) {
 		{"policy", "'/etc/policy.yaml'\r", "/etc/policy.yaml"},
 		{"upstream", "HTTP://127.0.0.1:80/", "http://127.0.0.1:80"},
 		{"listen", "127.0.0.1:1, [::1]:1,", "127.0.0.1:1,[::1]:1"},
+		{"netns-dir", "\"/run/netns, /var/snap/my netns,\"\r", "/run/netns,/var/snap/my netns"},
 		{"admin-listen", ":9169", "0.0.0.0:9169"},
 		{"admin-listen", "localhost:1", "127.0.0.1:1"},
 		{"admin-listen", "[192.0.2.1]:1", "192.0.2.1:1"},
@@ -93,6 +94,9 @@ func TestABadSettingIsRefusedWithItsNameAndTheFix(t *testing.T) {
 		{"IMDS_PROXY_TOKENLESS_CREDENTIALS=maybe", "use true or false"},
 		{"--pod-rate-limit=1k", "use a whole number"},
 		{"--pod-rate-limit=-1", "0 turns the limit off"},
+		{"--listen=192.0.2.1:8169", "only for --intercept none, since pods are answered inside their own network namespaces; leave it out, and see CHANGELOG.md"},
+		{"--intercept=none", "--intercept none needs --listen"},
+		{"--netns-dir= ,", "name at least one folder"},
 		{"--listen=8169", "use an IP address and a port"},
 		{"--listen=127.0.0.1:9169", "give each its own port"},
 		{"--upstream=127.0.0.1:80", "starts with http://"},

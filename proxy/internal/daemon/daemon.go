@@ -201,6 +201,9 @@ func (d *Daemon) run(ctx context.Context) error {
 	parts.Go(func() error { return d.checks.run(life) })
 	parts.Go(func() error { return d.early.run(life) })
 	parts.Go(func() error { return d.awaitReadiness(life) })
+	if d.network != nil {
+		parts.Go(func() error { return d.network.checkKernel(life) })
+	}
 	if d.pods != nil {
 		parts.Go(func() error { return d.pods.run(life) })
 	}

@@ -84,10 +84,11 @@ func (n *podNetwork) await(ctx context.Context, check func() error) bool {
 }
 
 // checkKernel waits for nothing else, since it also loads the modules that the first pod needs.
-func (n *podNetwork) checkKernel(ctx context.Context) {
+func (n *podNetwork) checkKernel(ctx context.Context) error {
 	if n.await(ctx, podnet.CheckKernel) {
 		n.kernelWorks.Reach()
 	}
+	return nil
 }
 
 // checkRunningPods fails if pods are running and this process could serve none of

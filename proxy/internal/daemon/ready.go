@@ -12,9 +12,6 @@ import (
 
 // awaitReadiness passes the process's milestones in their order.
 func (d *Daemon) awaitReadiness(ctx context.Context) error {
-	if d.network != nil {
-		go d.network.checkKernel(ctx)
-	}
 	// Metadata can be served even if the node's description could not be read.
 	if !d.opened.Await(ctx) || !d.policies.loaded.Await(ctx) || (d.pods != nil && !d.pods.store.Tried.Await(ctx)) {
 		return nil

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"sync"
@@ -18,9 +17,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 )
-
-// podAddr is routed through lo on every machine, and so through no pod's own link.
-var podAddr = netip.MustParseAddr("127.0.0.9")
 
 type idleProvider struct{ providers.Provider }
 
@@ -39,7 +35,7 @@ func newOnNode(t *testing.T, api *apiserver.Server, cacheDir string, cfg Config)
 	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
 	must(t, os.WriteFile(kubeconfig, fmt.Appendf(nil, `{current-context: c, contexts: [{name: c, context: {cluster: c}}],
 		clusters: [{name: c, cluster: {server: %q}}]}`, server.URL), 0o600))
-	cfg.Logger = zap.NewNop()
+	cfg.Logger, cfg.Intercept = zap.NewNop(), true
 	cfg.Clouds = []providers.Cloud{{Name: providers.None, New: func(providers.Config) (providers.Provider, error) { return idleProvider{}, nil }}}
 	cfg.Kubernetes = &KubernetesConfig{Kubeconfig: kubeconfig, NodeName: apiserver.NodeName, CNICacheDir: cacheDir}
 	d, err := New(cfg)
@@ -52,6 +48,7 @@ func newOnNode(t *testing.T, api *apiserver.Server, cacheDir string, cfg Config)
 func followPods(t *testing.T, d *Daemon) {
 	var group sync.WaitGroup
 	t.Cleanup(group.Wait)
+	d.network.kernelWorks.Reach()
 	group.Go(func() { _ = d.pods.run(t.Context()) })
 	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}) })
 	group.Go(func() { _ = d.awaitReadiness(t.Context()) })
@@ -68,7 +65,7 @@ func TestOnePodsUnreadableObjectsKeepNoOtherPodWaiting(t *testing.T) {
 	api := apiserver.New()
 	api.Fail("azureidentities", http.StatusForbidden)
 	api.PutPod(apiserver.Pod{Name: "labelled", Labels: map[string]string{"aadpodidbinding": "app"}})
-	api.PutPod(apiserver.Pod{Name: "plain", IPs: []string{podAddr.String()}})
+	api.PutPod(apiserver.Pod{Name: "plain"})
 	sources, err := policy.ParseSources([]string{"aad-pod-identity"})
 	must(t, err)
 	d := newOnNode(t, api, t.TempDir(), Config{Sources: sources})
@@ -77,7 +74,7 @@ func TestOnePodsUnreadableObjectsKeepNoOtherPodWaiting(t *testing.T) {
 	if !d.decidable.AwaitFor(t.Context(), 20*time.Second) {
 		t.Fatalf("every pod is told: %v", d.notReady())
 	}
-	if got, refusal := d.Explain(podAddr.String()); refusal != nil || got.Pod != "plain" {
+	if got, refusal := d.Explain("default/plain"); refusal != nil || got.Pod != "plain" {
 		t.Errorf("the other pod is %+v, %v", got, refusal)
 	}
 	if d.prepared.AwaitFor(t.Context(), 100*time.Millisecond) {
