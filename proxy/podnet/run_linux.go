@@ -202,6 +202,10 @@ func (k *keeper) pass(ns *Namespace, worker <-chan struct{}) {
 		err = errors.Join(k.poller.watch(ns.tableEvents, once, ns.inode), k.poller.watch(ns.routeEvents, once, ns.inode))
 	}
 	k.record(ns, repaired, err)
+	// The pass may itself have read the notification of a change that came after its write.
+	if err != nil || ns.tablesChanged || ns.tablesStale {
+		k.schedule(ns)
+	}
 }
 
 // write runs inside the namespace.
@@ -216,7 +220,7 @@ func (k *keeper) write(ns *Namespace) (repaired bool, _ error) {
 	return repaired, errors.Join(err, nestedErr)
 }
 
-// record notes how a pass went, and has a failed one repeated.
+// record notes how a pass went, and when the next may be.
 func (k *keeper) record(ns *Namespace, repaired bool, err error) {
 	ns.notBefore.Store(new(time.Now().Add(min(repairInterval<<min(ns.failures, 8), maxRetryInterval))))
 	wasEntered := ns.entered.Swap(err == nil)
@@ -224,7 +228,6 @@ func (k *keeper) record(ns *Namespace, repaired bool, err error) {
 	switch {
 	case err != nil:
 		ns.failures++
-		k.schedule(ns)
 	case !wasEntered:
 		ns.failures = 0
 		k.cfg.Logger.Debug("entered a namespace", zap.String("namespace", ns.Path()))
