@@ -1,19 +1,12 @@
 package scenarios
 
 import (
-	"context"
 	"fmt"
-	"net"
 	"net/http"
-	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
-
-	"github.com/vishvananda/netlink"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
@@ -30,6 +23,8 @@ rules:
   - {name: none, match: {namespaces: [none]}}
   - {name: rest, match: {namespaces: ["*"]}, fallback: true, aws: {role: default}}
 `
+
+const networkVictimPolicy = "version: 1\nrules: [{name: victim, match: {namespaces: [victim]}, aws: {role: victim}}]"
 
 // kubeLab is an AWS node of a cluster.
 type kubeLab struct {
@@ -108,97 +103,12 @@ func TestWithoutAPodIPTheFirstRequestGetsTheRightRoleAndAStrangerNone(t *testing
 	k.wantRole(k.StartPod(kubePod("red", "routed")).Pod, "red")
 	k.wantRole(k.StartPod(kubePod("blue", "bridged"), lab.Bridged()).Pod, "blue")
 
-	// Its status has the address, but a single address never falls back to that.
+	// Its status has the address, but only a record says which pod a namespace is.
 	stranger := k.AddPod("stranger")
 	k.PutPod(apiserver.Pod{Namespace: "red", Name: "stranger", IPs: []string{stranger.IPv4.String()}})
 	reply := stranger.Get(lab.RolesPath, stranger.TokenHeader())
 	if reply.Status != http.StatusServiceUnavailable || !strings.Contains(reply.Body, "CNI cache") {
 		t.Errorf("the stranger got %v", reply)
-	}
-}
-
-func TestAReusedAddressNeverGetsTheOldRoleWhileTheDeletionIsWithheld(t *testing.T) {
-	t.Parallel()
-	for name, options := range map[string][]lab.PodOption{"routed": nil, "bridged": {lab.Bridged()}} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			k := newKubeLab(t).start()
-			old := k.StartPod(kubePod("red", "old"), options...)
-			old.Object.IPs = []string{old.IPv4.String()}
-			k.PutPod(old.Object)
-			k.wantRole(old.Pod, "red")
-
-			k.HoldWatches()
-			old.Remove() // its record stays too
-			k.DeletePod(old.Object)
-			successor := k.StartPod(kubePod("blue", "new"), append(options, lab.At(old.IPv4), lab.OnLink(old.HostLink))...)
-			k.wantRole(successor.Pod, kubeUnknown)
-			k.Heal()
-			k.awaitRole(successor.Pod, "blue")
-		})
-	}
-}
-
-func TestPodsThatShareAnAddressInTurnEachGetTheirOwnRoleAtOnce(t *testing.T) {
-	t.Parallel()
-	k := newKubeLab(t)
-	// All are known and running, so only the records and the links tell them apart.
-	var objects []apiserver.Pod
-	for i := range 20 {
-		objects = append(objects, k.PutPod(kubePod([]string{"red", "blue"}[i%2], fmt.Sprint("pod-", i))))
-	}
-	k.start()
-	for _, object := range objects {
-		pod := k.StartSandbox(object, lab.At(netip.MustParseAddr("10.1.0.99")), lab.OnLink("eni1"))
-		k.wantRole(pod.Pod, object.Namespace)
-		pod.Remove()
-	}
-}
-
-func TestCallersAreRightAfterTheKernelDropsLinkAndRouteEvents(t *testing.T) {
-	t.Parallel()
-	k := newKubeLab(t)
-	old, next := k.StartPod(kubePod("red", "old")), k.PutPod(kubePod("blue", "new"))
-	k.start().wantRole(old.Pod, "red")
-
-	k.proxy.Signal(syscall.SIGSTOP)
-	for i := range 3000 {
-		k.Node.AddRoute("eth0", fmt.Sprintf("10.9.%d.%d/32", i/256, i%256), "")
-	}
-	old.Remove()
-	successor := k.StartSandbox(next, lab.At(old.IPv4))
-	k.proxy.Signal(syscall.SIGCONT)
-	k.wantRole(successor.Pod, "blue")
-}
-
-func TestAnAddressThatIsRoutedElsewhereIsNoLongerThePods(t *testing.T) {
-	t.Parallel()
-	k := newKubeLab(t).start()
-	pod, thief := k.StartPod(kubePod("red", "api")), k.AddPod("thief")
-	k.wantRole(pod.Pod, "red")
-
-	// The thief keeps its own link, but now has the pod's address and its route.
-	k.must(thief.Netlink.AddrReplace(thief.Link("eth0"), &netlink.Addr{IPNet: netlink.NewIPNet(pod.IPv4.AsSlice())}))
-	k.must(thief.Netlink.AddrDel(thief.Link("eth0"), &netlink.Addr{IPNet: netlink.NewIPNet(thief.IPv4.AsSlice())}))
-	k.must(k.Node.Netlink.RouteReplace(&netlink.Route{
-		Dst: netlink.NewIPNet(net.IP(pod.IPv4.AsSlice())), LinkIndex: k.Node.Link(thief.HostLink).Attrs().Index, Scope: netlink.SCOPE_LINK,
-	}))
-	if reply := thief.Get(lab.InstanceIDPath); reply.Reason() != "unknown_caller" || !strings.Contains(reply.Body, "does not route it") {
-		t.Errorf("the thief got %v", reply)
-	}
-}
-
-func TestAnIPv6PodIsServedAtBothOfItsAddressesThoughOneIsInNoRecord(t *testing.T) {
-	t.Parallel()
-	if !lab.HasIPv6() {
-		lab.SkipOutsideCI(t, "the kernel has no IPv6")
-	}
-	k := newKubeLab(t).start()
-	object, pod := k.PutPod(kubePod("red", "api")), k.AddPod("api", lab.DualStack())
-	k.WriteRecord(apiserver.Sandbox{Pod: object, Addrs: []netip.Addr{pod.IPv6}, Links: []string{pod.HostLink}})
-	k.wantRole(pod, "red")
-	if id := pod.Read("http://[" + lab.MetadataIPv6 + "]" + lab.InstanceIDPath); id != emulator.AWSInstanceID {
-		t.Errorf("over IPv6 the instance is %q", id)
 	}
 }
 
@@ -215,88 +125,45 @@ func TestATerminatingPodIsServedToTheEnd(t *testing.T) {
 	k.awaitRole(pod.Pod, kubeUnknown, "red")
 }
 
-func TestANodeWithoutTheCNICacheSaysSoAndUsesPodIPsUntilOneAppears(t *testing.T) {
+func TestAReusedAddressNeverGetsTheOldRoleWhileTheDeletionIsWithheld(t *testing.T) {
 	t.Parallel()
-	k := newKubeLab(t)
-	k.must(os.RemoveAll(k.CNICacheDir))
-	k.start().proxy.WaitLog("no CNI cache", "status.podIPs")
-	pod := k.AddPod("api")
-	k.PutPod(apiserver.Pod{Namespace: "red", Name: "api", IPs: []string{pod.IPv4.String()}})
-	k.awaitRole(pod, "red")
+	k := newKubeLab(t).start()
+	old := k.StartPod(kubePod("red", "old"))
+	k.wantRole(old.Pod, "red")
 
-	pod.Remove()
-	k.awaitRole(k.StartPod(kubePod("blue", "new"), lab.At(pod.IPv4)).Pod, "blue")
-	k.proxy.WaitLog("recognising pods by the CNI cache")
+	k.HoldWatches()
+	old.Remove() // its record stays too
+	k.DeletePod(old.Object)
+	successor := k.StartPod(kubePod("blue", "new"), lab.At(old.IPv4), lab.OnLink(old.HostLink))
+	k.wantRole(successor.Pod, kubeUnknown)
+	k.Heal()
+	k.awaitRole(successor.Pod, "blue")
 }
 
-func TestWithoutTheCNICacheAStaleStatusDoesNotNameAnAddressesNextHolder(t *testing.T) {
+func TestANamespaceThatTakesAnothersNameWhileTheProxyIsPausedGetsItsOwnRole(t *testing.T) {
 	t.Parallel()
-	for network, options := range map[string][]lab.PodOption{"routed": nil, "bridged": {lab.Bridged()}} {
-		t.Run(network, func(t *testing.T) {
-			t.Parallel()
-			k := newKubeLab(t)
-			k.must(os.RemoveAll(k.CNICacheDir))
-			k.start()
-			report := func(namespace string, pod *lab.Pod) apiserver.Pod {
-				return k.PutPod(apiserver.Pod{Namespace: namespace, Name: pod.Name, IPs: []string{pod.IPv4.String()}, Started: time.Now()})
-			}
-			first, neighbour := k.AddPod("first", options...), k.AddPod("neighbour", options...)
-			time.Sleep(time.Second) // containers take a while to start
-			stale := report("red", first)
-			report("red", neighbour)
-			k.awaitRole(first, "red")
-
-			time.Sleep(time.Second) // a status has whole seconds
-			first.Remove()
-			next := k.AddPod("next", append(options, lab.At(first.IPv4))...)
-			k.wantRole(next, kubeUnknown)
-			// A bridge forgets its neighbours when its MAC changes, as it can with any port.
-			if bridge := k.Node.Link(next.HostLink).Attrs().MasterIndex; bridge != 0 {
-				forget := time.AfterFunc(200*time.Millisecond, func() {
-					_ = k.Node.Netlink.NeighDel(&netlink.Neigh{LinkIndex: bridge, IP: next.IPv4.AsSlice()})
-				})
-				defer forget.Stop()
-				k.wantRole(next, kubeUnknown)
-			}
-			k.wantRole(neighbour, "red")
-
-			k.DeletePod(stale)
-			report("blue", next)
-			k.awaitRole(next, "blue")
-		})
+	k := newKubeLab(t).start()
+	pod := k.StartPod(kubePod("red", "pod"))
+	for i, namespace := range []string{"blue", "red", "blue"} {
+		k.wantRole(pod.Pod, pod.Object.Namespace)
+		k.proxy.Pause()
+		pod.Delete()
+		next := k.AddPod("next", lab.Unmounted(), lab.At(pod.IPv4))
+		next.NetnsPath = pod.NetnsPath
+		next.Mount()
+		pod = k.Adopt(k.PutPod(kubePod(namespace, fmt.Sprint("pod-", i))), next)
+		k.proxy.Signal(syscall.SIGCONT)
+		k.wantRole(pod.Pod, namespace)
 	}
 }
 
-func TestWithoutTheCNICacheAStatusFromBeforeTheRebootNamesNobody(t *testing.T) {
+func TestAHostNetworkPodIsWarnedOfAndItsRoleIsNotFetched(t *testing.T) {
 	t.Parallel()
 	k := newKubeLab(t)
-	k.must(os.RemoveAll(k.CNICacheDir))
-	pod := k.AddPod("api")
-	object := k.PutPod(apiserver.Pod{Namespace: "red", Name: "api", IPs: []string{pod.IPv4.String()}, Started: time.Now().AddDate(-20, 0, 0)})
-	k.start().wantRole(pod, kubeUnknown)
-	object.Started = time.Now()
-	k.PutPod(object)
-	k.awaitRole(pod, "red")
-}
-
-func TestAHostNetworkPodIsWarnedOfAndLendsItsRoleToNobody(t *testing.T) {
-	t.Parallel()
-	k := newKubeLab(t)
-	k.must(os.RemoveAll(k.CNICacheDir))
 	k.PutPod(apiserver.Pod{Namespace: "red", Name: "agent", HostNetwork: true, IPs: []string{lab.NodeIPv4}})
 	k.start().proxy.WaitLog("hostNetwork", "agent")
 	k.awaitEvent("agent", "host's network")
-
-	client := k.Node.Client()
-	client.Transport = &http.Transport{DialContext: func(ctx context.Context, network, address string) (conn net.Conn, err error) {
-		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(lab.NodeIPv4)}}
-		err = k.Node.Do(func() error { conn, err = dialer.DialContext(ctx, network, address); return err })
-		return conn, err
-	}}
-	reply, err := client.Get("http://169.254.169.169:8169" + lab.InstanceIDPath)
-	k.must(err)
-	defer reply.Body.Close()
-	if reply.StatusCode != http.StatusServiceUnavailable || k.STS.Count("/assumerole") != 0 {
-		t.Errorf("the node's address got %s, and STS %d calls", reply.Status, k.STS.Count("/assumerole"))
+	if calls := k.STS.Count("/assumerole"); calls != 0 {
+		t.Errorf("STS got %d calls", calls)
 	}
 }

@@ -1,314 +1,195 @@
 package scenarios
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
-	"regexp"
-	"strings"
 	"testing"
-	"time"
 
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
 
-// A plugin stands in for a network plugin, by the links, routes and records that
-// its source makes. No vendor's own plugin runs here.
-type plugin struct {
-	// prefix starts the names of the node's ends of pods' links.
-	prefix string
-	// interfaces is that part of its records. LINK stands for the pod's link.
-	interfaces string
-	// wire, if set, prepares a node. Its result changes a plain routed pod, the nth.
-	wire func(*testing.T, *lab.Lab) func(pod *lab.Pod, n int)
-}
+// podNetwork prepares a node as a network plugin's source does, and returns the way to
+// add its nth pod. No vendor's own plugin runs here.
+type podNetwork func(k *kubeLab) (add func(name string, n int) *lab.Pod)
 
-const podEnd = `{"name":"eth0","mac":"02:00:00:00:00:02","sandbox":"/var/run/netns/cni-1"}`
-
-func eachPod(change func(*lab.Pod, int)) func(*testing.T, *lab.Lab) func(*lab.Pod, int) {
-	return func(_ *testing.T, l *lab.Lab) func(*lab.Pod, int) {
-		l.Node.Sysctl("net/ipv4/conf/all/rp_filter", "1")
-		return change
-	}
-}
-
-var (
-	ciliumDefaults = plugin{prefix: "lxc", interfaces: `{"name":"LINK"},` + podEnd, wire: func(t *testing.T, l *lab.Lab) func(*lab.Pod, int) {
-		cilium := l.AddCilium(t)
-		return func(pod *lab.Pod, _ int) { cilium.Adopt(pod) }
-	}}
-	strictSecurityGroups = plugin{
-		prefix: "vlan", interfaces: `{"name":"LINK"},` + podEnd + `,{"name":"dummy0123456789a","mac":"1"}`, wire: eachPod((*lab.Pod).IsolateOnBranch),
-	}
-)
-
-func plugins() map[string]plugin {
-	return map[string]plugin{
-		"Cilium with its chart's defaults": ciliumDefaults,
-		"Cilium with endpoint routes": {prefix: "lxc", interfaces: ciliumDefaults.interfaces, wire: func(t *testing.T, l *lab.Lab) func(*lab.Pod, int) {
-			l.AddCilium(t)
-			return func(*lab.Pod, int) {}
-		}},
-		"the VPC CNI on secondary interfaces": {
-			prefix: "eni", interfaces: `{"name":"LINK"},` + podEnd + `,{"name":"dummy0123456789a","mac":"0","sandbox":"1"}`,
-			wire: eachPod((*lab.Pod).LeaveByInterface),
-		},
-		"the VPC CNI with standard security groups": {prefix: "eni", interfaces: strictSecurityGroups.interfaces, wire: eachPod((*lab.Pod).LeaveByInterface)},
-		"the VPC CNI with strict security groups":   strictSecurityGroups,
-		"Azure CNI": {prefix: "azv", interfaces: `{"name":"eth0"}`},
-		"Azure CNI with an interface that is not the node's": {prefix: "azv", interfaces: `{"name":"eth0"},{"name":"eth1"}`},
-		"Calico with the bandwidth plugin": {
-			prefix: "cali", interfaces: `{"name":"LINK"},` + podEnd + `,{"name":"bwpLINK"}`, wire: func(_ *testing.T, l *lab.Lab) func(*lab.Pod, int) {
-				return func(pod *lab.Pod, _ int) {
-					// Without the ifb module the record names a link that is not there, which must do no harm either.
-					_ = l.Node.Netlink.LinkAdd(&netlink.Ifb{LinkAttrs: netlink.LinkAttrs{Name: "bwp" + pod.HostLink}})
-				}
-			},
-		},
-	}
-}
-
-// pluginNode is a node whose pods are a plugin's. Each has its namespace's role.
-type pluginNode struct {
-	neighbours
-	plugin
-	adopt func(*lab.Pod, int)
-	pods  int
-}
-
-const pluginPolicy = `version: 1
-rules:
-  - {name: victim, match: {namespaces: [victim]}, aws: {role: victim}}
-  - {name: thief, match: {namespaces: [thief]}, aws: {role: thief}}`
-
-func newPluginNode(t *testing.T, p plugin) *pluginNode {
-	t.Helper()
-	networkNeedsIPv6(t)
-	n := &pluginNode{neighbours: neighbours{AWS: lab.NewAWS(t, "victim", "thief"), t: t}, plugin: p, adopt: func(*lab.Pod, int) {}}
-	n.cluster = kubeapi.Attach(t, n.Lab, apiserver.New())
-	if p.wire != nil {
-		n.adopt = p.wire(t, n.Lab)
-	}
-	return n
-}
-
-func (n *pluginNode) startProxy(flags ...string) *lab.Proxy {
-	return n.StartProxy(lab.ProxyConfig{Policy: pluginPolicy, Flags: append(flags, n.cluster.Flags...)})
-}
-
-func (n *pluginNode) startPod(namespace string, options ...lab.PodOption) *kubeapi.Pod {
-	n.pods++
-	pod := n.AddPod(namespace, append(options, lab.DualStack(), lab.OnLink(fmt.Sprint(n.prefix, n.pods)))...)
-	n.adopt(pod, n.pods)
-	object := n.cluster.PutPod(apiserver.Pod{Namespace: namespace, Name: fmt.Sprint("pod-", n.pods)})
-	return &kubeapi.Pod{Pod: pod, Object: object, Record: n.record(object, strings.ReplaceAll(n.interfaces, "LINK", pod.HostLink), pod.Addresses()...)}
-}
-
-func (n *pluginNode) record(object apiserver.Pod, interfaces string, addrs ...netip.Addr) string {
-	name, content := apiserver.Sandbox{Pod: object, Addrs: addrs}.Record()
-	content = regexp.MustCompile(`"interfaces":\[.*?\]`).ReplaceAllLiteral(content, []byte(`"interfaces":[`+interfaces+`]`))
-	path := filepath.Join(n.cluster.Results(), name)
-	networkMust(n.t, os.WriteFile(path, content, 0o600))
-	return path
-}
-
-func (n *pluginNode) expectOwnRoles(pods ...*kubeapi.Pod) {
-	n.t.Helper()
-	for _, pod := range pods {
-		networkExpectRole(n.t, n.AWS, pod.Pod, "")
-		networkExpectRole(n.t, n.AWS, pod.Pod, networkOverIPv6)
-	}
-}
-
-func TestOnEachPluginsNetworkTwoPodsGetTheirOwnRolesAndAForgerNeither(t *testing.T) {
-	t.Parallel()
-	for name, p := range plugins() {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			n := newPluginNode(t, p)
-			n.victim = n.startPod("victim")
-			proxy := n.startProxy()
-			n.thief = n.startPod("thief")
-			n.expectOwnRoles(n.victim, n.thief)
-			if missing := proxy.Metric("imds_proxy_intercept_guard_missing", `guard="routed-spoof"`) +
-				proxy.Metric("imds_proxy_intercept_guard_missing", `guard="bridge-spoof"`); missing != 0 {
-				t.Error("a spoof guard is said to be missing")
+// wiredBy is a network of dual-stack pods. wire, if set, changes each.
+func wiredBy(wire func(*lab.Pod, int), options ...lab.PodOption) podNetwork {
+	return func(k *kubeLab) func(string, int) *lab.Pod {
+		k.Node.Sysctl("net/ipv4/conf/all/rp_filter", "1")
+		return func(name string, n int) *lab.Pod {
+			pod := k.AddPod(name, append([]lab.PodOption{lab.DualStack()}, options...)...)
+			if wire != nil {
+				wire(pod, n)
 			}
-
-			// The forger has no record, so that nothing is known of its link.
-			forger := &kubeapi.Pod{Pod: n.AddPod("forger", lab.DualStack(), lab.OnLink(p.prefix+"9"))}
-			n.adopt(forger.Pod, 9)
-			for _, pod := range []*kubeapi.Pod{n.thief, forger} {
-				for _, addr := range n.victim.Addresses() {
-					pod.AddAddress("eth0", lab.HostPrefix(addr))
-					if n.connectsAs(pod, addr, "drop") {
-						t.Errorf("the %s connected as %s", pod.Name, addr)
-					}
-				}
-			}
-			n.expectOwnRoles(n.victim)
-			expectOnlyTheNodeCalled(t, &n.IMDS.Service)
-		})
-	}
-}
-
-// Cilium's own source check is off here, as on AKS.
-func TestOnCiliumWithEBPFRoutingTwoPodsGetTheirOwnRolesAndAForgerNeither(t *testing.T) {
-	t.Parallel()
-	lab.NeedsEBPF(t)
-	inEBPF := ciliumDefaults
-	inEBPF.wire = func(t *testing.T, l *lab.Lab) func(*lab.Pod, int) {
-		adopt, routing := ciliumDefaults.wire(t, l), l.RouteInEBPF()
-		return func(pod *lab.Pod, n int) {
-			adopt(pod, n)
-			routing.Add(pod)
-			routing.SkipSourceCheck(pod)
+			return pod
 		}
 	}
-	n := newPluginNode(t, inEBPF)
-	victim := n.startPod("victim")
-	n.startProxy()
-	thief := n.startPod("thief")
-	n.expectOwnRoles(victim, thief)
+}
 
-	for _, addr := range victim.Addresses() {
-		thief.AddAddress("eth0", lab.HostPrefix(addr))
-		ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
-		err := thief.Do(func() error {
-			_, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: addr.AsSlice()}}).DialContext(ctx, "tcp", metadataLike(addr))
-			return err
-		})
-		cancel()
-		if err == nil {
-			t.Errorf("the thief connected as %s", addr)
+// onNode is a network on a node that prepare has changed.
+func onNode(prepare func(*kubeLab), network podNetwork) podNetwork {
+	return func(k *kubeLab) func(string, int) *lab.Pod {
+		prepare(k)
+		return network(k)
+	}
+}
+
+// ofLinkKind skips the test if the kernel lacks the kind of link. The emulated machines have them all.
+func ofLinkKind(add func(*lab.Lab, string, ...lab.PodOption) (*lab.Pod, error)) podNetwork {
+	return func(k *kubeLab) func(string, int) *lab.Pod {
+		return func(name string, _ int) *lab.Pod {
+			pod, err := add(k.Lab, name)
+			if err != nil {
+				k.t.Skip(err)
+			}
+			return pod
 		}
 	}
-	n.expectOwnRoles(victim)
-	if redirected := reports.Show(t, n.Lab).Packets("send new connections"); redirected != 0 {
-		t.Errorf("%d connections passed through netfilter", redirected)
-	}
-	expectOnlyTheNodeCalled(t, &n.IMDS.Service)
 }
 
-func metadataLike(addr netip.Addr) string {
-	if addr.Is6() {
-		return "[" + lab.MetadataIPv6 + "]:80"
-	}
-	return lab.MetadataIPv4 + ":80"
+func ciliumNetwork(k *kubeLab) func(string, int) *lab.Pod {
+	cilium := k.AddCilium(k.t)
+	return wiredBy(func(pod *lab.Pod, _ int) { cilium.Adopt(pod) })(k)
 }
 
-func TestOnTheVPCCNIAnIPv6PodIsItselfAtItsIPv4EgressAddressToo(t *testing.T) {
-	t.Parallel()
-	n := newPluginNode(t, plugin{})
-	start := func(namespace string, host byte) *kubeapi.Pod {
-		v6, v4 := netip.MustParseAddr(fmt.Sprint("fd00:10:1::", host)), netip.AddrFrom4([4]byte{169, 254, 172, host})
-		pod, egress := n.AddPod(namespace, lab.At(v6), lab.OnLink(fmt.Sprint("eni", host))), fmt.Sprint("veth4-", host)
-		n.Node.Connect(egress, pod.Namespace, "v4if0")
-		n.Node.AddAddress(egress, "169.254.172.1/32")
-		n.Node.AddRoute(egress, lab.HostPrefix(v4), "")
-		pod.AddAddress("v4if0", v4.String()+"/22")
+func ciliumNetworkInEBPF(k *kubeLab) func(string, int) *lab.Pod {
+	lab.NeedsEBPF(k.t)
+	add, routing := ciliumNetwork(k), k.RouteInEBPF()
+	return func(name string, n int) *lab.Pod {
+		pod := add(name, n)
+		routing.Add(pod)
+		return pod
+	}
+}
+
+// vpcIPv6Network gives each IPv6 pod a second link for IPv4, whose address is in no record.
+func vpcIPv6Network(k *kubeLab) func(string, int) *lab.Pod {
+	return func(name string, n int) *lab.Pod {
+		pod := k.AddPod(name, lab.At(netip.MustParseAddr(fmt.Sprint("fd00:10:1::", n))))
+		egress, address := fmt.Sprint("egress", n), fmt.Sprint("169.254.172.", n+1)
+		k.Node.Connect(egress, pod.Namespace, "v4if0")
+		k.Node.AddAddress(egress, "169.254.172.1/32")
+		k.Node.AddRoute(egress, address+"/32", "")
+		pod.AddAddress("v4if0", address+"/22")
 		pod.AddRoute("v4if0", "0.0.0.0/0", "169.254.172.1")
-		pod.IPv4 = v4
-		n.record(n.cluster.PutPod(apiserver.Pod{Namespace: namespace, Name: "api"}), fmt.Sprintf(
-			`{"name":%q},%s,{"name":"dummy0123456789a","mac":"0","sandbox":"0"},{"name":%q},{"name":"v4if0","sandbox":"/var/run/netns/cni-1"}`,
-			pod.HostLink, podEnd, egress), v6)
-		return &kubeapi.Pod{Pod: pod}
-	}
-	n.startProxy()
-	victim, thief := start("victim", 7), start("thief", 8)
-	n.expectOwnRoles(victim, thief)
-
-	thief.AddAddress("v4if0", lab.HostPrefix(victim.IPv4))
-	if n.connectsAs(thief, victim.IPv4, "drop") {
-		t.Error("the thief connected as its neighbour")
+		return pod
 	}
 }
 
-func TestWithMultusAPodThatAsksForALivePodsAddressNeitherDisplacesItNorIsServedAsIt(t *testing.T) {
+// dropAllFromPods is a node's firewall, or a NetworkPolicy, that lets no pod send anything.
+func dropAllFromPods(k *kubeLab) {
+	k.Node.AddChain(nftables.Chain{
+		Name: "pods", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityFirst,
+	}, []expr.Any{
+		&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, &expr.Cmp{Register: 1, Data: []byte("veth")}, &expr.Verdict{Kind: expr.VerdictDrop},
+	})
+	control := k.AddPod("control", lab.Unmounted())
+	roleClient{t: k.t, from: control.Namespace, server: netip.MustParseAddr(lab.GatewayIPv4)}.expectNoConnection(80)
+}
+
+func podNetworks() map[string]podNetwork {
+	routed, bridged := wiredBy(nil), wiredBy(nil, lab.Bridged())
+	naming := func(source apiserver.NetnsSource) func(*kubeLab) { return func(k *kubeLab) { k.NetnsSource = source } }
+	return map[string]podNetwork{
+		"Calico":                                  routed,
+		"Azure CNI, which names no sandbox":       onNode(naming(apiserver.FromLoopback), routed),
+		"a runtime that names no namespace":       onNode(naming(apiserver.FromResult), routed),
+		"a bridge with bridge-netfilter":          onNode(func(k *kubeLab) { setBridgeNetfilter(k.Node, "1") }, bridged),
+		"a bridge without bridge-netfilter":       onNode(func(k *kubeLab) { setBridgeNetfilter(k.Node, "0") }, bridged),
+		"Cilium with its chart's defaults":        ciliumNetwork,
+		"Cilium with endpoint routes":             onNode(func(k *kubeLab) { k.AddCilium(k.t) }, routed),
+		"Cilium with eBPF routing":                ciliumNetworkInEBPF,
+		"the VPC CNI on secondary interfaces":     wiredBy((*lab.Pod).LeaveByInterface),
+		"the VPC CNI with strict security groups": wiredBy((*lab.Pod).IsolateOnBranch),
+		"the VPC CNI with IPv6":                   vpcIPv6Network,
+		"macvlan":                                 ofLinkKind((*lab.Lab).AddMacvlanPod),
+		"ipvlan":                                  ofLinkKind((*lab.Lab).AddIPvlanPod),
+		"netkit":                                  ofLinkKind((*lab.Lab).AddNetkitPod),
+		"pods in user namespaces":                 wiredBy(nil, lab.InUserNamespace()),
+		"a node that drops all that pods send":    onNode(dropAllFromPods, routed),
+	}
+}
+
+func TestOnEachNetworkTwoPodsGetTheirOwnRolesAndAForgerNeither(t *testing.T) {
 	t.Parallel()
-	for _, name := range []string{"Cilium with its chart's defaults", "the VPC CNI with strict security groups", "Azure CNI"} {
+	for name, network := range podNetworks() {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			n := newPluginNode(t, plugins()[name])
-			n.startProxy()
-			victim, neighbour := n.startPod("victim"), n.startPod("thief")
-			n.expectOwnRoles(victim)
-
-			// Its annotation replaced its network, so its record names no link of the node's.
-			forger := &kubeapi.Pod{Pod: n.AddPod("forger", lab.OnLink("other"))}
-			n.record(n.cluster.PutPod(apiserver.Pod{Namespace: "thief", Name: "forger"}), podEnd, victim.Addresses()...)
-
-			n.expectOwnRoles(victim, neighbour)
-			forger.AddAddress("eth0", lab.HostPrefix(victim.IPv4))
-			if n.connectsAs(forger, victim.IPv4, "drop") {
-				t.Error("the forger connected")
+			networkNeedsIPv6(t)
+			k := newKubeLab(t)
+			add := network(k)
+			start := func(namespace string, n int) *lab.Pod {
+				pod := add(namespace, n)
+				return k.Adopt(k.PutPod(runningPod(namespace, "api")), pod).Pod
 			}
+			red := start("red", 1)
+			k.start()
+			blue, forger := start("blue", 2), start("default", 3)
+
+			for _, addr := range append(red.Addresses(), blue.Addresses()...) {
+				forger.AddAddress("lo", lab.HostPrefix(addr))
+				clientAt(t, k.AWS, forger.Namespace, addr).expect("default")
+			}
+			expectAtBoth(t, k.AWS, red.Namespace, "red")
+			expectAtBoth(t, k.AWS, blue.Namespace, "blue")
+			expectOnlyTheNodeCalled(t, &k.IMDS.Service)
 		})
 	}
 }
 
-func TestOnCiliumAnAddressPassesToItsNextPodAndNoOtherLinkCanUseIt(t *testing.T) {
-	t.Parallel()
-	n := newPluginNode(t, ciliumDefaults)
-	n.startProxy()
-	// The first pod runs on, as one deleted by force does.
-	first := n.startPod("thief")
-	n.expectOwnRoles(first)
-	next := n.startPod("victim", lab.At(first.Addresses()...))
-	n.awaitPair(next)
-	n.expectOwnRoles(next)
-	if n.connectsAs(first, first.IPv4, "drop IPv4 from a Cilium pod's address on another link") {
-		t.Error("the address's last holder still connects")
-	}
-
-	// An address that no pod has yet is not let in from a link that is not Cilium's.
-	outsider, unused := &kubeapi.Pod{Pod: n.AddPod("outsider", lab.At(netip.MustParseAddr("10.9.0.2")))}, netip.MustParseAddr("10.1.0.99")
-	outsider.AddAddress("eth0", lab.HostPrefix(unused))
-	if n.connectsAs(outsider, unused, "drop packets to "+lab.MetadataIPv4+" whose source belongs to another link") {
-		t.Error("an outsider connected from the pods' network")
-	}
+// addMacvlan gives a pod one more link, as Multus does.
+func addMacvlan(t *testing.T, node *lab.Namespace, parent string, pod *lab.Pod, name string) {
+	t.Helper()
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.Flags, attrs.ParentIndex, attrs.Namespace = name, net.FlagUp, node.Link(parent).Attrs().Index, netlink.NsFd(pod.FD())
+	networkMust(t, node.Netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE}))
 }
 
-func TestAPodWithAStrictSecurityGroupReachesTheListenerAloneAndRemovalLeavesNoRoute(t *testing.T) {
+func TestWithMultusAPodThatAsksForItsNeighboursAddressNeitherDisplacesItNorIsServedAsIt(t *testing.T) {
 	t.Parallel()
-	n := newPluginNode(t, strictSecurityGroups)
-	routing := func() string {
-		rules, err := n.Node.Netlink.RuleList(netlink.FAMILY_ALL)
-		networkMust(t, err)
-		routes, err := n.Node.Netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: 16980}, netlink.RT_FILTER_TABLE)
-		networkMust(t, err)
-		return fmt.Sprint(rules, routes)
-	}
-	pod := n.startPod("victim")
-	before := routing()
-	proxy := n.startProxy()
-	n.expectOwnRoles(pod)
+	k := newKubeLab(t).start()
+	victim, err := k.AddMacvlanPod("victim")
+	k.must(err)
+	k.Adopt(k.PutPod(kubePod("red", "victim")), victim)
 
-	// Any other port of the listener's address is still reached through the security group.
-	n.Node.Serve("169.254.169.169:81", networkEchoPeer)
-	n.Cloud.AddAddress("lo", "169.254.169.169/32")
-	networkExpectRefused(t, pod.Pod, "http://169.254.169.169:81")
+	// Its own record has the address too, as when an annotation replaces the default network.
+	thief := k.AddPod("thief")
+	addMacvlan(t, k.Node, "eth0", thief, "net1")
+	thief.AddAddress("net1", victim.IPv4.String()+"/24")
+	k.WriteRecord(apiserver.Sandbox{Pod: k.PutPod(kubePod("blue", "thief")), Netns: thief.NetnsPath, Addrs: victim.Addresses()})
 
-	// Rules that something else deletes come back.
-	ours, err := n.Node.Netlink.RuleListFiltered(netlink.FAMILY_ALL, &netlink.Rule{Priority: 9}, netlink.RT_FILTER_PRIORITY)
-	networkMust(t, err)
-	for _, rule := range ours {
-		networkMust(t, n.Node.Netlink.RuleDel(&rule))
-	}
-	n.expectOwnRoles(pod)
+	clientAt(t, k.AWS, thief.Namespace, victim.IPv4).expect("blue")
+	expectAtBoth(t, k.AWS, victim.Namespace, "red")
+}
 
-	proxy.Kill()
-	networkExpectRefused(t, pod.Pod, lab.InstanceIDPath)
-	n.CLI("intercept", "remove").MustOutput()
-	if after := routing(); after != before || len(ours) == 0 || reports.Show(t, n.Lab).Installed {
-		t.Errorf("with %d rules of ours removed, routing was\n%s\nand is\n%s", len(ours), before, after)
+// Kata's tc filters pass every frame between the pod's link and its virtual machine's tap.
+// Here a veth stands in for the tap, and a namespace for the machine.
+func TestAVirtualMachineThatIsWiredAsKataWiresItGetsNothing(t *testing.T) {
+	t.Parallel()
+	k := newKubeLab(t).start()
+	pod := k.StartPod(apiserver.Pod{Namespace: "red", Name: "sandboxed", RuntimeClass: "kata"}, lab.Bridged())
+	machine := lab.NewNamespace(t, "the virtual machine")
+	pod.Connect("tap0_kata", machine, "eth0")
+	k.must(machine.Netlink.LinkSetHardwareAddr(machine.Link("eth0"), pod.Link("eth0").Attrs().HardwareAddr))
+	machine.AddAddress("eth0", pod.IPv4.String()+"/16")
+	machine.AddRoute("eth0", "0.0.0.0/0", lab.BridgeIPv4)
+	for from, to := range map[string]string{"eth0": "tap0_kata", "tap0_kata": "eth0"} {
+		index := pod.Link(from).Attrs().Index
+		lab.NeedsTC(t, pod.Netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Parent: netlink.HANDLE_INGRESS}}))
+		lab.NeedsTC(t, pod.Netlink.FilterAdd(&netlink.U32{
+			FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.MakeHandle(0xffff, 0), Protocol: unix.ETH_P_ALL},
+			Actions:     []netlink.Action{netlink.NewMirredAction(pod.Link(to).Attrs().Index)},
+		}))
 	}
+
+	k.Cloud.Serve(lab.MetadataIPv4+":81", networkEchoPeer)
+	expectSays(t, machine, "http://"+lab.MetadataIPv4+":81", pod.IPv4.String())
+	clientsIn(t, k.AWS, machine)[0].expectNoConnection(80, lab.ListenerPort)
 }

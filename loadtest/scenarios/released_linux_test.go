@@ -1,83 +1,96 @@
 package scenarios
 
 import (
-	"fmt"
-	"os"
+	"context"
+	"net/http"
 	"slices"
+	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/released"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
 
-// upgradeAndRollBack hands over from the released proxy to today's and back,
-// several times, and calls check when each one is alone.
-func upgradeAndRollBack(t *testing.T, l *lab.Lab, old *lab.Proxy, check func()) {
-	t.Helper()
-	for range 5 {
-		for _, binary := range []string{lab.ProxyPath, released.Binary(t)} {
-			config := unlimited()
-			config.Binary = binary
-			successor := l.StartProxy(config)
+func TestAnUpgradeFromTheReleaseServesEveryRunningPodAndThereIsAWayBack(t *testing.T) {
+	t.Parallel()
+	for _, callers := range []string{"kubernetes", "static"} {
+		t.Run(callers, func(t *testing.T) {
+			t.Parallel()
+			networkNeedsIPv6(t)
+			k := newKubeLab(t)
+			pods := []*lab.Pod{
+				k.StartPod(runningPod("red", "red"), lab.DualStack()).Pod,
+				k.StartPod(runningPod("blue", "blue"), lab.DualStack(), lab.Bridged()).Pod,
+			}
+			neverEntered := k.AddPod("never entered", lab.Unmounted())
+			expectServed := func() {
+				t.Helper()
+				for _, pod := range pods {
+					expectAtBoth(t, k.AWS, pod.Namespace, pod.Name)
+				}
+			}
+			today := lab.ProxyConfig{Policy: kubePolicy, Flags: k.Flags}
+			if callers == "static" {
+				today = lab.ProxyConfig{Policy: lab.RolePolicy(pods...)}
+			}
+			release := today
+			release.Binary = released.Binary(t)
+			untouched := nodeNetwork(t, k.Lab)
+			old := k.StartProxy(release)
+			expectServed()
+
+			// Some of these requests may fail. None may reach the real service.
+			request := traffic.Request{Path: lab.InstanceIDPath, Close: true}
+			stop := inBackground(t, slices.Concat(traffic.From(pods[0], 2, request), traffic.From(pods[1], 2, request)), 400)
+			stopKnocking := knock(t, neverEntered)
+			proxy := k.StartProxy(today)
+			expectServed()
 			old.Stop()
-			if running, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", successor.PID())); running != binary {
-				t.Fatalf("%s runs %q, not %s: %v", successor.Instance, running, binary, err)
+			expectServed()
+			stop()
+			stopKnocking()
+			expectOnlyTheNodeCalled(t, &k.IMDS.Service)
+
+			k.CLI("intercept", "show").MustOutput() // which fails if the tables hold anything of the release's
+			if now := nodeNetwork(t, k.Lab); !slices.Equal(now, untouched) {
+				t.Errorf("the release left something behind. The node had\n%q\nand has\n%q", untouched, now)
 			}
-			check()
-			old = successor
-		}
+
+			// The release could not serve a pod that was entered, so it must not take over.
+			refused := k.LaunchProxy(release)
+			refused.WaitLog("cannot hand over")
+			expectServed()
+			refused.Stop()
+
+			remover := k.CLI("uninstall", "--stay", "--instance=remover")
+			k.must(remover.Start())
+			lab.Eventually(t, func() error { return k.CLI("ready", "--instance=remover").Run() })
+			k.StartProxy(release)
+			proxy.Stop()
+			k.must(remover.Process.Signal(syscall.SIGTERM))
+			k.must(remover.Wait())
+			expectServed()
+		})
 	}
 }
 
-func TestOnAWSAnUpgradeFromTheReleaseAndARollbackFailNoRequest(t *testing.T) {
-	t.Parallel()
-	l := lab.NewAWS(t, "payments", "reports")
-	routed, bridged := l.AddPod("payments"), l.AddPod("reports", lab.Bridged())
-	old := l.StartProxy(lab.ProxyConfig{Binary: released.Binary(t), Policy: lab.RolePolicy(routed, bridged), Flags: unlimited().Flags})
-	// These keep the session tokens that the released proxy gave them.
-	stopRouted, stopBridged := keepBusy(t, routed, 500), keepBusy(t, bridged, 500)
-
-	upgradeAndRollBack(t, l.Lab, old, func() {
-		for _, pod := range []*lab.Pod{routed, bridged} {
-			if role := l.RoleOf(pod); role != pod.Name {
-				t.Errorf("%s got the role %s", pod.Name, role)
-			}
+// knock has a pod start a request every few milliseconds, without waiting for those that are dropped.
+func knock(t *testing.T, pod *lab.Pod) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var knocking sync.WaitGroup
+	knocking.Go(func() {
+		for ctx.Err() == nil {
+			once, done := context.WithTimeout(ctx, 5*time.Millisecond)
+			_, _ = pod.Try(once, http.MethodGet, lab.InstanceIDPath)
+			<-once.Done()
+			done()
 		}
 	})
-
-	stopRouted()
-	stopBridged()
-	expectOnlyTheNodeCalled(t, &l.IMDS.Service)
-}
-
-func TestOnAzureAnUpgradeFromTheReleaseAndARollbackFailNoRequest(t *testing.T) {
-	t.Parallel()
-	l := lab.NewAzure(t, "web", "batch")
-	pods := []*lab.Pod{l.AddPod("web"), l.AddPod("batch", lab.Bridged())}
-	old := l.StartProxy(lab.ProxyConfig{Binary: released.Binary(t), Policy: lab.IdentityPolicy(pods...), Flags: unlimited().Flags})
-	var clients []traffic.Client
-	for _, pod := range pods {
-		kept := traffic.Request{Path: lab.AzureTokenPath, Headers: []string{lab.AzureHeader}, Want: lab.ClientID(pod.Name)}
-		single := kept
-		single.Close = true
-		metadata := traffic.Request{Path: lab.AzureInstancePath, Headers: kept.Headers, Want: "compute"}
-		clients = slices.Concat(clients, traffic.From(pod, 3, kept), traffic.From(pod, 2, single), traffic.From(pod, 1, metadata))
+	return func() {
+		cancel()
+		knocking.Wait()
 	}
-	finish := inBackground(t, clients, 1000)
-
-	upgradeAndRollBack(t, l.Lab, old, func() {
-		for _, pod := range pods {
-			if id := l.ClientIDOf(pod); id != lab.ClientID(pod.Name) {
-				t.Errorf("%s got the identity %s", pod.Name, id)
-			}
-		}
-	})
-
-	result := finish()
-	t.Logf("%d requests were answered", result.Answered)
-	if result.Failed+result.Limited > 0 || result.Answered == 0 {
-		t.Errorf("%d requests failed and %d were limited; the first: %v", result.Failed, result.Limited, result.Err)
-	}
-	expectOnlyTheNodeCalled(t, &l.IMDS.Service)
 }

@@ -2,6 +2,7 @@ package scenarios
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -15,6 +16,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
 
 func unlimited() lab.ProxyConfig { return lab.ProxyConfig{Flags: []string{"--pod-rate-limit=0"}} }
@@ -148,7 +150,7 @@ func TestASuccessorThatNeverBecomesReadyLeavesTheOldProxyServing(t *testing.T) {
 	stop()
 }
 
-// Requests that the dying process had accepted are lost with it. Later ones are not.
+// A successor that had taken over takes its listeners with it, so pods are refused until the old proxy has opened its own again.
 func TestTheOldProxyCarriesOnWheneverItsSuccessorIsKilled(t *testing.T) {
 	t.Parallel()
 	l, pod, old := servedPod(t)
@@ -160,7 +162,13 @@ func TestTheOldProxyCarriesOnWheneverItsSuccessorIsKilled(t *testing.T) {
 	moments := rand.New(rand.NewPCG(1, 1))
 	for range 25 {
 		successor.Kill()
-		pod.Read(lab.RolesPath+pod.Name, token)
+		lab.Eventually(t, func() error {
+			reply, err := pod.Try(t.Context(), http.MethodGet, lab.RolesPath+pod.Name, token)
+			if reply.Status != http.StatusOK && !errors.Is(err, syscall.ECONNREFUSED) {
+				t.Fatalf("the pod got %v, %v", reply, err)
+			}
+			return err
+		})
 		l.Node.Read(lab.AdminURL + "/healthz")
 		successor = l.LaunchProxy(lab.ProxyConfig{})
 		time.Sleep(time.Duration(moments.Int64N(int64(startUp))))
@@ -186,5 +194,98 @@ func TestKillingTheOldProxyDuringAnUpgradeLeavesTheSuccessorServing(t *testing.T
 		pod.Read(lab.RolesPath+pod.Name, token)
 		old, successor = successor, l.LaunchProxy(lab.ProxyConfig{})
 		time.Sleep(time.Duration(moments.Int64N(int64(startUp))))
+	}
+}
+
+func TestNewPodsFirstRequestsSucceedAllThroughAnUpgradeThatCallsNoCloud(t *testing.T) {
+	t.Parallel()
+	k := newKubeLab(t).start()
+	k.wantRole(k.StartPod(runningPod("red", "first")).Pod, "red")
+	calls, pods := k.STS.Count(""), 0
+	startAndAsk := func() {
+		pods++
+		pod := k.StartPod(kubePod("red", fmt.Sprint("pod-", pods)))
+		expectAtBoth(t, k.AWS, pod.Namespace, "red")
+		pod.Abandon()
+	}
+
+	for range 10 {
+		old := k.proxy
+		k.proxy = k.LaunchProxy(lab.ProxyConfig{Flags: k.Flags})
+		lab.Eventually(t, func() error {
+			if startAndAsk(); !strings.Contains(old.Log(), "handed over") {
+				return errors.New("the old proxy has not handed over")
+			}
+			return nil
+		})
+		startAndAsk()
+		old.Stop()
+		startAndAsk()
+	}
+
+	if made := k.STS.Count("") - calls; made > 0 {
+		t.Errorf("STS got %d calls", made)
+	}
+}
+
+// One message of a Unix socket carries at most 253 descriptors.
+func TestAnUpgradeOfHundredsOfPodsFailsNoRequest(t *testing.T) {
+	t.Parallel()
+	k := newKubeLab(t)
+	var pods []*lab.Pod
+	for i := range 260 {
+		pods = append(pods, k.StartPod(runningPod("red", fmt.Sprint("pod-", i))).Pod)
+	}
+	old := k.start().proxy
+	var clients []traffic.Client
+	for _, pod := range pods {
+		request := traffic.Request{Path: lab.RolesPath + "red", Headers: []string{pod.TokenHeader()}, Want: "SecretAccessKey", Close: true}
+		clients = append(clients, traffic.From(pod, 1, request)...)
+	}
+	stop := inBackground(t, clients, 1000)
+
+	k.start()
+	old.Stop()
+
+	if result := stop(); result.Failed+result.Limited > 0 {
+		t.Errorf("%d requests failed and %d were limited; the first: %v", result.Failed, result.Limited, result.Err)
+	}
+	for _, pod := range pods {
+		k.wantRole(pod, "red")
+	}
+}
+
+func TestASuccessorThatFindsRunningPodsAndCanServeNoneDoesNotTakeOver(t *testing.T) {
+	t.Parallel()
+	for _, flag := range []string{"--netns-dir", "--cni-cache-dir"} {
+		t.Run("a wrong "+flag, func(t *testing.T) {
+			t.Parallel()
+			k := newKubeLab(t)
+			pod := k.StartPod(runningPod("red", "red"))
+			old := k.start().proxy
+			stop := keepBusy(t, pod.Pod, 200)
+			wrong := lab.ProxyConfig{Flags: append(k.Flags, flag+"="+t.TempDir())}
+			expectUnready := func(proxy *lab.Proxy) {
+				t.Helper()
+				proxy.WaitLog(flag)
+				time.Sleep(time.Second) // several times what taking over takes
+				if proxy.CheckReady() == nil {
+					t.Fatalf("%s is ready", proxy.Instance)
+				}
+			}
+
+			successor := k.LaunchProxy(wrong)
+			expectUnready(successor)
+			k.must(old.CheckReady())
+			successor.Stop()
+			stop()
+
+			// With no predecessor it is unready too, until no such pod is left.
+			old.Stop()
+			alone := k.LaunchProxy(wrong)
+			expectUnready(alone)
+			k.DeletePod(pod.Object)
+			alone.WaitReady()
+		})
 	}
 }

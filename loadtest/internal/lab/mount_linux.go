@@ -5,11 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -22,11 +20,6 @@ const (
 	RouteTable   = 8169
 	RulePriority = 32000
 )
-
-var hasNetnsDir = sync.OnceValue(func() bool {
-	help, _ := exec.Command(ProxyPath, "serve", "--help").Output()
-	return strings.Contains(string(help), "--netns-dir")
-})
 
 // MountAt mounts the namespace on a new file until the test ends, and waits for nothing.
 func (n *Namespace) MountAt(path string) {

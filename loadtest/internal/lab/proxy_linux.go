@@ -109,7 +109,7 @@ func (l *Lab) CLI(args ...string) *Cmd { return l.command(ProxyPath, args...) }
 func (l *Lab) command(binary string, args ...string) *Cmd {
 	cmd := l.Node.Command(binary, args...)
 	cmd.Env = append(cmd.Env, "IMDS_PROXY_STATE_DIR="+l.StateDir)
-	if binary == ProxyPath && hasNetnsDir() { // the released binary has no such setting
+	if binary == ProxyPath { // the released binary has no such setting
 		cmd.Env = append(cmd.Env, "IMDS_PROXY_NETNS_DIR="+l.NetnsDir)
 	}
 	return cmd
