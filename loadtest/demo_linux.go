@@ -14,9 +14,10 @@ func newDemoCommand() *cobra.Command {
 		Use:   "demo [aws|azure|none]",
 		Short: "Show what pods get before and after imds-proxy starts",
 		Long: `Shows what three pods get from the metadata address before and after
-imds-proxy starts, on AWS and on Azure. As root it also shows a pod that is routed
-in eBPF. It ends on a node in no cloud, where one pod has an identity in all three.
-Every reply is checked: the exit code is 1 if one differs from what the demo says.`,
+imds-proxy starts, on AWS and on Azure. It also shows a pod served behind a firewall
+that drops everything. It ends on a node in no cloud, where one pod has an identity
+in all three. Every reply is checked: the exit code is 1 if one differs from
+what the demo says.`,
 		Example:   "  imds-lab demo\n  imds-lab demo azure",
 		ValidArgs: demo.Clouds(),
 		Args:      cobra.MatchAll(cobra.MaximumNArgs(1), cobra.OnlyValidArgs),

@@ -8,18 +8,12 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
-func TestTheDemoTellsBothStoriesWithoutRoot(t *testing.T) {
+func TestTheDemoTellsEveryStoryWithoutRoot(t *testing.T) {
 	t.Parallel()
 	expectRun(t, imdsLab(t, "demo").Unprivileged(), 0,
 		"no reply in 1s", emulator.AWSVPCID, "role/payments", "role/reports", "has no identity", "allowPaths: [user-data]", "2 to STS",
-		"the node's own identity", "a token of "+lab.ClientID("reports"), "2 to its token endpoint", "Left out: this story needs root",
+		"the node's own identity", "a token of "+lab.ClientID("reports"), "2 to its token endpoint", "firewall drops everything",
 		"Google: a token of "+emulator.GoogleEmail("payments")+"\n\nThat was the real")
-}
-
-func TestAsRootTheDemoShowsAPodThatIsRoutedInEBPF(t *testing.T) {
-	t.Parallel()
-	lab.NeedsEBPF(t)
-	expectRun(t, imdsLab(t, "demo", "azure"), 0, "No rule sees the pod's request", "is turned back as it leaves the node")
 }
 
 func TestTheDemoFailsWhenTheProxyDoesNotDoAsNarrated(t *testing.T) {

@@ -3,7 +3,6 @@ package demo
 import (
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
@@ -23,21 +22,12 @@ func addPods(l *lab.Lab) cast {
 	return cast{l.AddPod(names[0]), l.AddPod(names[1]), l.AddPod(names[2])}
 }
 
-// Run tells each cloud's story, with the uplink guard's after those of the real
-// clouds. It stops at a step that differs from what it narrates.
+// Run tells each cloud's stories. It stops at a step that differs from what it narrates.
 func Run(out io.Writer, colour bool, clouds []string) error {
-	byCloud := map[string]func(narrator){"aws": tellAWS, "azure": tellAzure}
+	byCloud := map[string][]func(narrator){"aws": {tellAWS, tellFirewall}, "azure": {tellAzure}, "none": {tellNone}}
 	var stories []func(narrator)
 	for _, cloud := range clouds {
-		if tell := byCloud[cloud]; tell != nil {
-			stories = append(stories, tell)
-		}
-	}
-	if len(stories) > 0 {
-		stories = append(stories, tellEBPF)
-	}
-	if slices.Contains(clouds, "none") {
-		stories = append(stories, tellNone)
+		stories = append(stories, byCloud[cloud]...)
 	}
 	for _, tell := range stories {
 		if err := lab.Run(func(t lab.T) { tell(narrator{t: t, out: out, colour: colour}) }); err != nil {
