@@ -8,13 +8,14 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
-// sizes returns a node of the usual size, and then three that have ten times
-// the pods, the rules and the stale records.
+// sizes returns a node of the usual size, and then three that have ten times the
+// rules, the stale records and the pods. The pods come last, because the kernel
+// takes a while to free so many namespaces.
 func (b *bench) sizes() []spec {
 	sizes := slices.Repeat([]spec{b.usual(aws, min(b.Connections, b.Pods))}, 4)
-	sizes[1].pods *= 10
-	sizes[2].rules *= 10
-	sizes[3].staleRecords *= 10
+	sizes[1].rules *= 10
+	sizes[2].staleRecords *= 10
+	sizes[3].pods *= 10
 	return sizes
 }
 
@@ -23,18 +24,26 @@ func (s spec) String() string {
 }
 
 func growth(b *bench) {
-	var nodes []*node
 	var subjects []*subject
 	for _, s := range b.sizes() {
 		n := b.newNode(s)
-		nodes, subjects = append(nodes, n), append(subjects, n.subject(s.String(), n.calls(credentials())))
+		subjects = append(subjects, n.subject(s.String(), n.calls(credentials())))
 	}
 	b.interleave(subjects, 0)
 	b.compare(subjects, perSecond(), nil)
 	b.compare(subjects, cpuPerRequest(), nil)
+}
 
-	for i, n := range nodes {
-		b.note("peak resident memory, MiB", subjects[i].name, mebibytes(n.proxy.PeakMemory()), nil)
+// alone ends a node as soon as it has been measured. The lab's nodes share one table
+// of mounts, so each proxy would otherwise read past the other nodes' pods.
+func (b *bench) alone(s spec, measure func(*node)) {
+	outer := b.t
+	defer func() { b.t = outer }()
+	if err := lab.Run(func(t lab.T) {
+		b.t = t
+		measure(b.newNode(s))
+	}); err != nil {
+		outer.Fatalf("%v", err)
 	}
 }
 
@@ -43,68 +52,76 @@ const mostStarts = 3
 
 // start times a proxy that finds its pods running, and has never entered them.
 func start(b *bench) {
-	aims := []*Aim{atMost(500), atMost(4000), nil, nil}
+	aims := []*Aim{atMost(500), nil, nil, atMost(4000)}
 	for i, s := range b.sizes() {
-		n := b.newNode(s)
-		var ready, served []float64
-		for range min(b.Rounds, mostStarts) {
-			n.proxy.Stop()
-			n.lab.CLI("intercept", "remove").MustOutput()
-			began := time.Now()
-			n.proxy = n.lab.LaunchProxy(n.config)
-			// WaitReady backs off, and so would add up to 100 ms.
-			for n.proxy.Running() && n.proxy.CheckReady() != nil && time.Since(began) < lab.Patience {
-				time.Sleep(5 * time.Millisecond)
+		var ready, served, peak []float64
+		b.alone(s, func(n *node) {
+			for range min(b.Rounds, mostStarts) {
+				n.proxy.Stop()
+				n.lab.CLI("intercept", "remove").MustOutput()
+				began := time.Now()
+				n.proxy = n.lab.LaunchProxy(n.config)
+				n.poll(5*time.Millisecond, n.proxy.CheckReady)
+				ready = append(ready, milliseconds(time.Since(began)))
+				for number, pod := range n.pods {
+					credentials().request(n, pod, identityOf(number))
+				}
+				served = append(served, milliseconds(time.Since(began)))
+				peak = append(peak, mebibytes(n.proxy.PeakMemory()))
+				b.tick()
 			}
-			n.proxy.WaitReady()
-			ready = append(ready, milliseconds(time.Since(began)))
-			for number, pod := range n.pods {
-				credentials().request(n, pod, identityOf(number))
-			}
-			served = append(served, milliseconds(time.Since(began)))
-			b.tick()
-		}
+		})
 		b.record("until ready, ms", s.String(), ready, nil, nil)
-		b.record("until every pod has had its credentials, ms", s.String(), served, nil, aims[i])
+		b.record("until every pod is served, ms", s.String(), served, nil, aims[i])
+		b.record("peak resident memory, MiB", s.String(), peak, nil, nil)
+	}
+}
+
+// poll waits until check passes. [lab.Eventually] backs off, which would add up to
+// half as much again to the time that is being measured.
+func (n *node) poll(interval time.Duration, check func() error) {
+	deadline := time.Now().Add(lab.Patience)
+	for err := check(); err != nil; err = check() {
+		if !n.proxy.Running() || time.Now().After(deadline) {
+			n.t.Fatalf("%v", err)
+		}
+		time.Sleep(interval)
 	}
 }
 
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
-// podsPerRound is how many new pods give a round its median.
+// podsPerRound is how many new pods each round times.
 const podsPerRound = 3
 
-// newPod compares a new pod's wait on the usual node, and among ten times the pods.
 func newPod(b *bench) {
-	var nodes []*node
-	for _, s := range b.sizes()[:2] {
-		nodes = append(nodes, b.newNode(s))
-	}
-	waits := make([][]float64, len(nodes))
-	for range b.Rounds {
-		round := make([][]float64, len(nodes))
-		for range podsPerRound {
-			for i, n := range nodes {
-				round[i] = append(round[i], milliseconds(n.timeNewPod()))
-				time.Sleep(b.Duration / 4) // for the node to be done with the pod's end
+	sizes := b.sizes()
+	for _, s := range []spec{sizes[0], sizes[len(sizes)-1]} {
+		var entries, requests []float64
+		b.alone(s, func(n *node) {
+			for range b.Rounds {
+				for range podsPerRound {
+					entry, request := n.timeNewPod()
+					entries, requests = append(entries, milliseconds(entry)), append(requests, milliseconds(request))
+					time.Sleep(b.Duration / 4) // for the node to be done with the pod's end
+				}
+				b.tick()
 			}
-		}
-		for i := range nodes {
-			waits[i] = append(waits[i], spreadOf(round[i]).Median)
-		}
-		b.tick()
-	}
-	for i, aim := range []*Aim{nil, atMost(1.2)} {
-		b.record("token and credentials, ms", fmt.Sprint(len(nodes[i].pods), " pods"), waits[i], waits[0], aim)
+		})
+		// A runtime takes 60 ms or more from the mount to the pod's first instruction.
+		b.record("from its mount until it is entered, ms", s.String(), entries, nil, atMost(20))
+		b.record("then its token and credentials, ms", s.String(), requests, nil, nil)
 	}
 }
 
-// timeNewPod is how long a pod that has just been entered waits for its token and
-// credentials. The pod then ends.
-func (n *node) timeNewPod() time.Duration {
-	pod := n.cluster.StartPod(n.nextPod())
+// timeNewPod starts a pod, which asks as soon as it has been entered, and then ends.
+func (n *node) timeNewPod() (entry, request time.Duration) {
+	pod := n.cluster.StartPod(n.nextPod(), lab.Unmounted())
 	defer pod.Delete()
 	began := time.Now()
+	pod.MountAt(pod.NetnsPath)
+	n.poll(100*time.Microsecond, pod.CheckEntered)
+	entry = time.Since(began)
 	credentials().request(n, pod.Pod, pod.Object.Namespace)
-	return time.Since(began)
+	return entry, time.Since(began) - entry
 }

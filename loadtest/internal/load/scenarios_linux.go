@@ -49,8 +49,8 @@ func Scenarios() []Scenario {
 		{"idle", "processor time and API requests of an idle node", idle},
 		// These come last, because the kernel takes a while to free so many namespaces.
 		{"start", "the time from a start until every running pod is served, on the nodes of growth", start},
-		{"new-pod", "a new pod's first credentials, also among ten times the pods", newPod},
-		{"growth", "ten times the pods, the rules or the stale CNI records", growth},
+		{"new-pod", "the time to enter a new pod and to serve it, also among ten times the pods", newPod},
+		{"growth", "cached credentials on nodes with ten times the rules, the stale CNI records or the pods", growth},
 	}
 }
 
