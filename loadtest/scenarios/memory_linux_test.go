@@ -48,7 +48,7 @@ func shortNames(count int, suffix string) string {
 // hoard opens 512 connections from the first pod and 24 from each other, which is
 // more than the node takes. It sends the same on all, and reads nothing. It
 // returns them, and the most that the kernel held for the proxy meanwhile.
-func hoard(t *testing.T, l *lab.Lab, pods []*lab.Pod, sent func(i int) string) (conns []net.Conn, kernel int) {
+func hoard(t *testing.T, pods []*lab.Pod, sent func(i int) string) (conns []net.Conn, kernel int) {
 	t.Helper()
 	deaf := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) {
@@ -72,13 +72,25 @@ func hoard(t *testing.T, l *lab.Lab, pods []*lab.Pod, sent func(i int) string) (
 			return nil
 		}))
 		if i%10 == 0 {
-			kernel = max(kernel, l.Node.SocketMemory(8169))
+			kernel = max(kernel, heldForTheProxy(pods[:i+1]))
 		}
 	}
 	if len(conns) < 2048 { // a dial fails if the proxy is quick to reset it
 		t.Fatalf("only %d connections were opened", len(conns))
 	}
-	return conns, max(kernel, l.Node.SocketMemory(8169))
+	if kernel = max(kernel, heldForTheProxy(pods)); kernel == 0 {
+		t.Fatal("found none of the proxy's sockets")
+	}
+	return conns, kernel
+}
+
+// heldForTheProxy is the kernel's memory for the proxy's connections. They are in
+// the pods' namespaces, and keep the port that the pod dialled.
+func heldForTheProxy(pods []*lab.Pod) (bytes int) {
+	for _, pod := range pods {
+		bytes += pod.SocketMemory(80)
+	}
+	return bytes
 }
 
 func TestWhateverAllPodsSendOrLeaveUnreadTheyAddLittleAndAQuietPodIsServed(t *testing.T) {
@@ -115,7 +127,7 @@ func TestWhateverAllPodsSendOrLeaveUnreadTheyAddLittleAndAQuietPodIsServed(t *te
 		l.ClientIDOf(quiet)
 		before := proxy.PeakMemory()
 
-		conns, kernel := hoard(t, l.Lab, hogs, sent)
+		conns, kernel := hoard(t, hogs, sent)
 
 		if id := l.ClientIDOf(quiet); id != lab.ClientID("quiet") {
 			t.Errorf("%s: the quiet pod got %s", name, id)
