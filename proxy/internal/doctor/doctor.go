@@ -5,7 +5,6 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -29,7 +28,6 @@ type Config struct {
 	Intercept bool
 	// NetnsDirs are the folders in which the runtime mounts network namespaces.
 	NetnsDirs []string
-	Listen    []netip.AddrPort
 
 	StaticCallers                     bool
 	Kubeconfig, NodeName, CNICacheDir string

@@ -1,36 +1,23 @@
 package ruleset
 
 import (
-	"bytes"
 	"encoding/binary"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 )
 
-// The verdicts of legacy iptables' standard target. Others are offsets.
-const (
-	legacyDrop   = -1
-	legacyAccept = -2
-	legacyReturn = -5
-)
-
-// entryLayout locates the fields of struct ipt_entry or ip6t_entry. Both start
-// with two addresses, their masks, two link names, their masks and a protocol.
+// entryLayout locates the fields of struct ipt_entry or ip6t_entry. Both start with
+// the source and the destination address.
 type entryLayout struct {
-	addrSize int
-	// sourceAt is the source address's offset in a packet.
-	sourceAt                 uint32
-	flagsAt, offsetsAt, size int
-	gotoFlag, fragmentFlag   byte
+	addrSize, invertedAt, offsetsAt, size int
 }
 
 func layoutOf(family nftables.TableFamily) entryLayout {
 	if family == nftables.TableFamilyIPv6 {
-		return entryLayout{addrSize: 16, sourceAt: 8, flagsAt: 131, offsetsAt: 140, size: 168, gotoFlag: 4}
+		return entryLayout{addrSize: 16, invertedAt: 132, offsetsAt: 140, size: 168}
 	}
-	return entryLayout{addrSize: 4, sourceAt: 12, flagsAt: 82, offsetsAt: 88, size: 112, gotoFlag: 2, fragmentFlag: 1}
+	return entryLayout{addrSize: 4, invertedAt: 83, offsetsAt: 88, size: 112}
 }
 
 type entry struct {
@@ -53,7 +40,6 @@ func (l *legacyTable) entryAt(offset int) (entry, bool) {
 	if target == nil {
 		return entry{}, false
 	}
-	target.Target = true
 	return entry{data[:l.layout.size], data[l.layout.size:targetAt], target, size}, true
 }
 
@@ -67,74 +53,26 @@ func cutExtension(data []byte) (first *Extension, rest []byte) {
 	if size < header || size > len(data) {
 		return nil, nil
 	}
-	return &Extension{Name: cString(data[2 : header-1]), Revision: uint32(data[header-1]), Info: data[header:size]}, data[size:]
+	return &Extension{Name: cString(data[2 : header-1]), Info: data[header:size]}, data[size:]
 }
 
-func (e entry) standardVerdict() (int32, bool) {
-	if e.target.Name != "" || len(e.target.Info) < 4 {
-		return 0, false
-	}
-	return int32(binary.NativeEndian.Uint32(e.target.Info)), true
-}
-
-// translate gives the expressions that iptables-nft would have written.
+// translate gives the comparison with the destination, the matches, and the target or jump.
 func (l *legacyTable) translate(e entry) []expr.Any {
-	exprs := l.layout.headMatches(e.head)
+	const invertDestination = 0x10
+	destination := &expr.Cmp{Op: expr.CmpOpEq, Data: e.head[l.layout.addrSize:][:l.layout.addrSize]}
+	if e.head[l.layout.invertedAt]&invertDestination != 0 {
+		destination.Op = expr.CmpOpNeq
+	}
+	exprs := []expr.Any{destination}
 	for match, rest := cutExtension(e.matches); match != nil; match, rest = cutExtension(rest) {
 		exprs = append(exprs, match)
 	}
-	verdict, standard := e.standardVerdict()
-	chain, jumps := l.names[int(verdict)]
-	switch {
-	case !standard:
+	// The standard target has no name, and holds a verdict or the offset of a chain.
+	if e.target.Name != "" || len(e.target.Info) < 4 {
 		return append(exprs, e.target)
-	case verdict == legacyDrop:
-		return append(exprs, &expr.Verdict{Kind: expr.VerdictDrop})
-	case verdict == legacyAccept:
-		return append(exprs, &expr.Verdict{Kind: expr.VerdictAccept})
-	case verdict == legacyReturn:
-		return append(exprs, &expr.Verdict{Kind: expr.VerdictReturn})
-	case jumps && e.head[l.layout.flagsAt]&l.layout.gotoFlag != 0:
-		return append(exprs, &expr.Verdict{Kind: expr.VerdictGoto, Chain: chain})
-	case jumps:
+	}
+	if chain, jumps := l.names[int(int32(binary.NativeEndian.Uint32(e.target.Info)))]; jumps {
 		return append(exprs, &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})
-	}
-	return exprs // a rule that only counts
-}
-
-func (l entryLayout) headMatches(head []byte) (exprs []expr.Any) {
-	const invertIn, invertOut, invertSource, invertDestination, invertFragment, invertProtocol = 0x01, 0x02, 0x08, 0x10, 0x20, 0x40
-	inverted := head[l.flagsAt+1]
-	match := func(load expr.Any, value, mask []byte, invert byte) {
-		if bytes.Count(mask, []byte{0}) == len(mask) {
-			return
-		}
-		compare := &expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: make([]byte, len(value))}
-		for i := range value {
-			compare.Data[i] = value[i] & mask[i]
-		}
-		if inverted&invert != 0 {
-			compare.Op = expr.CmpOpNeq
-		}
-		exprs = append(exprs, load,
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(mask)), Mask: mask, Xor: make([]byte, len(mask))}, compare)
-	}
-	n := l.addrSize
-	address := func(at uint32) expr.Any {
-		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: at, Len: uint32(n)}
-	}
-	match(address(l.sourceAt), head[:n], head[2*n:3*n], invertSource)
-	match(address(l.sourceAt+uint32(n)), head[n:2*n], head[3*n:4*n], invertDestination)
-	name := func(i int) []byte { return head[4*n+i*unix.IFNAMSIZ:][:unix.IFNAMSIZ] }
-	match(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, name(0), name(2), invertIn)
-	match(&expr.Meta{Key: expr.MetaKeyOIFNAME, Register: 1}, name(1), name(3), invertOut)
-	if protocol := binary.NativeEndian.Uint16(head[4*n+4*unix.IFNAMSIZ:]); protocol != 0 {
-		match(&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, []byte{byte(protocol)}, []byte{0xff}, invertProtocol)
-	}
-	if head[l.flagsAt]&l.fragmentFlag != 0 {
-		// The bit is set for "-f", which matches an offset that is not zero.
-		inverted ^= invertFragment
-		match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 6, Len: 2}, []byte{0, 0}, []byte{0x1f, 0xff}, invertFragment)
 	}
 	return exprs
 }

@@ -112,15 +112,13 @@ func fetchLegacy(domain, level int, name string, limit uint32) (info legacyInfo,
 func parseLegacy(family nftables.TableFamily, name string, info legacyInfo, blob []byte) *Table {
 	l := &legacyTable{layout: layoutOf(family), blob: blob, starts: map[string]int{}, names: map[int]string{}, policies: map[int]bool{}}
 	t := &Table{Family: family, Name: name, legacy: l}
-	priority := map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "security": 50}[name]
 	for number, chain := range builtinChains() {
-		policy, ok := l.entryAt(int(info.End[number]))
+		_, ok := l.entryAt(int(info.End[number]))
 		if info.ValidHooks&(1<<number) == 0 || !ok {
 			continue
 		}
 		l.starts[chain], l.policies[int(info.End[number])] = int(info.Start[number]), true
-		verdict, _ := policy.standardVerdict()
-		t.Hooks = append(t.Hooks, Hook{chain, nftables.ChainHook(number), priority, name == "nat", verdict == legacyDrop})
+		t.Hooks = append(t.Hooks, Hook{chain, nftables.ChainHook(number), name == "nat"})
 	}
 	// A user's chain starts with an entry that holds its name.
 	for offset := 0; ; {

@@ -38,9 +38,7 @@ type Opaque struct {
 // Extension is an iptables match or target inside an nftables rule.
 type Extension struct {
 	expr.Notrack
-	Target   bool
-	Name     string
-	Revision uint32
+	Name string
 	// Info is the extension's C structure.
 	Info []byte
 }
@@ -55,9 +53,9 @@ func Each(family nftables.TableFamily, table, chain string, visit func(Rule)) er
 	return receive(r, func(_ nftables.TableFamily, attrs []byte) { visit(decodeRule(family, attrs)) })
 }
 
-// Attributes visits netlink attributes in network byte order, up to the first
+// attributes visits netlink attributes in network byte order, up to the first
 // that is malformed.
-func Attributes(data []byte, visit func(*netlink.AttributeDecoder)) {
+func attributes(data []byte, visit func(*netlink.AttributeDecoder)) {
 	d, err := netlink.NewAttributeDecoder(data)
 	if err != nil {
 		return
@@ -70,7 +68,7 @@ func Attributes(data []byte, visit func(*netlink.AttributeDecoder)) {
 
 func decodeRule(family nftables.TableFamily, data []byte) Rule {
 	var r Rule
-	Attributes(data, func(d *netlink.AttributeDecoder) {
+	attributes(data, func(d *netlink.AttributeDecoder) {
 		switch d.Type() {
 		case unix.NFTA_RULE_CHAIN:
 			r.Chain = d.String()
@@ -79,7 +77,7 @@ func decodeRule(family nftables.TableFamily, data []byte) Rule {
 		case unix.NFTA_RULE_USERDATA:
 			r.Note = d.Bytes()
 		case unix.NFTA_RULE_EXPRESSIONS:
-			Attributes(d.Bytes(), func(d *netlink.AttributeDecoder) {
+			attributes(d.Bytes(), func(d *netlink.AttributeDecoder) {
 				r.Exprs = append(r.Exprs, decodeExpr(byte(family), d.Bytes()))
 			})
 		}
@@ -90,7 +88,7 @@ func decodeRule(family nftables.TableFamily, data []byte) Rule {
 func decodeExpr(family byte, element []byte) expr.Any {
 	var name string
 	var data []byte
-	Attributes(element, func(d *netlink.AttributeDecoder) {
+	attributes(element, func(d *netlink.AttributeDecoder) {
 		switch d.Type() {
 		case unix.NFTA_EXPR_NAME:
 			name = d.String()
@@ -98,18 +96,15 @@ func decodeExpr(family byte, element []byte) expr.Any {
 			data = d.Bytes()
 		}
 	})
-	switch name {
-	case "ct":
-		return decodeCt(data)
-	case "match", "target":
-		return decodeExtension(name == "target", data)
+	if name == "match" || name == "target" {
+		return decodeExtension(data)
 	}
 	e := blank(name)
 	if e == nil || expr.Unmarshal(family, data, e) != nil {
 		return &Opaque{Name: name}
 	}
 	if value, ok := e.(*expr.Immediate); ok && value.Register == unix.NFT_REG_VERDICT {
-		return decodeVerdict(Nested(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
+		return decodeVerdict(nested(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT))
 	}
 	return e
 }
@@ -122,46 +117,19 @@ func blank(name string) expr.Any {
 		return &expr.Payload{}
 	case "cmp":
 		return &expr.Cmp{}
-	case "range":
-		return &expr.Range{}
-	case "bitwise":
-		return &expr.Bitwise{}
-	case "lookup":
-		return &expr.Lookup{}
-	case "fib":
-		return &expr.Fib{}
 	case "counter":
 		return &expr.Counter{}
 	case "immediate":
 		return &expr.Immediate{}
 	case "nat":
 		return &expr.NAT{}
-	case "reject":
-		return &expr.Reject{}
 	}
 	return nil
 }
 
-func decodeCt(data []byte) *expr.Ct {
-	e := &expr.Ct{}
-	Attributes(data, func(d *netlink.AttributeDecoder) {
-		switch d.Type() {
-		case unix.NFTA_CT_KEY:
-			e.Key = expr.CtKey(d.Uint32())
-		case unix.NFTA_CT_DREG:
-			e.Register = d.Uint32()
-		case unix.NFTA_CT_SREG:
-			e.Register, e.SourceRegister = d.Uint32(), true
-		case unix.NFTA_CT_DIRECTION:
-			e.Direction = uint32(d.Uint8())
-		}
-	})
-	return e
-}
-
 func decodeVerdict(data []byte) *expr.Verdict {
 	e := &expr.Verdict{}
-	Attributes(data, func(d *netlink.AttributeDecoder) {
+	attributes(data, func(d *netlink.AttributeDecoder) {
 		switch d.Type() {
 		case unix.NFTA_VERDICT_CODE:
 			e.Kind = expr.VerdictKind(d.Int32())
@@ -173,14 +141,12 @@ func decodeVerdict(data []byte) *expr.Verdict {
 }
 
 // decodeExtension relies on matches and targets numbering their attributes alike.
-func decodeExtension(target bool, data []byte) *Extension {
-	e := &Extension{Target: target}
-	Attributes(data, func(d *netlink.AttributeDecoder) {
+func decodeExtension(data []byte) *Extension {
+	e := &Extension{}
+	attributes(data, func(d *netlink.AttributeDecoder) {
 		switch d.Type() {
 		case unix.NFTA_MATCH_NAME:
 			e.Name = d.String()
-		case unix.NFTA_MATCH_REV:
-			e.Revision = d.Uint32()
 		case unix.NFTA_MATCH_INFO:
 			e.Info = d.Bytes()
 		}
@@ -188,11 +154,11 @@ func decodeExtension(target bool, data []byte) *Extension {
 	return e
 }
 
-// Nested returns the value found by following attribute types inwards, or nil.
-func Nested(data []byte, path ...uint16) []byte {
+// nested returns the value found by following attribute types inwards, or nil.
+func nested(data []byte, path ...uint16) []byte {
 	for _, kind := range path {
 		var value []byte
-		Attributes(data, func(d *netlink.AttributeDecoder) {
+		attributes(data, func(d *netlink.AttributeDecoder) {
 			if d.Type() == kind {
 				value = d.Bytes()
 			}

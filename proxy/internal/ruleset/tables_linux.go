@@ -1,13 +1,11 @@
 package ruleset
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -25,12 +23,9 @@ type Table struct {
 
 // Hook is a base chain.
 type Hook struct {
-	Chain    string
-	Number   nftables.ChainHook
-	Priority int32
-	NAT      bool
-	// Drops is the chain's policy.
-	Drops bool
+	Chain  string
+	Number nftables.ChainHook
+	NAT    bool
 }
 
 // Tables returns the tables that have a base chain and are not dormant.
@@ -122,7 +117,7 @@ func nftablesTables() ([]*Table, error) {
 	err := receive(request(unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP, 0), func(family nftables.TableFamily, attrs []byte) {
 		t := &Table{Family: family}
 		active := family == nftables.TableFamilyIPv4 || family == nftables.TableFamilyIPv6 || family == nftables.TableFamilyINet
-		Attributes(attrs, func(d *netlink.AttributeDecoder) {
+		attributes(attrs, func(d *netlink.AttributeDecoder) {
 			switch d.Type() {
 			case unix.NFTA_TABLE_NAME:
 				t.Name = d.String()
@@ -147,7 +142,7 @@ func nftablesTables() ([]*Table, error) {
 }
 
 func decodeChain(attrs []byte) (table string, hook Hook, isBase bool) {
-	Attributes(attrs, func(d *netlink.AttributeDecoder) {
+	attributes(attrs, func(d *netlink.AttributeDecoder) {
 		switch d.Type() {
 		case unix.NFTA_CHAIN_TABLE:
 			table = d.String()
@@ -155,53 +150,14 @@ func decodeChain(attrs []byte) (table string, hook Hook, isBase bool) {
 			hook.Chain = d.String()
 		case unix.NFTA_CHAIN_TYPE:
 			hook.NAT = d.String() == "nat"
-		case unix.NFTA_CHAIN_POLICY:
-			hook.Drops = d.Uint32() == uint32(nftables.ChainPolicyDrop)
 		case unix.NFTA_CHAIN_HOOK:
-			Attributes(d.Bytes(), func(d *netlink.AttributeDecoder) {
-				switch d.Type() {
-				case unix.NFTA_HOOK_HOOKNUM:
+			attributes(d.Bytes(), func(d *netlink.AttributeDecoder) {
+				if d.Type() == unix.NFTA_HOOK_HOOKNUM {
 					hook.Number = nftables.ChainHook(d.Uint32())
 					isBase = hook.Number <= unix.NF_INET_POST_ROUTING
-				case unix.NFTA_HOOK_PRIORITY:
-					hook.Priority = d.Int32()
 				}
 			})
 		}
 	})
 	return table, hook, isBase
-}
-
-// Lookup asks the kernel whether a set holds a key, and for the key's verdict if
-// the set is a verdict map. key is given the length of the set's keys, and
-// returns nil if it has none so long.
-func (t *Table) Lookup(set string, key func(size int) []byte) (found bool, verdict *expr.Verdict, err error) {
-	var value []byte
-	err = receive(request(unix.NFT_MSG_GETSET, 0, t.Family, text(unix.NFTA_SET_TABLE, t.Name), text(unix.NFTA_SET_NAME, set)),
-		func(_ nftables.TableFamily, attrs []byte) {
-			Attributes(attrs, func(d *netlink.AttributeDecoder) {
-				if d.Type() == unix.NFTA_SET_KEY_LEN {
-					value = key(int(d.Uint32()))
-				}
-			})
-		})
-	if err != nil || value == nil {
-		return false, nil, errors.Join(errors.New("the set's key is not known"), err)
-	}
-	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
-	list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil).
-		AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).
-		AddRtAttr(unix.NFTA_DATA_VALUE, bytes.Clone(value))
-	err = receive(request(unix.NFT_MSG_GETSETELEM, 0, t.Family,
-		text(unix.NFTA_SET_ELEM_LIST_TABLE, t.Name), text(unix.NFTA_SET_ELEM_LIST_SET, set), list),
-		func(_ nftables.TableFamily, attrs []byte) {
-			found = true
-			if data := Nested(attrs, unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT); data != nil {
-				verdict = decodeVerdict(data)
-			}
-		})
-	if errors.Is(err, unix.ENOENT) {
-		return false, nil, nil
-	}
-	return found, verdict, err
 }
