@@ -54,7 +54,8 @@ func TestExplainTellsAPodsWholeStoryByNameOrAddress(t *testing.T) {
 		output := l.CLI("explain", target).MustOutput()
 		expectLines(t, output,
 			`^Caller +pod shop/api-0, service account api,`,
-			`^Recognised .*`+pod.IPv4.String(),
+			`^Recognised +by its network namespace `+regexp.QuoteMeta(pod.NetnsPath),
+			`^Tried .* reached the proxy$`,
 			`^Rules +untrusted: .*namespace`,
 			`^ +payments: `,
 			`^Identity +arn:aws:iam::111122223333:role/payments via assume-role$`,

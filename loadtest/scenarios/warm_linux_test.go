@@ -122,46 +122,34 @@ func TestAHandedOverCredentialIsServedOnlyUnderTheNewPolicyAndTheSameSettings(t 
 	}
 }
 
-// strandPod leaves a pod terminating, with its service account and namespace gone.
-func strandPod(t *testing.T, binary string) (*kubeLab, *kubeapi.Pod, lab.ProxyConfig) {
-	k := newKubeLab(t)
-	pod := k.StartPod(apiserver.Pod{Namespace: "red", Name: "api", ServiceAccount: "api"})
-	config := lab.ProxyConfig{Policy: lab.Policy("  - {name: red, match: {namespaces: [red]}, aws: {role: red}}\n"), Flags: k.Flags}
-	first := config
-	first.Binary = binary
-	k.proxy = k.StartProxy(first)
-	k.RoleOf(pod.Pod)
-	pod.Object.Terminating = true
-	k.PutPod(pod.Object)
-	k.Delete("serviceaccounts", "red", "api")
-	k.Delete("namespaces", "", "red")
-	return k, pod, config
-}
-
 func TestATerminatingPodWhoseServiceAccountIsGoneIsServedAfterEachUpgrade(t *testing.T) {
 	t.Parallel()
-	k, pod, config := strandPod(t, "")
-	for range 2 {
-		successor := k.StartProxy(config)
-		k.proxy.Stop()
-		k.proxy = successor
-		if role := k.RoleOf(pod.Pod); role != "red" {
-			t.Errorf("the pod got %s", role)
-		}
-	}
-}
+	for name, first := range map[string]func(*testing.T) string{
+		"from this release":     func(*testing.T) string { return lab.ProxyPath },
+		"from the last release": func(t *testing.T) string { return released.Binary(t) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			k := newKubeLab(t)
+			pod := k.StartPod(apiserver.Pod{Namespace: "red", Name: "api", ServiceAccount: "api"})
+			k.SetPolicy(lab.Policy("  - {name: red, match: {namespaces: [red]}, aws: {role: red}}\n"))
+			old := k.StartProxy(lab.ProxyConfig{Flags: k.Flags, Binary: first(t)})
+			k.RoleOf(pod.Pod)
+			pod.Object.Terminating = true
+			k.PutPod(pod.Object)
+			k.Delete("serviceaccounts", "red", "api")
+			k.Delete("namespaces", "", "red")
 
-func TestAReleaseThatSendsNoSnapshotServesATerminatingPodUntilItEnds(t *testing.T) {
-	t.Parallel()
-	k, pod, config := strandPod(t, released.Binary(t))
-	successor := k.LaunchProxy(config)
-	successor.WaitLog("terminating pod")
-
-	if role := k.RoleOf(pod.Pod); role != "red" || successor.CheckReady() == nil {
-		t.Errorf("the pod got %s, or the successor has taken over", role)
+			for range 2 {
+				successor := k.StartProxy(lab.ProxyConfig{Flags: k.Flags})
+				old.Stop()
+				old = successor
+				if role := k.RoleOf(pod.Pod); role != "red" {
+					t.Errorf("the pod got %s", role)
+				}
+			}
+		})
 	}
-	pod.Delete()
-	successor.WaitReady()
 }
 
 func TestAnUpgradeRightAfterTheStateDirectoryWasEmptiedKeepsPodsTokens(t *testing.T) {
