@@ -140,16 +140,17 @@ func TestNestedContainersFollowThePolicyAndOutliveAnUpgradeAndAFlush(t *testing.
 
 func TestNoOutsiderIsServedThroughABridgeWithAPortThatLeadsOutOfThePod(t *testing.T) {
 	t.Parallel()
-	// Each makes a link in the pod that reaches a link of the outsider, who shares the node's bridge with it.
+	// Each returns a link of the pod and a link of the outsider, which reach each other without passing the node's fence.
 	for name, leadOut := range map[string]func(k *kubeLab, pod, outsider *lab.Pod) (port, far string){
-		"a second veth": func(k *kubeLab, pod, _ *lab.Pod) (string, string) {
+		"a second veth": func(k *kubeLab, pod, outsider *lab.Pod) (string, string) {
 			k.Node.Connect("multus0", pod.Namespace, "veth1")
-			k.must(k.Node.Netlink.LinkSetMaster(k.Node.Link("multus0"), k.Node.Link(lab.BridgeName)))
-			return "veth1", "eth0"
+			addMacvlan(k.t, k.Node, "multus0", outsider, "net1")
+			return "veth1", "net1"
 		},
-		"a macvlan": func(k *kubeLab, pod, _ *lab.Pod) (string, string) {
-			addMacvlan(k.t, k.Node, lab.BridgeName, pod, "net1")
-			return "net1", "eth0"
+		"a macvlan": func(k *kubeLab, pod, outsider *lab.Pod) (string, string) {
+			addMacvlan(k.t, k.Node, "eth0", pod, "net1")
+			addMacvlan(k.t, k.Node, "eth0", outsider, "net1")
+			return "net1", "net1"
 		},
 		"a VXLAN": func(k *kubeLab, pod, outsider *lab.Pod) (string, string) {
 			for from, to := range map[*lab.Pod]*lab.Pod{pod: outsider, outsider: pod} {
@@ -159,19 +160,19 @@ func TestNoOutsiderIsServedThroughABridgeWithAPortThatLeadsOutOfThePod(t *testin
 			}
 			return "vxlan0", "vxlan0"
 		},
-		"the pod's own eth0, renamed": func(k *kubeLab, pod, _ *lab.Pod) (string, string) {
+		"the pod's own eth0, renamed": func(k *kubeLab, pod, outsider *lab.Pod) (string, string) {
 			link := pod.Link("eth0")
 			k.must(pod.Netlink.LinkSetDown(link))
 			k.must(pod.Netlink.LinkSetName(link, "veth1"))
 			k.must(pod.Netlink.LinkSetUp(link))
-			return "veth1", "eth0"
+			addMacvlan(k.t, k.Node, pod.HostLink, outsider, "net1")
+			return "veth1", "net1"
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			k := newKubeLab(t).startNested()
-			pod, outsider := k.StartPod(runningPod("red", "builds"), lab.Bridged()), k.AddPod("outsider", lab.Bridged(), lab.Unmounted())
-			setBridgeNetfilter(k.Node, "0") // so that the fence does not see the outsider's packets
+			pod, outsider := k.StartPod(runningPod("red", "builds")), k.AddPod("outsider", lab.Unmounted())
 			container := nest(t, pod.Pod)
 			awaitAtBoth(t, k.AWS, container, "red")
 
