@@ -116,7 +116,8 @@ func makeBusy(t *testing.T, c *node.Cluster) {
 		name := fmt.Sprint(flood.Object.Name, "-spinner-", i)
 		c.StartPod(requesting(500, node.NewPod("flood", name, "timeout", "3600", "sh", "-c", "while :; do :; done")))
 	}
-	load, start := startClients(t, flood, "flood", 30, 0), time.Now()
+	// This many keep the proxy busy although it delays their refusals.
+	load, start := startClients(t, flood, "flood", 450, 0), time.Now()
 	t.Cleanup(func() {
 		t.Logf("the flood made %.0f requests a second", float64(load.served.Load()+load.failed.Load())/time.Since(start).Seconds())
 	})

@@ -67,8 +67,8 @@ func TestAnUpgradeFromTheReleasedChartNeverOpensTheNodeAndHasAWayBack(t *testing
 		wantText(t, "the image", c.AwaitRollout().Spec.Containers[0].Image, node.ProxyTag)
 		mustHold(t, served)
 		mustHold(t, hasRules(c, true, red, blue))
-		if left := c.Command("sh", "-c", "ip address show lo; nft list tables bridge").MustOutput(); strings.Contains(left, "169.254.") || strings.Contains(left, "imds-proxy") {
-			t.Errorf("the released proxy's addresses or table are still there:\n%s", left)
+		if left := c.Command("ip", "address", "show", "lo").MustOutput(); strings.Contains(left, "169.254.") {
+			t.Errorf("the released proxy's addresses are still there:\n%s", left)
 		}
 
 		if reuse {

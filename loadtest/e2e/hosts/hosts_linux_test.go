@@ -94,7 +94,8 @@ func TestEachContainerGetsItsOwnIdentityOrNone(t *testing.T) {
 		m.wantRefusal(fmt.Sprintf(once, ""), "no rule")
 		m.run("ENGINE network create --driver macvlan --opt parent=eth0 --subnet 10.0.0.0/24 --ip-range 10.0.0.128/25 outside")
 		m.wantRefusal(fmt.Sprintf(once, "--network outside"), "error: 503")
-		m.wantRefusal(fmt.Sprintf(once, "--network none"), "error: 503")
+		// Podman mounts no namespace for such a container, which then has no route.
+		m.wantRefusal(fmt.Sprintf(once, "--network none"), map[string]string{"docker": "error: 503", "podman": "curl: (7)"}[m.engine])
 
 		// Blue takes red's address, and then an unused one that has red's rule.
 		for _, address := range []string{"172.30.2.2", "172.30.2.9"} {
@@ -116,7 +117,9 @@ func TestEachContainerGetsItsOwnIdentityOrNone(t *testing.T) {
 
 		m.run("systemctl stop imds-proxy")
 		m.wantRefusal("ENGINE exec red credentials", "curl: (7)")
-		const rules = `for enter in env "nsenter --net --target $(ENGINE inspect --format '{{.State.Pid}}' red)"; do
+		// `exec` would fail after the removal: with version 1 of cgroups, systemd's reload deletes one of the container's.
+		inRed := "nsenter --net --target " + m.run("ENGINE inspect --format '{{.State.Pid}}' red")
+		rules := `for enter in env "` + inRed + `"; do
   $enter sh -c 'nft list tables; ip rule; ip -6 rule; ip route show table all'
 done | grep -E 'imds-proxy|8169' || true`
 		if m.run(rules) == "" {
@@ -126,7 +129,7 @@ done | grep -E 'imds-proxy|8169' || true`
 		if left := m.run(rules); left != "" {
 			t.Errorf("the removal left:\n%s", left)
 		}
-		m.wantRole("ENGINE exec red credentials", emulator.AWSNodeRole)
+		m.wantRole(inRed+" --mount /bin/credentials", emulator.AWSNodeRole)
 	})
 }
 

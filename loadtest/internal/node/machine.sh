@@ -1,6 +1,6 @@
 # PID 1 of a node's own mount and PID namespaces: containerd, kubelet and every container end with it.
 set -eu
-dir=$1 name=$2 address=$3
+dir=$1 name=$2 address=$3 cgroup=$4
 cd "$dir"
 
 # As under systemd, / is shared. containerd asks that of it for a hostPath with propagation.
@@ -36,6 +36,15 @@ kernel/panic_on_oops 1
 kernel/keys/root_maxkeys 1000000
 kernel/keys/root_maxbytes 25000000
 SETTINGS
+
+# As on a real node, the runtime and kubelet share one weight beside the pods'. Whatever else runs on
+# this machine then slows both alike.
+for cpu in /sys/fs/cgroup/cpu/$cgroup /sys/fs/cgroup/$cgroup; do
+  [ -d "$cpu" ] || continue
+  [ ! -e "$cpu/cpu.shares" ] || echo 4096 >"$cpu/cpu.shares"
+  mkdir "$cpu/system"
+  echo $$ >"$cpu/system/cgroup.procs"
+done
 
 containerd --config containerd.toml >containerd.log 2>&1 &
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.1; done

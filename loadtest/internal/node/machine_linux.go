@@ -45,8 +45,9 @@ func (c *Cluster) startMachine() {
 	c.t.Helper()
 	plugins := c.writePlugins(c.path("tools/runtime/usr/lib/cni"))
 	c.lab.WriteFile("containerd.toml", fmt.Sprintf(containerdConfig, PodImage, plugins, c.path("cni")))
-	c.lab.WriteFile("kubelet.yaml", fmt.Sprintf(kubeletConfig, NewCgroup(c.t)))
-	cmd := c.lab.Node.Command("sh", "-c", machineScript, "machine", c.lab.Dir, Name, lab.NodeIPv4)
+	cgroup := NewCgroup(c.t)
+	c.lab.WriteFile("kubelet.yaml", fmt.Sprintf(kubeletConfig, cgroup))
+	cmd := c.lab.Node.Command("sh", "-c", machineScript, "machine", c.lab.Dir, Name, lab.NodeIPv4, cgroup)
 	cmd.SysProcAttr.Cloneflags = syscall.CLONE_NEWNS | syscall.CLONE_NEWPID
 	c.machine = c.startDaemon("machine", cmd)
 }
