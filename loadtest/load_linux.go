@@ -98,6 +98,8 @@ func newLoadHelperCommand() *cobra.Command {
 		Use:    load.HelperCommand,
 		Hidden: true,
 		Args:   cobra.ExactArgs(1),
-		RunE:   func(cmd *cobra.Command, args []string) error { return load.RunHelper(args[0], cmd.InOrStdin()) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return load.RunHelper(args[0], cmd.InOrStdin(), cmd.OutOrStdout())
+		},
 	}
 }

@@ -2,12 +2,10 @@ package load
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
-	"slices"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
@@ -16,38 +14,48 @@ import (
 // HelperCommand is the hidden subcommand that must call [RunHelper].
 const HelperCommand = "load-helper"
 
-// Helpers are the parts of a scenario that must not share a Go scheduler with
-// the clients that take the measurements.
+// Helpers are the parts of a scenario that need a process of their own.
 const (
-	bareHelper  = "bare"
-	floodHelper = "flood"
+	bareHelper = "bare"
+	sendHelper = "send"
 )
 
-// floodConnections is how many connections a flooding pod keeps busy.
-const floodConnections = 64
+// sending is the job of a helper that sends requests from inside a pod. It prints
+// a [traffic.Result], unless a request fails.
+type sending struct {
+	Request     traffic.Request
+	Connections int
+	Duration    time.Duration
+}
 
-func helper[Job replies | traffic.Request](n *lab.Namespace, name string, job Job) *lab.Cmd {
+func helper[Job replies | sending](n *lab.Namespace, name string, job Job) *lab.Cmd {
 	text, _ := json.Marshal(job) // plain data
 	cmd := n.Self(HelperCommand, name)
 	cmd.Stdin = bytes.NewReader(text)
 	return cmd
 }
 
-// RunHelper reads a helper's job, and does it until the process is killed.
-func RunHelper(name string, job io.Reader) error {
+// RunHelper reads a helper's job, and does it.
+func RunHelper(name string, job io.Reader, out io.Writer) error {
 	if err := lab.CheckInside(); err != nil {
 		return err
 	}
 	switch name {
 	case bareHelper:
 		return decodeThen(job, serveBare)
-	case floodHelper:
-		return decodeThen(job, flood)
+	case sendHelper:
+		return decodeThen(job, func(s sending) error {
+			result := traffic.RunFor(s.Duration, traffic.FromHere(s.Connections, s.Request), 0)
+			if result.Err != nil {
+				return result.Err
+			}
+			return json.NewEncoder(out).Encode(result)
+		})
 	}
 	return fmt.Errorf("there is no helper %q", name)
 }
 
-func decodeThen[Job replies | traffic.Request](input io.Reader, do func(Job) error) error {
+func decodeThen[Job replies | sending](input io.Reader, do func(Job) error) error {
 	var job Job
 	if err := json.NewDecoder(input).Decode(&job); err != nil {
 		return err
@@ -55,7 +63,12 @@ func decodeThen[Job replies | traffic.Request](input io.Reader, do func(Job) err
 	return do(job)
 }
 
-func flood(request traffic.Request) error {
-	client := traffic.Client{Request: request, Dial: func() (traffic.Conn, error) { return net.Dial("tcp", lab.MetadataIPv4+":80") }}
-	return traffic.Run(context.Background(), slices.Repeat([]traffic.Client{client}, floodConnections), 0).Err
+// sendFromInside is one turn of a call that opens a connection for each request. From
+// outside, entering the pod for each would take an eighth of the generator's time.
+func (b *bench) sendFromInside(c call) (result traffic.Result) {
+	out := helper(c.pod.Namespace, sendHelper, sending{c.request, c.connections, b.Duration}).MustOutput()
+	if err := json.Unmarshal([]byte(out), &result); err != nil || result.Limited > 0 {
+		b.t.Fatalf("the generator in %s reports %s (%v)", c.pod.Name, out, err)
+	}
+	return result
 }

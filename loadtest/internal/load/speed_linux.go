@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
 
 // contest is a node's proxy between its references, net/http first.
@@ -16,7 +17,13 @@ func (b *bench) contest(w workload) []*subject {
 
 func throughput(workloadOf func() workload, aim float64) func(*bench) {
 	return func(b *bench) {
-		subjects := b.contest(workloadOf())
+		w := workloadOf()
+		subjects := b.contest(w)
+		if w.onePod {
+			for _, s := range subjects {
+				s.generator = func() traffic.Result { return b.sendFromInside(s.calls[0]) }
+			}
+		}
 		b.interleave(subjects, 0)
 		b.compare(subjects, perSecond(), atLeast(aim))
 		b.compare(subjects, cpuPerRequest(), nil)
@@ -35,6 +42,9 @@ func latency(b *bench) {
 // enough for a 99th percentile.
 const quietRate = 500
 
+// floodConnections is how many connections a flooding pod keeps busy.
+const floodConnections = 64
+
 // floodHeadStart is how many requests a flood sends before the measuring
 // starts: more than the burst that the rate limit allows.
 const floodHeadStart = 1500
@@ -49,7 +59,7 @@ func neighbour(b *bench) {
 	requests := func() float64 { return n.proxy.Metric("imds_proxy_requests_total") }
 	crowded.during = func() func() {
 		before := requests()
-		cmd := helper(noisy.pod.Namespace, floodHelper, noisy.request)
+		cmd := helper(noisy.pod.Namespace, sendHelper, sending{noisy.request, floodConnections, lab.Patience + b.Duration})
 		if err := cmd.Start(); err != nil {
 			b.t.Fatalf("start the flood: %v", err)
 		}

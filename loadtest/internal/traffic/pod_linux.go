@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -12,19 +13,21 @@ import (
 
 // From returns count clients that send a request from a pod to the metadata address.
 func From(pod *lab.Pod, count int, request Request) []Client {
-	clients := make([]Client, count)
-	for i := range clients {
-		clients[i] = Client{Request: request, Dial: func() (Conn, error) { return dial(pod) }}
-	}
-	return clients
+	return slices.Repeat([]Client{{Request: request, Dial: func() (Conn, error) { return dial(pod.Do) }}}, count)
+}
+
+// FromHere is [From] for a process that runs in one of the lab's pods.
+func FromHere(count int, request Request) []Client {
+	here := func(f func() error) error { return f() }
+	return slices.Repeat([]Client{{Request: request, Dial: func() (Conn, error) { return dial(here) }}}, count)
 }
 
 // dial stays in the pod only to make the socket. Waiting there for the
 // handshake would hold a thread, which costs as much as the server's work; the
 // first write waits instead.
-func dial(pod *lab.Pod) (Conn, error) {
+func dial(inPod func(func() error) error) (Conn, error) {
 	var fd int
-	if err := pod.Do(func() (err error) {
+	if err := inPod(func() (err error) {
 		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	}); err != nil {
@@ -35,5 +38,5 @@ func dial(pod *lab.Pod) (Conn, error) {
 		unix.Close(fd)
 		return nil, os.NewSyscallError("connect", err)
 	}
-	return os.NewFile(uintptr(fd), pod.Name), nil
+	return os.NewFile(uintptr(fd), "the connection"), nil
 }
