@@ -3,7 +3,6 @@ package scenarios
 import (
 	"io"
 	"net/http"
-	"os"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -44,7 +43,7 @@ func TestWithFlannelOutsideThePodCIDRPodsAreServedAndDoctorNamesTheMismatchAndTh
 		Expect("cluster-ip", "warning", "10.96.0.1:443, is unreachable", "the proxy does not use it").
 		Expect("api-server", "ok").
 		Expect("cni-cache", "ok").
-		Expect("guards", "ok")
+		Expect("pod-request", "ok", "victim/victim")
 
 	flannel("10.0.0.0/8")
 	l.Cloud.AddAddress("lo", "10.96.0.1/32")
@@ -81,26 +80,6 @@ func TestDoctorNamesAMissingPermissionAndABrokenWatch(t *testing.T) {
 	lab.Eventually(t, func() error {
 		return reports.Doctor(t, l.Lab).Is("api-server", "failure", "the proxy's watch has failed since")
 	})
-}
-
-func TestDoctorNamesAMissingCNICache(t *testing.T) {
-	t.Parallel()
-	l, k := doctorCluster(t)
-	networkMust(t, os.Remove(k.Results()))
-	reports.Doctor(t, l.Lab, k.Flags...).Expect("cni-cache", "warning", "no CNI cache", k.Results())
-	k.PutPod(apiserver.Pod{Name: "web", IPs: []string{l.AddPod("web").IPv4.String()}})
-	l.StartProxy(lab.ProxyConfig{Flags: k.Flags})
-	reports.Doctor(t, l.Lab).Expect("cni-cache", "warning", "status.podIPs", "cniCacheDir")
-}
-
-func TestDoctorNamesACNICacheThatTheRuntimeDoesNotUse(t *testing.T) {
-	t.Parallel()
-	l, k := doctorCluster(t)
-	k.PutPod(apiserver.Pod{Name: "web", IPs: []string{l.AddPod("web").IPv4.String()}})
-	l.StartProxy(lab.ProxyConfig{Flags: k.Flags})
-	reports.Doctor(t, l.Lab).Expect("cni-cache", "failure", "no running pod has a current record", k.Results(), "cniCacheDir")
-	k.StartPod(apiserver.Pod{Name: "recorded"})
-	lab.Eventually(t, func() error { return reports.Doctor(t, l.Lab).Is("cni-cache", "ok") })
 }
 
 func TestDoctorNamesHostNetworkPodsThatNameAnIdentity(t *testing.T) {

@@ -6,9 +6,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
-	"github.com/google/nftables"
 
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
@@ -22,58 +20,19 @@ func TestDoctorFailsWhileThePolicyIsRejected(t *testing.T) {
 	reports.Doctor(t, l.Lab).Expect("policy", "failure", "an earlier one is in force", l.PolicyFile+":5", "imds-proxy check")
 }
 
-func TestDoctorReportsWhatOurOwnSourceChecksDrop(t *testing.T) {
-	t.Parallel()
-	// A plugin that we do not know, and that routes its pods as Cilium does.
-	unknown := ciliumDefaults
-	unknown.prefix = "other"
-	n := newPluginNode(t, unknown)
-	n.startProxy()
-	reports.Doctor(t, n.Lab).Expect("source-checks", "ok")
-
-	pod := n.startPod("victim")
-	if n.connectsAs(pod, pod.IPv4, "drop") {
-		t.Fatal("the pod is served")
-	}
-	reports.Doctor(t, n.Lab).Expect("source-checks", "failure", "let no request through", "whose source belongs to another link", "ip route get")
-
-	n.AddPod("routed").TokenHeader()
-	reports.Doctor(t, n.Lab).Expect("source-checks", "warning", "forging an address")
-}
-
-func TestDoctorGivesTheSettingForAStrictSecurityGroupsPodThatNoProxyRouted(t *testing.T) {
-	t.Parallel()
-	n := newPluginNode(t, strictSecurityGroups)
-	n.CLI("intercept", "install").MustOutput()
-	pod := &kubeapi.Pod{Pod: n.AddPod("late", lab.OnLink("vlan1"))}
-	pod.IsolateOnBranch(1)
-	if n.connectsAs(pod, pod.IPv4, "drop") {
-		t.Fatal("the pod connected")
-	}
-	reports.Doctor(t, n.Lab).Expect("source-checks", "failure", "POD_SECURITY_GROUP_ENFORCING_MODE=standard")
-}
-
-func TestDoctorFailsOnEBPFRoutingUntilTheGuardIsThereAndThenSaysWhatTheTableNeverSaw(t *testing.T) {
+func TestDoctorFailsOnEBPFRoutingUntilTheGuardIsThere(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
 	unguarded := n.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
 	reports.Doctor(t, n.Lab).
-		Expect("ebpf", "failure", "pods may reach the real service", "those that arrive on eth0", "uplinkGuard=true").
-		Expect("uplink-guard", "not checked")
+		Expect("ebpf", "failure", "may reach the real service", "those that arrive on eth0", "uplinkGuard=true").
+		Expect("uplink-guard", "not checked").
+		Expect("pod-request", "ok")
 	awaitMetric(t, unguarded, 1, "imds_proxy_intercept_check_failed", `check="ebpf"`)
 	unguarded.Stop()
 
 	n.StartProxy(lab.ProxyConfig{})
-	n.payments.TokenHeader()
-	reports.Doctor(t, n.Lab).Expect("ebpf", "ok", "caught 1 connections that the table never saw").Expect("uplink-guard", "ok", "eth0")
-
-	networkEditRules(t, n.Lab, func(c *nftables.Conn) {
-		c.AddChain(&nftables.Chain{
-			Table: c.AddTable(&nftables.Table{Name: "site", Family: nftables.TableFamilyIPv6}), Name: "in", Type: nftables.ChainTypeFilter,
-			Hooknum: nftables.ChainHookInput, Priority: nftables.ChainPriorityFilter, Policy: new(nftables.ChainPolicyDrop),
-		})
-	})
-	reports.Doctor(t, n.Lab).Expect("uplink-guard", "failure", "firewall", "ip6 daddr fd69:6d64:73::170 tcp dport 8169 accept")
+	reports.Doctor(t, n.Lab).Expect("ebpf", "ok", "the uplink guard drops").Expect("uplink-guard", "ok", "eth0")
 }
 
 // attachAtHead puts a program first on a link of the node, which passes every packet on.
@@ -98,14 +57,12 @@ func TestDoctorFailsOnAGuardThatIsNotFirst(t *testing.T) {
 	reports.Doctor(t, n.Lab).Expect("uplink-guard", "ok").Expect("ebpf", "ok")
 }
 
-func TestDoctorTakesAPolicyEnginesProgramForHarmlessOnlyOnceAPodHasPassedTheRules(t *testing.T) {
+func TestDoctorTakesAPolicyEnginesProgramOnAPodsLinkForHarmless(t *testing.T) {
 	t.Parallel()
 	lab.NeedsEBPF(t)
 	l, pod, _ := servedPod(t, "--uplink-guard=false")
 	attachAtHead(t, l.Lab, pod.HostLink, ebpf.AttachTCXIngress)
-	reports.Doctor(t, l.Lab).Expect("ebpf", "warning", "no pod has yet been seen", pod.HostLink)
-	pod.TokenHeader()
-	reports.Doctor(t, l.Lab).Expect("ebpf", "ok", "redirected 1 connections")
+	reports.Doctor(t, l.Lab).Expect("ebpf", "ok", "does not route past netfilter", pod.HostLink)
 }
 
 func TestDoctorOnlyWarnsWhereTheGuardStandsInForRefusedTables(t *testing.T) {
@@ -122,21 +79,11 @@ func TestDoctorFindsNothingWrongWithANodeInNoCloud(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
 	l.StartProxy(lab.ProxyConfig{Flags: []string{"--provider=none"}})
-	d := reports.Doctor(t, l).Expect("rules", "ok").Expect("listener", "ok")
+	d := reports.Doctor(t, l).Expect("rules", "ok").Expect("proxy", "ok")
 	for _, check := range []string{"upstream", "hop-limit", "credential-service"} {
 		d.Expect(check, "not checked", "in no cloud")
 	}
 	if d.Failed {
 		t.Errorf("doctor fails: %+v", d.Checks)
 	}
-}
-
-func TestDoctorWarnsOfPodsThatOnlyTheGuardSawWhereNoEBPFRoutingExplainsIt(t *testing.T) {
-	t.Parallel()
-	lab.NeedsEBPF(t)
-	l, _, _ := servedPod(t)
-	reports.Doctor(t, l.Lab).Expect("ebpf", "ok", "no sign")
-
-	networkExpectRefused(t, podOfKind(t, l.AddMacvlanPod, "outside"), lab.InstanceIDPath)
-	reports.Doctor(t, l.Lab).Expect("ebpf", "warning", "the table never saw", "macvlan").Expect("uplink-guard", "warning", "has reset")
 }

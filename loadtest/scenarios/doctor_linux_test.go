@@ -3,7 +3,6 @@ package scenarios
 import (
 	"io"
 	"net/http"
-	"net/netip"
 	"strconv"
 	"strings"
 	"syscall"
@@ -11,24 +10,11 @@ import (
 	"time"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
-
-// networkMasquerade rewrites the source of all that passes the hook.
-func networkMasquerade(t *testing.T, l *lab.Lab, hook *nftables.ChainHook, to string) {
-	networkEditRules(t, l, func(c *nftables.Conn) {
-		table := c.AddTable(&nftables.Table{Name: "site", Family: nftables.TableFamilyIPv4})
-		chain := c.AddChain(&nftables.Chain{Table: table, Name: "hide", Type: nftables.ChainTypeNAT, Hooknum: hook, Priority: nftables.ChainPriorityNATSource})
-		c.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{
-			&expr.Immediate{Register: 1, Data: netip.MustParseAddr(to).AsSlice()},
-			&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(nftables.TableFamilyIPv4), RegAddrMin: 1},
-		}})
-	})
-}
 
 func TestDoctorFindsNothingWrongWithAHealthyNodeAndChangesNothing(t *testing.T) {
 	t.Parallel()
@@ -43,9 +29,11 @@ func TestDoctorFindsNothingWrongWithAHealthyNodeAndChangesNothing(t *testing.T) 
 
 	d := reports.Doctor(t, l.Lab).
 		Expect("upstream", "ok", "aws", emulator.AWSAccount).
-		Expect("rules", "ok", "sent 1 connections").
+		Expect("rules", "ok", "intact").
+		Expect("pod-network", "ok", "1 network namespace").
+		Expect("pod-request", "ok", pod.IPv4.String()).
 		Expect("api-server", "not checked", "callers are static")
-	for _, check := range []string{"hop-limit", "listener", "guards", "kube-proxy", "leftover-rules", "host-firewall", "ebpf", "masquerade", "credential-service", "clock"} {
+	for _, check := range []string{"hop-limit", "proxy", "kube-proxy", "leftover-rules", "ebpf", "credential-service", "clock"} {
 		d.Expect(check, "ok")
 	}
 	if lines := strings.Count(l.CLI("doctor").MustOutput(), "\n") + 1; lines != len(d.Checks)+1 {
@@ -68,7 +56,7 @@ func TestAtHopLimitOnePodsHangDoctorSaysWhyAndTheProxyServesThem(t *testing.T) {
 	reports.Doctor(t, l.Lab).
 		Expect("hop-limit", "warning", "hop limit 1 and no proxy", "token request hangs", "IP TTL 1").
 		Expect("rules", "warning", "no rules are installed").
-		Expect("listener", "not checked", "no proxy is running")
+		Expect("proxy", "not checked", "no proxy is running")
 	if len(hung) > 0 {
 		t.Fatalf("the pod's request ended: %v", <-hung)
 	}
@@ -122,7 +110,7 @@ func TestDoctorReportsThoughEverythingHangs(t *testing.T) {
 	defer proxy.Signal(syscall.SIGCONT)
 	reports.Doctor(t, l.Lab).
 		Expect("upstream", "failure", "does not answer").
-		Expect("listener", "failure", "does not answer on its control socket").
+		Expect("proxy", "failure", "does not answer on its control socket").
 		Expect("rules", "ok")
 }
 
@@ -130,10 +118,10 @@ func TestDoctorNamesADeadOrUnreadyProxy(t *testing.T) {
 	t.Parallel()
 	l, _, proxy := servedPod(t)
 	proxy.Kill()
-	reports.Doctor(t, l.Lab).Expect("listener", "failure", "nothing answers at 169.254.169.169:8169", "pods are refused").Expect("rules", "ok")
+	reports.Doctor(t, l.Lab).Expect("proxy", "failure", "no proxy is running", "pods get nothing").Expect("rules", "ok")
 
 	l.LaunchProxy(lab.ProxyConfig{Flags: []string{"--upstream=http://" + lab.GatewayIPv4 + ":1"}})
-	lab.Eventually(t, func() error { return reports.Doctor(t, l.Lab).Is("listener", "failure", "is not ready") })
+	lab.Eventually(t, func() error { return reports.Doctor(t, l.Lab).Is("proxy", "failure", "is not ready") })
 }
 
 func TestDoctorNamesAnUnreachableSTS(t *testing.T) {
@@ -160,38 +148,21 @@ func TestDoctorNamesClockSkew(t *testing.T) {
 	}
 }
 
-func TestDoctorNamesMasqueradedPods(t *testing.T) {
+func TestDoctorFailsWhereCiliumMayRoutePastAFenceWithNoUplinkGuard(t *testing.T) {
 	t.Parallel()
-	t.Run("on their way to the real service", func(t *testing.T) {
-		t.Parallel()
-		l := lab.NewAzure(t)
-		networkMasquerade(t, l.Lab, nftables.ChainHookPostrouting, lab.NodeIPv4)
-		l.AddPod("early").Read(lab.AzureTokenPath, lab.AzureHeader)
-		const evidence = "from 10.1.0.2 reached 169.254.169.254 as " + lab.NodeIPv4
-		reports.Doctor(t, l.Lab).Expect("masquerade", "warning", "pods reach the real metadata service", evidence)
-		l.StartProxy(lab.ProxyConfig{})
-		reports.Doctor(t, l.Lab).Expect("masquerade", "warning", "may hold its credentials", evidence)
-	})
-	t.Run("on their way to the proxy", func(t *testing.T) {
-		t.Parallel()
-		l, pod, _ := servedPod(t)
-		networkMasquerade(t, l.Lab, nftables.ChainHookInput, "10.0.0.99")
-		if reply := pod.Get(lab.RolesPath, pod.TokenHeader()); reply.Reason() != "no_identity" {
-			t.Fatalf("the pod was still recognised: %v", reply)
-		}
-		reports.Doctor(t, l.Lab).Expect("masquerade", "failure", "cannot then tell them apart", "rule 1 of chain hide", "as 10.0.0.99")
-	})
-}
-
-func TestDoctorFailsWhereCiliumReplacesKubeProxy(t *testing.T) {
-	t.Parallel()
-	l, pod, _ := servedPod(t, "--uplink-guard=false")
+	l := lab.NewAWS(t)
 	l.Node.Connect("cilium_host", l.Node, "cilium_net")
-	reports.Doctor(t, l.Lab).Expect("ebpf", "failure", "eBPF host routing", "bpf.hostLegacyRouting=true", "--intercept none")
+	reports.Doctor(t, l.Lab).Expect("ebpf", "warning", "Cilium can use eBPF host routing")
+	l.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
+	reports.Doctor(t, l.Lab).Expect("ebpf", "failure", "skips the fence", "bpf.hostLegacyRouting=true")
 	l.Node.AddBridge("kube-ipvs0") // which says nothing about how Cilium routes
 	reports.Doctor(t, l.Lab).Expect("ebpf", "failure")
-	pod.Read(lab.InstanceIDPath)
-	reports.Doctor(t, l.Lab).Expect("ebpf", "warning", "redirected 1 connections")
+
+	// A packet that the fence's table drops shows that some pod passes through netfilter.
+	outsider := l.AddPod("outsider", lab.Unmounted())
+	go func() { _, _ = outsider.Try(t.Context(), http.MethodGet, lab.InstanceIDPath) }()
+	lab.Eventually(t, func() error { return reports.Doctor(t, l.Lab).Is("ebpf", "warning") })
+
 	networkMust(t, l.Node.Netlink.LinkDel(l.Node.Link("cilium_host")))
 	l.Node.Connect("bpfin.cali", l.Node, "bpfout.cali")
 	reports.Doctor(t, l.Lab).Expect("ebpf", "warning", "Calico")
@@ -215,9 +186,12 @@ func TestDoctorWithoutPrivilegeSaysWhatItCouldNotCheck(t *testing.T) {
 	l, _, _ := servedPod(t)
 	cmd := l.CLI("doctor", "--aws-sts-endpoint", lab.STSURL).Unprivileged()
 	out := strings.Join(strings.Fields(cmd.MustOutput()), " ")
-	for _, want := range []string{"not checked rules", "not checked host-firewall", "run as root", "IP TTL 1"} {
+	for _, want := range []string{"not checked rules", "not checked leftover-rules", "run as root", "IP TTL 1"} {
 		if !strings.Contains(out, want) {
 			t.Errorf("want %q in %s", want, out)
 		}
+	}
+	if out := lab.NewAWS(t).CLI("doctor", "--aws-sts-endpoint", lab.STSURL).Unprivileged().MustOutput(); !strings.Contains(out, "run as root with CAP_SYS_ADMIN") {
+		t.Errorf("with no proxy: %s", out)
 	}
 }

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
@@ -32,8 +33,9 @@ func checkEBPF(n *node) finding {
 		return found(OK, "%s runs eBPF, but does not route past netfilter", plane.name).because(plane.evidence)
 	}
 	result := Failure
-	// A packet that met the table shows that some pod passes through netfilter.
-	if !ours.Installed && n.Proxy == nil || slices.ContainsFunc(ours.Rules, func(r fence.Rule) bool { return r.Packets > 0 }) {
+	// A packet that the table dropped shows that some pod passes through netfilter.
+	dropped := func(r fence.Rule) bool { return r.Packets > 0 && strings.HasPrefix(r.Meaning, "drop") }
+	if !ours.Installed && n.Proxy == nil || slices.ContainsFunc(ours.Rules, dropped) {
 		result = Warning
 	}
 	return found(result, "%s can use eBPF host routing, which skips the fence: a pod that is not entered, or has a packet socket, may reach the real service", plane.name).
