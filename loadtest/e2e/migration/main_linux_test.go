@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-
 	"testing"
 
 	"k8s.io/client-go/tools/clientcmd"
@@ -46,11 +45,13 @@ type plan struct {
 	NamespaceAnnotations []struct{ Command string }
 	Differences          []struct{ Pod string }
 	NetworkPolicies      []struct{ Name string }
+	DefaultDeny          []struct{ Namespace string }
+	PrivilegedPods       []string
 
 	values string
 }
 
-// migrate runs the command as a user who may only list, so that the API server
+// migrate runs the command as a user who may only read, so that the API server
 // would refuse any change, and then the commands that it prints.
 func migrate(t *testing.T, c *node.Cluster) plan {
 	t.Helper()
@@ -58,7 +59,7 @@ func migrate(t *testing.T, c *node.Cluster) plan {
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: lister}
-rules: [{apiGroups: ["*"], resources: ["*"], verbs: [list]}]
+rules: [{apiGroups: ["*"], resources: ["*"], verbs: [list]}, {apiGroups: [""], resources: [configmaps], verbs: [get]}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -4,12 +4,14 @@ package migration
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -33,7 +35,8 @@ func standIn(t *testing.T, c *node.Cluster, listen, iptables string, rules ...st
 }
 
 // takeOver installs the proxy, calls installed, and removes it again. All the
-// while the pod asks for its credentials, never retrying, and none may fail.
+// while the pod asks for its credentials, never retrying. The only failure allowed is
+// the reset of a connection that was open to the old tool as the proxy entered the pod.
 func takeOver(t *testing.T, c *node.Cluster, values string, pod *node.Pod, request []string, installed func()) {
 	var byOld, byProxy, failed atomic.Int64
 	ctx, stop := context.WithCancel(t.Context())
@@ -42,9 +45,12 @@ func takeOver(t *testing.T, c *node.Cluster, values string, pod *node.Pod, reque
 	defer stop()
 	for _, every := range []time.Duration{5 * time.Millisecond, 7 * time.Millisecond} {
 		clients.Go(func() {
+			mayBeReset := true
 			for pace := time.Tick(every); ctx.Err() == nil; <-pace {
 				reply, err := pod.Try(t.Context(), http.MethodGet, request[0], request[1:]...)
 				switch {
+				case mayBeReset && errors.Is(err, syscall.ECONNRESET):
+					mayBeReset = false
 				case err != nil || reply.Status != http.StatusOK:
 					if failed.Add(1) <= 3 {
 						t.Errorf("a request failed after %d answers of the old tool and %d of the proxy: %v %v", byOld.Load(), byProxy.Load(), reply, err)
@@ -52,6 +58,7 @@ func takeOver(t *testing.T, c *node.Cluster, values string, pod *node.Pod, reque
 				case reply.Body == oldAnswer:
 					byOld.Add(1)
 				default:
+					mayBeReset = false
 					byProxy.Add(1)
 				}
 			}

@@ -128,7 +128,7 @@ func TestRealFaultsRaiseTheirAlerts(t *testing.T) {
 	n.AddPod("stray").Get(lab.InstanceIDPath)
 	raised("UnknownCallers")
 
-	n.cluster.StartPod(apiserver.Pod{Namespace: "shop", Name: "elsewhere"}, lab.Unmounted())
+	n.cluster.StartPod(apiserver.Pod{Namespace: "shop", Name: "elsewhere", Phase: "Running"}, lab.Unmounted())
 	raised("PodsUnserved")
 
 	n.cluster.GoDown()
