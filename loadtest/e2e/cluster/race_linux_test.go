@@ -118,10 +118,26 @@ func makeBusy(t *testing.T, c *node.Cluster) {
 	}
 	// This many keep the proxy busy although it delays their refusals.
 	load, start := startClients(t, flood, "flood", 450, 0), time.Now()
+	before := proxyCPU(t)
 	t.Cleanup(func() {
-		t.Logf("the flood made %.0f requests a second", float64(load.served.Load()+load.failed.Load())/time.Since(start).Seconds())
+		seconds := time.Since(start).Seconds()
+		t.Logf("the flood made %.0f requests a second, and the proxy used %.0fm of a core",
+			float64(load.served.Load()+load.failed.Load())/seconds, 1000*(proxyCPU(t)-before)/seconds)
 	})
 	c.Eventually(load.flows())
+}
+
+// proxyCPU is the processor time that the proxy has used, in seconds.
+func proxyCPU(t *testing.T) float64 {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", proxyPID(t)))
+	var user, system float64
+	if err == nil {
+		_, err = fmt.Sscan(strings.Join(strings.Fields(string(stat))[13:15], " "), &user, &system)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return (user + system) / 100
 }
 
 func requesting(millicores int, pod *corev1.Pod) *corev1.Pod {
