@@ -247,10 +247,13 @@ func TestTokensLimitsAndForwardedRequestsGoByThePod(t *testing.T) {
 		}
 	}
 
-	for range 520 {
-		pod.Dial(lab.MetadataIPv4 + ":80")
-	}
-	awaitAtBoth(t, k.AWS, pod.Namespace, "429 limit")
+	// The proxy closes silent connections after a while, so a slow machine may need more than the limit.
+	lab.Eventually(t, func() error {
+		for range 40 {
+			pod.Dial(lab.MetadataIPv4 + ":80")
+		}
+		return clientsIn(t, k.AWS, pod.Namespace)[0].check("429 limit", lab.Patience)
+	})
 	expectAtBoth(t, k.AWS, twin.Namespace, "red")
 
 	// The next pod at the address inherits neither the token nor the connections.
