@@ -171,7 +171,7 @@ func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (foun
 	if err := fence.Remove(); err != nil || !found {
 		return found, err
 	}
-	_ = podnet.Release(netnsDirs) // Clean meets the same faults, and reports them
+	_ = podnet.Unroute(netnsDirs) // Clean meets the same faults, and reports them
 	time.Sleep(lastRequests)
 	if err := podnet.Clean(netnsDirs); err != nil {
 		return true, fmt.Errorf("the fence is gone, but some pods were not cleaned, and are refused at the metadata address until they are recreated: %w", err)

@@ -56,9 +56,9 @@ func Inspect(dirs []string) (entered []string, _ error) {
 	return entered, err
 }
 
-// Release lets pods' new connections leave for the metadata address again. Those
+// Unroute lets pods' new connections leave for the metadata address again. Those
 // that are open still reach the proxy, until Clean.
-func Release(dirs []string) error {
+func Unroute(dirs []string) error {
 	return visitAll(dirs, func(string) error {
 		for _, f := range families {
 			// An open connection has its source address, and a new one has none yet.

@@ -23,6 +23,9 @@ import (
 // The pod or a predecessor may have firstPort, so later ones are tried too.
 const firstPort, lastPort = 8169, 8176
 
+// rejectionPause bounds the work that outsiders can cause, since no pod's limits cover them.
+const rejectionPause = 5 * time.Millisecond
+
 // sockets is what the proxy holds in a namespace. Any one of them keeps it alive.
 type sockets struct {
 	// mu is held while the namespace is written to, and guards the rest.
@@ -41,7 +44,6 @@ type sockets struct {
 	// firstAddr is the first address that was seen in the namespace, on the link firstLink.
 	firstAddr netip.Addr
 	firstLink int
-	pacing
 }
 
 // listener closes the connections that it must not serve.
@@ -61,6 +63,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		}
 		_ = conn.SetLinger(0)
 		_ = conn.Close()
+		time.Sleep(rejectionPause)
 	}
 }
 
@@ -168,11 +171,19 @@ func (s *sockets) readTableEvents(ours uint32) {
 func (s *sockets) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.closeLocked(time.Time{})
+}
+
+// closeLocked first waits, up to the deadline, until no connection is left to accept.
+func (s *sockets) closeLocked(deadline time.Time) {
 	if s.fd < 0 {
 		return
 	}
 	for _, l := range slices.Concat(s.listeners, []*listener{s.nestedListener}) {
 		if l != nil {
+			for time.Now().Before(deadline) && l.hasQueue() {
+				time.Sleep(time.Millisecond)
+			}
 			_ = l.Close()
 		}
 	}
@@ -184,18 +195,6 @@ func (s *sockets) close() {
 	}
 	_ = unix.Close(s.fd)
 	s.fd = -1
-}
-
-// awaitAccepted returns once no connection waits at a listener, or at the deadline.
-func (s *sockets) awaitAccepted(deadline time.Time) {
-	s.mu.Lock()
-	listeners := slices.Concat(s.listeners, []*listener{s.nestedListener})
-	s.mu.Unlock()
-	for _, l := range listeners {
-		for l != nil && l.hasQueue() && time.Now().Before(deadline) {
-			time.Sleep(time.Millisecond)
-		}
-	}
 }
 
 func (l *listener) hasQueue() (waiting bool) {

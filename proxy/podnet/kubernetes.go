@@ -31,7 +31,7 @@ func NewKubernetes(store *pods.Store, cniCacheDir string) *Kubernetes {
 
 // CacheFault says why the CNI cache cannot be listed, if so.
 func (k *Kubernetes) CacheFault() error {
-	_, err := k.records.since(time.Now().Add(-lookInterval))
+	_, err := k.records.find(time.Now().Add(-lookInterval))
 	return err
 }
 
@@ -48,15 +48,14 @@ func (k *Kubernetes) recordOf(ns *Namespace) (*record, error) {
 	if first := *ns.firstRequest.Load(); first.After(since) {
 		since = first
 	}
-	named, err := k.records.since(since)
+	found, err := k.records.find(since, ns.mount)
 	if err != nil {
 		return nil, err
 	}
-	r, err := named.find(ns.mount)
-	if err != nil {
-		return nil, err
+	if found[0].err != nil {
+		return nil, found[0].err
 	}
-	ns.record.CompareAndSwap(nil, r)
+	ns.record.CompareAndSwap(nil, found[0].record)
 	return ns.record.Load(), nil
 }
 
@@ -124,12 +123,19 @@ func (k *Kubernetes) addrs(ns *Namespace) []netip.Addr {
 }
 
 func (k *Kubernetes) describe(all []*Namespace) []Resident {
-	named, fault := k.records.since(time.Now())
+	var unsettled []mount
+	records := make([]*record, len(all))
+	for i, ns := range all {
+		if records[i] = ns.record.Load(); records[i] == nil {
+			unsettled = append(unsettled, ns.mount)
+		}
+	}
+	found, fault := k.records.find(time.Now(), unsettled...)
 	residents := make([]Resident, len(all))
 	for i, ns := range all {
-		r, err := ns.record.Load(), fault
+		r, err := records[i], fault
 		if r == nil && fault == nil {
-			r, err = named.find(ns.mount)
+			r, err, found = found[0].record, found[0].err, found[1:]
 		}
 		if r == nil {
 			residents[i] = Resident{Namespace: ns, Unknown: err}

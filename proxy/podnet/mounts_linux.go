@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"sync"
 	"time"
 
@@ -22,7 +21,7 @@ func openOwn() (int, error) {
 // nodeNamespace is first called before any thread has left that namespace.
 var nodeNamespace = sync.OnceValues(openOwn)
 
-// findMounts lists the namespaces in the folders, newest first. It leaves out the
+// findMounts lists the namespaces in the folders. It leaves out the
 // node's own, which Docker mounts there too. With an error, it lists those that it could.
 func findMounts(dirs []string) (found []mount, err error) {
 	var node unix.Stat_t
@@ -54,13 +53,18 @@ func findMounts(dirs []string) (found []mount, err error) {
 			found = append(found, mount{paths: []string{at}, inode: file.Ino, created: time.Unix(file.Mtim.Unix())})
 		}
 	}
-	slices.SortFunc(found, func(a, b mount) int { return b.created.Compare(a.created) })
 	return found, err
 }
 
-// id is more than the inode, which the kernel gives to the next namespace.
-func (m mount) id() string {
-	return fmt.Sprintf("%s:%d:%d", filepath.Base(m.paths[0]), m.inode, m.created.UnixNano())
+// id is more than the inode, which the kernel gives to the next namespace. It has no
+// path in it, since a namespace can be mounted again under another name.
+func (m mount) id() string { return fmt.Sprintf("%d:%d", m.inode, m.created.UnixNano()) }
+
+// hasGone tells an unmounted namespace from one whose folder cannot be read just now.
+func (m mount) hasGone() bool {
+	var file unix.Stat_t
+	err := unix.Lstat(m.paths[0], &file)
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || err == nil && file.Ino != m.inode
 }
 
 var errUnmounted = errors.New("the namespace has been unmounted since it was found")

@@ -29,6 +29,7 @@ type mount struct {
 type Namespace struct {
 	mount
 	sockets
+	pacing
 	id      string
 	callers Callers
 

@@ -33,7 +33,7 @@ func (k *keeper) markNested(residents []Resident) (changed []*Namespace) {
 }
 
 // openNested opens or closes the listener for nested containers. It runs inside the namespace.
-func (k *keeper) openNested(ns *Namespace, serve func(net.Listener)) (err error) {
+func (k *keeper) openNested(ns *Namespace) (err error) {
 	switch wanted := ns.nested.Load(); {
 	case wanted == (ns.nestedListener != nil):
 		return nil
@@ -41,16 +41,15 @@ func (k *keeper) openNested(ns *Namespace, serve func(net.Listener)) (err error)
 		// The rule redirects to the bridge's own address, so this listens on all of them.
 		bridges := &bridges{network: k.Network, ns: ns}
 		ns.nestedListener, err = listen(netip.IPv4Unspecified(), nil, func(conn net.Conn) bool {
-			return ns.nested.Load() && ns.sockets.visit(func() error { return bridges.check(conn) }) == nil
+			return ns.sockets.visit(func() error { return bridges.check(conn) }) == nil
 		})
 		if err != nil {
 			return err
 		}
-		serve(ns.nestedListener)
+		k.serve(ns.nestedListener, ns, true)
 	default:
 		_ = ns.nestedListener.Close()
 		ns.nestedListener = nil
-		go k.cfg.Disconnect(ns)
 	}
 	ns.tablesStale = true
 	return nil
@@ -62,9 +61,10 @@ var errNotNested = errors.New("the connection may be from outside the pod")
 type bridges struct {
 	network *Network
 	ns      *Namespace
-	// inner holds the ports that were last found to lead to nested containers. It
-	// saves comparing each with every other pod again.
-	inner []port
+	// checked holds the ports that were last compared with every other pod, and
+	// leadOut is what that showed.
+	checked []port
+	leadOut bool
 }
 
 // port is a link's index, and the id of the namespace at its other end.
@@ -79,7 +79,7 @@ func (b *bridges) check(conn net.Conn) error {
 		return errNotNested // the routes do not say which link a link-local address is on
 	}
 	routes, err := netlink.RouteGetWithOptions(remote.IP, &netlink.RouteGetOptions{SrcAddr: local.IP})
-	if err != nil || len(routes) != 1 {
+	if err != nil || len(routes) != 1 || routes[0].Gw != nil || routes[0].Via != nil {
 		return errNotNested
 	}
 	links, err := netlink.LinkList()
@@ -100,14 +100,16 @@ func (b *bridges) check(conn net.Conn) error {
 			ports = append(ports, port{attrs.Index, attrs.NetNsID})
 		}
 	}
-	if slices.Equal(ports, b.inner) {
-		return nil
+	if !slices.Equal(ports, b.checked) {
+		outside, err := b.network.outsideIDs(b.ns)
+		if err != nil {
+			return err
+		}
+		b.checked, b.leadOut = ports, slices.ContainsFunc(ports, func(p port) bool { return slices.Contains(outside, p.peer) })
 	}
-	outside, err := b.network.outsideIDs(b.ns)
-	if err != nil || slices.ContainsFunc(ports, func(p port) bool { return slices.Contains(outside, p.peer) }) {
+	if b.leadOut {
 		return errNotNested
 	}
-	b.inner = ports
 	return nil
 }
 

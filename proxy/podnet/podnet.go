@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -34,8 +35,9 @@ type Config struct {
 	Dirs []string
 	// Callers is from Kubernetes or Static.
 	Callers Callers
-	// Serve accepts a namespace's connections until the listener is closed.
-	Serve func(net.Listener, *Namespace)
+	// Serve accepts a namespace's connections until the listener is closed. If nested
+	// is set, they come from containers that are nested in the pod.
+	Serve func(listener net.Listener, ns *Namespace, nested bool)
 	// Disconnect aborts a namespace's connections.
 	Disconnect func(*Namespace)
 	// ServesNested reports whether containers nested in a caller are served as that caller.
@@ -55,10 +57,11 @@ type Callers interface {
 	// describe says what is known of each namespace now.
 	describe(all []*Namespace) []Resident
 
-	// start is told of the namespaces that are there when Run begins, and forget of
-	// each that goes. observe follows each change in one, and holds its lock.
+	// start is called with the namespaces that are there when Run begins.
 	start(running []*Namespace)
+	// observe is called after each change in a namespace, with that namespace's lock held.
 	observe(ns *Namespace)
+	// forget is called when a namespace has gone.
 	forget(ns *Namespace)
 }
 
@@ -88,7 +91,7 @@ type Network struct {
 	cfg     Config
 	changed lifecycle.Broadcast
 	// serving counts the calls of Config.Serve that have yet to return.
-	serving sync.WaitGroup
+	serving atomic.Int64
 
 	mu sync.Mutex
 	// namespaces is keyed by inode. The kernel cannot reuse one while we hold it open.

@@ -4,19 +4,13 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
 	"path"
 	"path/filepath"
 	"slices"
-	"sync"
+	"strings"
 	"time"
 )
-
-// maxRecord is well above a record with the most annotations that a pod can have.
-const maxRecord = 4 << 20
 
 // source is where a record names its namespace. The lower, the more it is trusted:
 // a plugin's result can be made to echo what a pod's author wrote.
@@ -79,14 +73,14 @@ func parseRecord(data []byte) (*record, error) {
 	}
 	for _, link := range wire.Result.Interfaces {
 		if link.Name == wire.IfName && link.Sandbox != "" {
-			r.netns, r.source = path.Base(link.Sandbox), fromNetworkPlugin
+			r.netns, r.source = baseName(link.Sandbox), fromNetworkPlugin
 			if isLoopback {
 				r.source = fromLoopbackPlugin
 			}
 		}
 	}
 	if wire.Netns != "" {
-		r.netns, r.source = path.Base(wire.Netns), fromRuntime
+		r.netns, r.source = baseName(wire.Netns), fromRuntime
 	}
 	for _, ip := range wire.Result.IPs {
 		if prefix, err := netip.ParsePrefix(ip.Address); err == nil && !isLoopback {
@@ -95,6 +89,9 @@ func parseRecord(data []byte) (*record, error) {
 	}
 	return r, nil
 }
+
+// baseName copies the name, so that the rest of the path can be freed.
+func baseName(of string) string { return strings.Clone(path.Base(of)) }
 
 func sandboxOf(args [][2]string) sandbox {
 	var pod sandbox
@@ -120,31 +117,6 @@ func byTrust(a, b *record) int {
 	return cmp.Or(cmp.Compare(a.source, b.source), a.written.Compare(b.written))
 }
 
-// index holds the records that name each namespace, one for each sandbox.
-type index map[string][]*record
-
-// newIndex lets each sandbox name one namespace only, by its most trusted record.
-func newIndex(files map[string]*record) index {
-	sandboxes := map[string][]*record{}
-	for _, r := range files {
-		sandboxes[r.container] = append(sandboxes[r.container], r)
-	}
-	named := index{}
-	for _, all := range sandboxes {
-		slices.SortFunc(all, byTrust)
-		best := *all[0]
-		for _, r := range all {
-			if best.addrs == nil {
-				best.addrs = r.addrs
-			}
-		}
-		if best.source != fromNowhere {
-			named[best.netns] = append(named[best.netns], &best)
-		}
-	}
-	return named
-}
-
 // These are shown to the caller, so they name no other pod.
 var (
 	errNoRecord  = errors.New("no record in the CNI cache names it")
@@ -152,12 +124,53 @@ var (
 	errNotAPod   = errors.New("its CNI record lacks a pod's name and UID")
 )
 
-// find returns the record of the pod in a namespace.
-func (named index) find(m mount) (*record, error) {
-	var claims []*record
-	for _, at := range m.paths {
-		claims = append(claims, named[filepath.Base(at)]...)
+// finding is the record of the pod in a namespace, or why there is none.
+type finding struct {
+	*record
+	err error
+}
+
+// resolve finds the pod in each namespace. It keeps no index, since a cache can
+// hold thousands of records whose namespaces have long gone.
+func resolve(files map[string]*record, mounts []mount) []finding {
+	wanted := map[string]int{}
+	for i, m := range mounts {
+		for _, at := range m.paths {
+			wanted[filepath.Base(at)] = i
+		}
 	}
+	sandboxes := map[string][]*record{}
+	for _, r := range files {
+		if _, ok := wanted[r.netns]; ok {
+			sandboxes[r.container] = nil
+		}
+	}
+	for _, r := range files {
+		if all, ok := sandboxes[r.container]; ok {
+			sandboxes[r.container] = append(all, r)
+		}
+	}
+	// Each sandbox claims one namespace only, by its most trusted record.
+	claims := make([][]*record, len(mounts))
+	for _, all := range sandboxes {
+		slices.SortFunc(all, byTrust)
+		best := *all[0]
+		if i := slices.IndexFunc(all, func(r *record) bool { return r.addrs != nil }); i >= 0 {
+			best.addrs = all[i].addrs
+		}
+		if i, ok := wanted[best.netns]; ok {
+			claims[i] = append(claims[i], &best)
+		}
+	}
+	found := make([]finding, len(mounts))
+	for i := range found {
+		found[i].record, found[i].err = choose(claims[i])
+	}
+	return found
+}
+
+// choose picks among the sandboxes that claim one namespace.
+func choose(claims []*record) (*record, error) {
 	slices.SortFunc(claims, byTrust)
 	switch {
 	case len(claims) == 0:
@@ -168,69 +181,4 @@ func (named index) find(m mount) (*record, error) {
 		return nil, errNotAPod
 	}
 	return claims[0], nil
-}
-
-// cache reads the runtime's records when it is asked to. A record never changes once
-// it is whole, so each is read once.
-type cache struct {
-	dir string
-
-	mu     sync.Mutex
-	listed time.Time
-	fault  error
-	files  map[string]*record
-	// broken holds the size of each file that could not be parsed.
-	broken map[string]int64
-	named  index
-}
-
-// since returns an index that has every record written before that time.
-func (c *cache) since(t time.Time) (index, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.listed.After(t) {
-		c.listed = time.Now()
-		c.fault = c.update()
-	}
-	return c.named, c.fault
-}
-
-func (c *cache) update() error {
-	entries, err := os.ReadDir(c.dir)
-	// A new node has no cache until its first pod starts.
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("the CNI cache cannot be read: %w", err)
-	}
-	files, broken, added := make(map[string]*record, len(entries)), map[string]int64{}, false
-	for _, entry := range entries {
-		name := entry.Name()
-		if known := c.files[name]; known != nil {
-			files[name] = known
-			continue
-		}
-		info, err := entry.Info()
-		if err != nil || !info.Mode().IsRegular() || info.Size() > maxRecord {
-			continue
-		}
-		if info.Size() == c.broken[name] {
-			broken[name] = info.Size()
-			continue
-		}
-		data, err := os.ReadFile(filepath.Join(c.dir, name))
-		if err != nil {
-			continue // it has gone, or is tried again next time
-		}
-		r, err := parseRecord(data)
-		if err != nil {
-			broken[name] = int64(len(data))
-			continue
-		}
-		r.file, r.written = name, info.ModTime()
-		files[name], added = r, true
-	}
-	if added || len(files) != len(c.files) {
-		c.named = newIndex(files)
-	}
-	c.files, c.broken = files, broken
-	return nil
 }

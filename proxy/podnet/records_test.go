@@ -31,13 +31,13 @@ func (c *runtimeCache) write(name, content string) {
 
 // in names the pod in a namespace and its addresses, or says why there is none.
 func (c *runtimeCache) in(netns string) string {
-	named, err := c.since(time.Now())
+	found, err := c.find(time.Now(), mount{paths: []string{"/host/netns/" + netns}})
 	if err != nil {
 		return err.Error()
 	}
-	r, err := named.find(mount{paths: []string{"/host/netns/" + netns}})
-	if err != nil {
-		return err.Error()
+	r := found[0]
+	if r.err != nil {
+		return r.err.Error()
 	}
 	return strings.TrimSuffix(fmt.Sprint(r.pod.name, " ", r.addrs), " []")
 }
@@ -146,6 +146,19 @@ func TestBrokenFilesHarmNoPodAndAreReadAgainOnceWhole(t *testing.T) {
 	}
 	if err := os.Remove(filepath.Join(c.dir, "good")); err != nil || c.in("g") != errNoRecord.Error() {
 		t.Errorf("once removed: %s, %v", c.in("g"), err)
+	}
+}
+
+func TestARecordIsFoundThoughItLeftTheFoldersTimeAsItWas(t *testing.T) {
+	c := newRuntimeCache(t)
+	c.write("first", byRuntime("first", "a"))
+	before, err := os.Stat(c.dir)
+	if err != nil || c.in("a") != "first" {
+		t.Fatal(c.in("a"), err)
+	}
+	c.write("second", byRuntime("second", "b"))
+	if err := os.Chtimes(c.dir, time.Time{}, before.ModTime()); err != nil || c.in("b") != "second" {
+		t.Error(c.in("b"), err)
 	}
 }
 

@@ -3,35 +3,15 @@ package podnet
 import (
 	"context"
 	"errors"
-	"net"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 )
 
-const (
-	// repairInterval is the least time between two repairs of one namespace, so that
-	// a pod that keeps flushing its rules costs next to nothing.
-	repairInterval = 400 * time.Millisecond
-	// maxRetryInterval is how far the attempts on a namespace that fails back off.
-	maxRetryInterval = 10 * time.Second
-	// workers is how many namespaces of one queue are written to at once.
-	workers = 3
-)
-
-// pacing spaces the work on one namespace.
-type pacing struct {
-	// due is set while a pass is scheduled.
-	due atomic.Bool
-	// notBefore is the earliest time of the next pass.
-	notBefore atomic.Pointer[time.Time]
-	failures  int
-	logged    time.Time
-}
+// workers is how many namespaces of one queue are written to at once.
+const workers = 3
 
 // keeper is one call of Run.
 type keeper struct {
@@ -88,11 +68,12 @@ func (k *keeper) enterRunning(backlog []*Namespace) {
 
 	var passes sync.WaitGroup
 	for _, ns := range backlog {
-		ns.mu.Lock()
-		ns.tablesStale = true // another process may have written them since
-		ns.mu.Unlock()
 		k.others <- struct{}{}
-		passes.Go(func() { k.pass(ns, k.others) })
+		passes.Add(1)
+		go k.pass(ns, func() {
+			<-k.others
+			passes.Done()
+		})
 	}
 	passes.Wait()
 }
@@ -115,7 +96,7 @@ func (k *keeper) follow(scanErr error) {
 			for _, ns := range added {
 				go func() {
 					k.newPods <- struct{}{}
-					k.pass(ns, k.newPods)
+					k.pass(ns, func() { <-k.newPods })
 				}()
 			}
 		}
@@ -133,7 +114,7 @@ func (k *keeper) follow(scanErr error) {
 // scan opens the namespaces that are new, and lets go of those whose mount has gone.
 func (k *keeper) scan() (added []*Namespace, _ error) {
 	mounts, err := findMounts(k.cfg.Dirs)
-	complete, mounted := err == nil, make(map[uint64]bool, len(mounts))
+	mounted := make(map[uint64]bool, len(mounts))
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, m := range mounts {
@@ -149,7 +130,7 @@ func (k *keeper) scan() (added []*Namespace, _ error) {
 		}
 	}
 	for inode, ns := range k.namespaces {
-		if complete && !mounted[inode] {
+		if !mounted[inode] && ns.hasGone() {
 			delete(k.namespaces, inode)
 			go k.leave(ns)
 		}
@@ -164,86 +145,6 @@ func (k *keeper) leave(ns *Namespace) {
 	k.changed.Notify()
 }
 
-// schedule has a namespace looked at as soon as its pace allows.
-func (k *keeper) schedule(ns *Namespace) {
-	if !ns.due.CompareAndSwap(false, true) {
-		return
-	}
-	var wait time.Duration
-	if at := ns.notBefore.Load(); at != nil {
-		wait = time.Until(*at)
-	}
-	time.AfterFunc(wait, func() {
-		k.others <- struct{}{}
-		ns.due.Store(false)
-		k.pass(ns, k.others)
-	})
-}
-
-// pass enters a namespace, or repairs it. The caller has taken a place among the workers.
-func (k *keeper) pass(ns *Namespace, worker <-chan struct{}) {
-	defer func() { <-worker }()
-	k.writing.RLock()
-	defer k.writing.RUnlock()
-	ns.mu.Lock()
-	defer ns.mu.Unlock()
-	if ns.fd < 0 || k.ctx.Err() != nil {
-		return
-	}
-	var repaired bool
-	err := inside(ns.fd, func() (err error) {
-		repaired, err = k.write(ns)
-		return err
-	})
-	k.cfg.Callers.observe(ns)
-	if err == nil {
-		// Each socket tells once, and then stays silent until the pass that it has caused.
-		const once = unix.EPOLLIN | unix.EPOLLONESHOT
-		err = errors.Join(k.poller.watch(ns.tableEvents, once, ns.inode), k.poller.watch(ns.routeEvents, once, ns.inode))
-	}
-	k.record(ns, repaired, err)
-	// The pass may itself have read the notification of a change that came after its write.
-	if err != nil || ns.tablesChanged || ns.tablesStale {
-		k.schedule(ns)
-	}
-}
-
-// write runs inside the namespace.
-func (k *keeper) write(ns *Namespace) (repaired bool, _ error) {
-	serve := func(l net.Listener) { k.serving.Go(func() { k.cfg.Serve(l, ns) }) }
-	if err := ns.listen(serve); err != nil {
-		return false, err
-	}
-	// The pod itself is served even if its nested containers cannot be.
-	nestedErr := k.openNested(ns, serve)
-	repaired, err := ns.steer()
-	return repaired, errors.Join(err, nestedErr)
-}
-
-// record notes how a pass went, and when the next may be.
-func (k *keeper) record(ns *Namespace, repaired bool, err error) {
-	ns.notBefore.Store(new(time.Now().Add(min(repairInterval<<min(ns.failures, 8), maxRetryInterval))))
-	wasEntered := ns.entered.Swap(err == nil)
-	ns.fault.Store(&err)
-	switch {
-	case err != nil:
-		ns.failures++
-	case !wasEntered:
-		ns.failures = 0
-		k.cfg.Logger.Debug("entered a namespace", zap.String("namespace", ns.Path()))
-	case repaired:
-		k.cfg.OnRepair()
-		if time.Since(ns.logged) > time.Minute {
-			ns.logged = time.Now()
-			k.cfg.Logger.Warn("repaired a pod's rules, which something in the pod had changed",
-				zap.Stringer("pod", k.cfg.Callers.describe([]*Namespace{ns})[0]))
-		}
-	}
-	if err != nil || !wasEntered {
-		k.changed.Notify()
-	}
-}
-
 // Close lets go of every namespace, once the connections that have already reached a
 // listener are accepted. Those stay open. Call it only when Run has returned.
 func (n *Network) Close() {
@@ -252,10 +153,16 @@ func (n *Network) Close() {
 	clear(n.namespaces)
 	n.mu.Unlock()
 	for _, ns := range all {
-		ns.awaitAccepted(deadline)
-		ns.close()
+		if !ns.mu.TryLock() {
+			go ns.close() // a slow pass must not hold up the others
+			continue
+		}
+		ns.closeLocked(deadline)
+		ns.mu.Unlock()
 	}
-	n.serving.Wait()
+	for n.serving.Load() > 0 && time.Now().Before(deadline) {
+		time.Sleep(time.Millisecond)
+	}
 }
 
 // Survey describes the namespaces that this process could enter, and changes nothing.

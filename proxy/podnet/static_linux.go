@@ -1,12 +1,12 @@
 package podnet
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"slices"
@@ -36,7 +36,8 @@ type claim struct {
 	// Shared is set for good if the address was another's, or may have been.
 	Shared bool `json:"shared,omitempty"`
 
-	// atStart is set if the address was there, unclaimed, when the proxy started.
+	// atStart is set if the container already had the address when this process
+	// started, and no earlier process had seen it.
 	atStart bool
 	// routed saves asking the kernel again until something changes in the namespace.
 	routed bool
@@ -68,14 +69,15 @@ func (s *Static) start(running []*Namespace) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		s.log.Error("cannot read the containers' addresses; taking those that they have now", zap.Error(err))
 	}
-	s.mu.Lock()
-	claims := map[string]*claim{}
+	found := map[string]bool{}
 	for _, ns := range running {
-		if c := cmp.Or(kept[ns.id], s.claims[ns.id]); c != nil {
-			claims[ns.id] = c
-		}
+		found[ns.id] = true
 	}
-	s.claims, s.starting = claims, true
+	s.mu.Lock()
+	maps.Copy(s.claims, kept)
+	// A container whose link is still there is running, even if it was not found.
+	maps.DeleteFunc(s.claims, func(id string, c *claim) bool { return c == nil || !found[id] && !c.isRouted() })
+	s.starting = true
 	s.mu.Unlock()
 	for _, ns := range running {
 		s.look(ns)
@@ -107,6 +109,8 @@ func (s *Static) observe(ns *Namespace) {
 		return
 	}
 	found := &claim{Addr: ns.firstAddr, Link: nodeEnd(ns.fd, ns.firstLink), atStart: s.starting}
+	// If A had the address and B turns up with it, only B is refused. If both had it
+	// at the start, either may be the forger, so both are.
 	for _, other := range s.claims {
 		tied := found.atStart && other.atStart
 		if other.Addr == found.Addr && (tied || !other.Shared) && other.isRouted() {

@@ -94,8 +94,13 @@ func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	accept := match{&expr.Verdict{Kind: expr.VerdictAccept}}
 	fromPod := meta(expr.MetaKeyIIF, binary.NativeEndian.AppendUint32(nil, loopbackIndex))
 
-	// Every packet of the pod passes the hook, so it has only this rule.
+	// Every packet of the pod passes the hook, so all else is in the other chain.
 	add(hook, f.toMetadata(), match{&expr.Verdict{Kind: expr.VerdictGoto, Chain: steer.Name}})
+	if f.addr.Is6() {
+		// A sidecar that was sent this spelling of the IPv4 address would dial that address.
+		mapped := metadata.Addrs()[0].As16()
+		add(hook, header(expr.PayloadBaseNetworkHeader, f.sourceOffset+len(mapped), mapped[:]), match{&expr.Verdict{Kind: expr.VerdictDrop}})
+	}
 	// A pod that has the address itself, for an emulator of its own, also sends from it.
 	add(steer, fromPod, header(expr.PayloadBaseNetworkHeader, f.sourceOffset, f.addr.AsSlice()), accept)
 	// With no listener this rule does not match, so a pod is refused at once while the proxy is down.

@@ -17,6 +17,7 @@ var errUnsupported = errors.New("network namespaces exist on Linux only; run thi
 
 type (
 	sockets struct{}
+	pacing  struct{}
 	keeper  struct{}
 )
 
@@ -46,8 +47,8 @@ func Mounted([]string) []string { return nil }
 // Inspect fails.
 func Inspect([]string) ([]string, error) { return nil, errUnsupported }
 
-// Release fails.
-func Release([]string) error { return errUnsupported }
+// Unroute fails.
+func Unroute([]string) error { return errUnsupported }
 
 // Clean fails.
 func Clean([]string) error { return errUnsupported }

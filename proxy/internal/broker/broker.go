@@ -103,8 +103,8 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	}
 
 	cloud, access := b.clouds[index], &verdict.Access
-	if verdict.Refusal != nil {
-		return cloud.refuse(r, access, verdict.Refusal)
+	if refusal := verdict.refusalOf(peer); refusal != nil {
+		return cloud.refuse(r, access, refusal)
 	}
 	reply, refusal := cloud.Answer(r, client{peer, access})
 	if refusal != nil {

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"net/http"
 	"net/netip"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -9,7 +10,6 @@ import (
 )
 
 // Peer is where a connection comes from: a pod's network namespace, or an Address.
-// Equal values are the same peer.
 type Peer interface {
 	// ID tells the peer from every other, also across restarts of the proxy.
 	ID() string
@@ -32,6 +32,20 @@ func (a Address) Has(addr netip.Addr) bool { return addr == netip.Addr(a) }
 // Caller never fails.
 func (a Address) Caller(context.Context) (policy.Caller, error) {
 	return policy.Caller{Addr: netip.Addr(a)}, nil
+}
+
+// Nested is a container on a bridge inside a pod. It is that pod, if the pod's rule says so.
+type Nested struct{ Peer }
+
+var nestedRefused = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "containers nested in this pod are not served").
+	WithFix("set nestedContainers: true on the pod's rule")
+
+// refusalOf is why a peer may have nothing under this verdict, if so.
+func (v *CloudVerdict) refusalOf(peer Peer) *providers.Refusal {
+	if _, isNested := peer.(Nested); isNested && !v.nested && v.Refusal == nil {
+		return nestedRefused
+	}
+	return v.Refusal
 }
 
 // noWait is a context that has already ended.

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 )
 
@@ -26,13 +25,24 @@ func (b *Broker) Retain(callers []policy.Caller) {
 	defer b.mu.Unlock()
 	b.retained.declared, b.retained.callers = true, callers
 	b.prefetch()
+	b.KeepVerdicts(callers)
+}
 
-	present := make(map[*pods.Pod]bool, len(callers))
+// KeepVerdicts forgets what was decided for callers that are not in the list.
+func (b *Broker) KeepVerdicts(callers []policy.Caller) {
+	// A pod has a verdict without an address too.
+	key := func(caller policy.Caller) policy.Caller {
+		if caller.Pod != nil {
+			return policy.Caller{Pod: caller.Pod}
+		}
+		return caller
+	}
+	present := make(map[policy.Caller]bool, len(callers))
 	for _, caller := range callers {
-		present[caller.Pod] = true
+		present[key(caller)] = true
 	}
 	for _, caller := range b.verdicts.Keys() {
-		if !present[caller.Pod] {
+		if !present[key(caller)] {
 			b.verdicts.Remove(caller)
 		}
 	}

@@ -28,8 +28,6 @@ type Verdict struct {
 	// Clouds has the home cloud, and then those of Terms.Federated.
 	Clouds []*CloudVerdict
 	terms  *Terms
-	// nested is whether containers nested in the caller are served as the caller.
-	nested bool
 }
 
 // CloudVerdict is what one caller may have in one cloud.
@@ -39,12 +37,13 @@ type CloudVerdict struct {
 	// Access always names the caller. It grants nothing if Refusal is set.
 	Access  providers.Access
 	Refusal *providers.Refusal
+	// nested is whether containers nested in the caller are served as the caller.
+	nested bool
 }
 
 // Decide says what a caller may have. It depends on the terms and the caller alone.
 func (t *Terms) Decide(caller policy.Caller) *Verdict {
-	rule, _ := t.Policy.RuleOf(caller)
-	verdict := &Verdict{terms: t, nested: rule.NestedContainers, Clouds: []*CloudVerdict{t.decideIn(t.Env, caller)}}
+	verdict := &Verdict{terms: t, Clouds: []*CloudVerdict{t.decideIn(t.Env, caller)}}
 	for _, name := range t.Federated {
 		env := t.Env
 		env.Cloud, env.Federated = name, true
@@ -54,7 +53,8 @@ func (t *Terms) Decide(caller policy.Caller) *Verdict {
 }
 
 func (t *Terms) decideIn(env policy.Env, caller policy.Caller) *CloudVerdict {
-	v := &CloudVerdict{Cloud: env.Cloud, Decision: t.Policy.Decide(caller, env)}
+	rule, _ := t.Policy.RuleOf(caller)
+	v := &CloudVerdict{nested: rule.NestedContainers, Cloud: env.Cloud, Decision: t.Policy.Decide(caller, env)}
 	v.Access.Caller = caller.Identity()
 	v.Access.Grant, v.Refusal = v.Decision.Access()
 	return v
@@ -70,7 +70,7 @@ func (v *Verdict) Identities() (names []string) {
 
 // at is the verdict on a pod, for one of its addresses.
 func (v *Verdict) at(addr netip.Addr) *Verdict {
-	placed := &Verdict{terms: v.terms, nested: v.nested}
+	placed := &Verdict{terms: v.terms}
 	for _, in := range v.Clouds {
 		copied := *in
 		copied.Access.Caller.Addr = addr
@@ -104,7 +104,7 @@ func (b *Broker) decide(caller policy.Caller) *Verdict {
 
 // ServesNested reports whether containers nested in a caller are served as that caller.
 func (b *Broker) ServesNested(caller policy.Caller) bool {
-	return b.cfg.Ready.Reached() && b.decide(caller).nested
+	return b.cfg.Ready.Reached() && b.decide(caller).Clouds[home].nested
 }
 
 // SetPolicy puts a policy in force, for every request from now on.

@@ -26,8 +26,8 @@ func (b *Broker) WhoAmI(r *http.Request, peer Peer, history History) Outcome {
 		return refusePlainly(access, refusal)
 	}
 	own := b.decideIn(r.Context(), home, caller)
-	if own.Refusal != nil {
-		return refusePlainly(&own.Access, own.Refusal)
+	if refusal := own.refusalOf(peer); refusal != nil {
+		return refusePlainly(&own.Access, refusal)
 	}
 	who := report.WhoAmI{PodStatus: b.Status(caller), Grant: &own.Access.Grant, Refusals: history.Refusals()}
 	who.Credentials = ownCredentials(who.Credentials, b.decide(caller), history)

@@ -44,12 +44,17 @@ func (d *Daemon) closeNode(ctx context.Context) {
 	}
 }
 
-// keepFence installs the fence, and repairs it until ctx ends. The process is
-// unready for as long as that fails.
-func (d *Daemon) keepFence(ctx context.Context) {
+// keepFence closes tried after its first attempt to install the fence, and then repairs
+// it until ctx ends. The process is unready for as long as that fails.
+func (d *Daemon) keepFence(ctx context.Context, tried chan<- struct{}) {
+	if d.fence == nil {
+		close(tried)
+		return
+	}
 	if err := d.fence.Install(); err != nil {
 		d.log.Error("pods cannot be kept from the real metadata service", zap.Error(err))
 	}
+	close(tried)
 	d.fence.Run(ctx)
 }
 

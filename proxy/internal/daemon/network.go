@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/proxy/internal/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
@@ -26,10 +26,12 @@ const (
 	// settleTime is how long a pod and its namespace may lack each other. The API
 	// server, the mount and the CNI record all appear at different moments.
 	settleTime = 5 * time.Second
+	// endTime is how long a pod that has lost its namespace is taken to be ending.
+	endTime = time.Minute
 	// settlePoll is how often they are looked for meanwhile. Nothing announces a record.
 	settlePoll = 200 * time.Millisecond
 
-	noNamespace = "no CNI record leads from it to a mounted network namespace; check --cni-cache-dir and --netns-dir"
+	noNamespace = "no CNI record leads from it to a mounted network namespace; recreate the pod or, if others share this fault, check --cni-cache-dir and --netns-dir"
 )
 
 // podNetwork keeps the listeners in pods in step with the policy, and names the
@@ -53,7 +55,7 @@ func newPodNetwork(d *Daemon) *podNetwork {
 	cfg := podnet.Config{
 		Dirs:         d.cfg.NetnsDirs,
 		Callers:      podnet.NewStatic(d.cfg.StateDir, d.log),
-		Serve:        func(listener net.Listener, ns *podnet.Namespace) { d.server.Serve(listener, ns) },
+		Serve:        n.serve,
 		Disconnect:   func(ns *podnet.Namespace) { d.server.Disconnect(ns) },
 		ServesNested: d.broker.ServesNested,
 		OnRepair: promauto.With(d.registry).NewCounter(prometheus.CounterOpts{
@@ -68,6 +70,14 @@ func newPodNetwork(d *Daemon) *podNetwork {
 	}
 	n.Network = podnet.New(cfg)
 	return n
+}
+
+func (n *podNetwork) serve(listener net.Listener, ns *podnet.Namespace, nested bool) {
+	var peer broker.Peer = ns
+	if nested {
+		peer = broker.Nested{Peer: ns}
+	}
+	n.d.server.Serve(listener, peer)
 }
 
 func (n *podNetwork) status() *report.PodNetworkStatus {
@@ -141,12 +151,19 @@ func (n *podNetwork) follow(ctx context.Context) {
 		nextNamespace, nextPolicy := n.Next(), n.d.policies.changed.Next()
 		residents := n.Residents()
 		n.Review(residents)
+		if n.kubernetes == nil {
+			containers := make([]policy.Caller, len(residents))
+			for i, r := range residents {
+				containers[i] = r.Caller
+			}
+			n.d.broker.KeepVerdicts(containers)
+		}
 		last = n.takeCensus(residents, last)
 
 		var poll <-chan time.Time
 		if last.settling {
 			poll = time.After(settlePoll)
-		} else if len(last.unserved) > 0 {
+		} else if len(last.alone) > 0 && n.kubernetes != nil {
 			poll = time.After(settleTime)
 		}
 		select {
@@ -158,54 +175,4 @@ func (n *podNetwork) follow(ctx context.Context) {
 		}
 		lifecycle.Gather(ctx)
 	}
-}
-
-// census is what one look at the node's pods found.
-type census struct {
-	// found holds the UIDs of the pods that have been seen in a namespace. Such a pod
-	// loses that namespace, when it ends, before the API server says so.
-	found map[string]bool
-	// alone holds when each pod or namespace was first seen without the other.
-	alone    map[string]time.Time
-	settling bool
-	unserved map[string]string
-}
-
-// takeCensus reports each pod that has newly turned out not to be served.
-func (n *podNetwork) takeCensus(residents []podnet.Resident, last census) census {
-	now := census{found: map[string]bool{}, alone: map[string]time.Time{}, unserved: map[string]string{}}
-	settled := func(key string) bool {
-		now.alone[key] = cmp.Or(last.alone[key], time.Now())
-		waiting := time.Since(now.alone[key]) < settleTime
-		now.settling = now.settling || waiting
-		return !waiting
-	}
-	var list []report.UnservedPod
-	unserved := func(name string, caller policy.Caller, reason string) {
-		now.unserved[name], list = reason, append(list, report.UnservedPod{Pod: name, Reason: reason})
-		if last.unserved[name] != reason {
-			n.d.log.Error("cannot serve a pod", zap.String("pod", name), zap.String("reason", reason))
-			n.d.broker.RaiseUnserved(caller.Identity(), reason)
-		}
-	}
-	for _, r := range residents {
-		if r.Unknown != nil {
-			settled(r.Namespace.ID())
-		} else if r.Caller.Pod != nil {
-			now.found[r.Caller.Pod.UID] = true
-		}
-		if fault := r.Namespace.Fault(); fault != nil {
-			unserved(r.String(), r.Caller, fault.Error())
-		}
-	}
-	if n.d.pods != nil {
-		for _, pod := range n.d.pods.store.Running() {
-			if now.found[pod.UID] = now.found[pod.UID] || last.found[pod.UID]; !now.found[pod.UID] && settled(pod.UID) {
-				unserved(pod.Namespace+"/"+pod.Name, policy.Caller{Pod: pod}, noNamespace)
-			}
-		}
-	}
-	slices.SortFunc(list, func(a, b report.UnservedPod) int { return strings.Compare(a.Pod, b.Pod) })
-	n.unserved.Store(&list)
-	return now
 }

@@ -52,8 +52,8 @@ func (d *Daemon) serve(ctx context.Context, sockets handover.Sockets) error {
 }
 
 // writeRules keeps the fence and the pods' rules, until ctx ends or they are released.
-// It calls entered once the running pods' requests come to this process.
-func (d *Daemon) writeRules(ctx context.Context, entered func()) error {
+// It calls written once it has tried to install both, for the pods that are running.
+func (d *Daemon) writeRules(ctx context.Context, written func()) error {
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	if d.released.Err() != nil {
@@ -64,13 +64,17 @@ func (d *Daemon) writeRules(ctx context.Context, entered func()) error {
 	var keeping sync.WaitGroup
 	defer keeping.Wait()
 	defer stop()
-	if d.fence != nil {
-		keeping.Go(func() { d.keepFence(ctx) })
+	// Pods do not wait for the fence, which may have to dial the real service.
+	installed := make(chan struct{})
+	keeping.Go(func() { d.keepFence(ctx, installed) })
+	done := func() {
+		<-installed
+		written()
 	}
 	if d.network != nil {
-		return d.network.run(ctx, entered)
+		return d.network.run(ctx, done)
 	}
-	entered()
+	done()
 	<-ctx.Done()
 	return nil
 }

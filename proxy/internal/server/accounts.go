@@ -34,9 +34,9 @@ type account struct {
 type accounts struct {
 	rateLimit int
 
-	mu     sync.Mutex
-	byPeer *simplelru.LRU[broker.Peer, *account]
-	conns  map[*conn]struct{}
+	mu    sync.Mutex
+	byID  *simplelru.LRU[string, *account]
+	conns map[*conn]struct{}
 	// open and excess count the connections that are within and over the limits.
 	open   int
 	excess int
@@ -45,8 +45,8 @@ type accounts struct {
 }
 
 func newAccounts(rateLimit int) *accounts {
-	byPeer, _ := simplelru.NewLRU[broker.Peer, *account](maxAccounts, nil) // fails only on a size under one
-	return &accounts{rateLimit: rateLimit, byPeer: byPeer, conns: map[*conn]struct{}{}}
+	byID, _ := simplelru.NewLRU[string, *account](maxAccounts, nil) // fails only on a size under one
+	return &accounts{rateLimit: rateLimit, byID: byID, conns: map[*conn]struct{}{}}
 }
 
 // join gives a new connection its account, and counts it if there is room.
@@ -68,14 +68,14 @@ func (as *accounts) join(c *conn) bool {
 }
 
 func (as *accounts) get(peer broker.Peer) *account {
-	a, ok := as.byPeer.Get(peer)
+	a, ok := as.byID.Get(peer.ID())
 	if !ok {
 		a = &account{peer: peer, refusals: rate.NewLimiter(promptRefusals, 2*promptRefusals)}
 		if as.rateLimit > 0 {
 			a.requests = rate.NewLimiter(rate.Limit(as.rateLimit), as.rateLimit)
 		}
 		as.makeRoom()
-		as.byPeer.Add(peer, a)
+		as.byID.Add(peer.ID(), a)
 	}
 	return a
 }
@@ -83,12 +83,12 @@ func (as *accounts) get(peer broker.Peer) *account {
 // makeRoom keeps a caller that has connections from being the next to be
 // forgotten, which would give it a second allowance.
 func (as *accounts) makeRoom() {
-	for tries := 0; as.byPeer.Len() == maxAccounts && tries < maxAccounts; tries++ {
-		peer, oldest, _ := as.byPeer.GetOldest()
+	for tries := 0; as.byID.Len() == maxAccounts && tries < maxAccounts; tries++ {
+		id, oldest, _ := as.byID.GetOldest()
 		if oldest.connections == 0 {
 			return
 		}
-		as.byPeer.Get(peer)
+		as.byID.Get(id)
 	}
 }
 
@@ -109,9 +109,10 @@ func (as *accounts) leave(c *conn) {
 func (as *accounts) drop(peer broker.Peer) (open []*conn) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	as.byPeer.Remove(peer)
+	id := peer.ID()
+	as.byID.Remove(id)
 	for c := range as.conns {
-		if c.peer == peer {
+		if c.peer.ID() == id {
 			open = append(open, c)
 		}
 	}
@@ -133,11 +134,11 @@ func (as *accounts) allConns() []*conn {
 func (as *accounts) find(peer broker.Peer) (*account, bool) {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	return as.byPeer.Peek(peer)
+	return as.byID.Peek(peer.ID())
 }
 
 func (as *accounts) all() []*account {
 	as.mu.Lock()
 	defer as.mu.Unlock()
-	return as.byPeer.Values()
+	return as.byID.Values()
 }

@@ -6,7 +6,7 @@ import (
 
 func TestOnceTheBudgetIsSpentTheCallerThatHoldsMostPays(t *testing.T) {
 	table := newAccounts(0)
-	peers := map[string]*pod{"middling": {}, "hog": {}, "quiet": {}}
+	peers := map[string]*pod{"middling": {addr: "m"}, "hog": {addr: "h"}, "quiet": {addr: "q"}}
 	open := func(caller string, bytes int) (*conn, []eviction, bool) {
 		c := &conn{peer: peers[caller]}
 		table.join(c)
