@@ -52,6 +52,8 @@ func TestAContainerThatForgesOrChangesItsAddressStaysItselfAlsoAfterARestart(t *
 		}
 		expectThemselves()
 
+		// A second name, such as `ip netns attach` gives, does not make it a new container.
+		thief.MountAt(filepath.Join(l.NetnsDir, "0-alias"))
 		proxy.Kill()
 		proxy = l.StartProxy(lab.ProxyConfig{})
 		expectThemselves()

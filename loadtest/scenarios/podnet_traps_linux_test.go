@@ -2,6 +2,7 @@ package scenarios
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -154,6 +155,35 @@ func TestAPodInAMeshIsServedAndItsSidecarRepeatsNoNeighboursRequest(t *testing.T
 	}
 }
 
+// A sidecar would dial the IPv4 address for such a connection, from inside the pod.
+func TestANeighboursPacketForTheMappedMetadataAddressNeverReachesAMeshsRules(t *testing.T) {
+	t.Parallel()
+	_, pod, _ := servedPod(t)
+	addMesh(pod)
+	neighbour := aimAt(t, pod)
+	sendSYN := func(to string) {
+		networkMust(t, neighbour.Do(func() error {
+			fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_TCP)
+			if err != nil {
+				return err
+			}
+			defer unix.Close(fd)
+			const checksumOffset = 16
+			syn := []byte{0x30, 0x39, 0, 80, 0, 0, 0, 1, 0, 0, 0, 0, 5 << 4, 0x02, 0xff, 0xff, 0, 0, 0, 0}
+			return errors.Join(unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_CHECKSUM, checksumOffset),
+				unix.Sendto(fd, syn, 0, &unix.SockaddrInet6{Addr: netip.MustParseAddr(to).As16()}))
+		}))
+	}
+	sendSYN(lab.MetadataIPv4)
+	sendSYN("192.0.2.1") // the control
+	lab.Eventually(t, func() error {
+		if tracked := trackedConnections(t, pod); tracked != "1" {
+			return fmt.Errorf("the mesh's rules have seen %s connections, want only the control", tracked)
+		}
+		return nil
+	})
+}
+
 func TestAPodsOtherPacketsPayForOneRuleAndNoConnectionTracking(t *testing.T) {
 	t.Parallel()
 	networkNeedsIPv6(t)
@@ -166,7 +196,8 @@ func TestAPodsOtherPacketsPayForOneRuleAndNoConnectionTracking(t *testing.T) {
 		networkMust(t, err)
 		rules[chain.Table.Family] += len(list)
 	}
-	if len(rules) != 2 || rules[nftables.TableFamilyIPv4] != 1 || rules[nftables.TableFamilyIPv6] != 1 {
+	// IPv6 has a second spelling of the IPv4 address.
+	if len(rules) != 2 || rules[nftables.TableFamilyIPv4] != 1 || rules[nftables.TableFamilyIPv6] != 2 {
 		t.Errorf("the rules on hooks, by family, are %v", rules)
 	}
 	if tracked := trackedConnections(t, pod); tracked != "0" {

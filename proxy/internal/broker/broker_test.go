@@ -202,6 +202,24 @@ func TestAProviderThatForgetsToIdentifyItsCallerServesNoStranger(t *testing.T) {
 	})
 }
 
+func TestANestedContainerIsItsPodOnlyUnderARuleThatSaysSo(t *testing.T) {
+	withNode(t, true, func(t *testing.T, n *node) {
+		n.pod = podIn("shop", "web", "")
+		ask := func(path string) *http.Request { return httptest.NewRequest(http.MethodGet, path, nil) }
+		n.setRules(strings.Replace(rules, "tokenless", "nestedContainers: true, tokenless", 1))
+		if got := n.Answer(ask(roleListing), Nested{n}); string(got.Reply.Body) != "first" {
+			t.Errorf("opted in, it gets %q", got.Reply.Body)
+		}
+		n.setRules(rules)
+		for _, got := range []Outcome{n.Answer(ask(roleListing), Nested{n}), n.WhoAmI(ask(report.WhoAmIPath), Nested{n}, n)} {
+			if got.Refusal != nestedRefused {
+				t.Errorf("otherwise it gets %q", got.Reply.Body)
+			}
+		}
+		n.want("for the pod itself", roleListing, "first")
+	})
+}
+
 func TestARememberedDecisionEndsWithAnyChange(t *testing.T) {
 	withNode(t, true, func(t *testing.T, n *node) {
 		n.pod = podIn("shop", "web", "")
