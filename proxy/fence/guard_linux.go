@@ -117,9 +117,10 @@ func (g *guard) sync(notified bool) (faults []string, err error) {
 			shown.Faults = append(shown.Faults, placeFault(name, -1))
 			err = errors.Join(err, fmt.Errorf("attach the uplink guard to %s: %w", name, failure))
 			continue
+		case was == 0:
 		case !g.attached[index]:
 			g.log.Info("guarding an uplink", zap.String("link", name))
-		case was != 0:
+		default:
 			faults = append(faults, placeFault(name, was))
 		}
 		attached[index], added, sweep = true, added || was < 0, sweep || was != 0

@@ -16,6 +16,7 @@ import (
 const (
 	inet          = nftables.TableFamilyINet
 	loopbackIndex = 1 // in every network namespace
+	servicesChain = "services"
 	// noBridgeChain is an empty chain. It records that the kernel has no bridge family,
 	// as Azure Linux has none, so that a reader can tell that from a deleted table.
 	noBridgeChain = "kernel-lacks-bridge"
@@ -62,23 +63,37 @@ func wantedChains(withBridge bool) []chain {
 	filter := func(number *nftables.ChainHook) hook {
 		return hook{kind: nftables.ChainTypeFilter, number: *number, priority: *nftables.ChainPriorityRaw}
 	}
-	own := newRule("allow what the node sends to itself", expr.VerdictAccept, meta(expr.MetaKeyIIF, binary.NativeEndian.AppendUint32(nil, loopbackIndex)))
+	own := newRule("allow what the node sends to itself", accept(), meta(expr.MetaKeyIIF, binary.NativeEndian.AppendUint32(nil, loopbackIndex)))
+	// A chain must be added before a rule jumps to it.
 	chains := []chain{
+		{inet, servicesChain, hook{}, append([]rule{own}, dropRules(inet)...)},
 		// This comes before any NAT, so an old proxy's DNAT rule never sees a request.
-		{inet, "before-nat", filter(nftables.ChainHookPrerouting), append([]rule{own}, dropRules(inet)...)},
+		{inet, "before-nat", filter(nftables.ChainHookPrerouting), jumpRules()},
 		// This catches what a Service or another NAT rule has sent to those addresses.
-		{inet, "after-nat", filter(nftables.ChainHookForward), dropRules(inet)},
+		{inet, "after-nat", filter(nftables.ChainHookForward), jumpRules()},
 	}
 	if !withBridge {
 		return append(chains, chain{family: inet, name: noBridgeChain})
 	}
 	// Where the uplink is a port of the pods' bridge, their packets can leave without being routed.
-	return append(chains, chain{bridge, "bridged", filter(nftables.ChainHookForward), dropRules(bridge)})
+	return append(chains, chain{bridge, servicesChain, hook{}, dropRules(bridge)}, chain{bridge, "bridged", filter(nftables.ChainHookForward), jumpRules()})
+}
+
+// jumpRules see every packet of every pod, so each makes the cheapest test there is: it
+// compares the four bytes at which an address ends. servicesChain then makes the exact tests.
+func jumpRules() (rules []rule) {
+	for _, s := range slices.CompactFunc(services(), func(a, b netip.AddrPort) bool { return a.Addr() == b.Addr() }) {
+		addr := s.Addr().AsSlice()
+		last := len(addr) - 4
+		rules = append(rules, newRule(fmt.Sprintf("check packets that may be for %s", s.Addr()), &expr.Verdict{Kind: expr.VerdictJump, Chain: servicesChain},
+			payload(expr.PayloadBaseNetworkHeader, destinationOffset(s.Addr())+uint32(last), expr.CmpOpEq, addr[last:])))
+	}
+	return rules
 }
 
 func dropRules(family nftables.TableFamily) (rules []rule) {
 	for _, s := range services() {
-		rules = append(rules, newRule(fmt.Sprintf("drop TCP to %s", s), expr.VerdictDrop,
+		rules = append(rules, newRule(fmt.Sprintf("drop TCP to %s", s), drop(),
 			destination(family, s.Addr()), meta(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP}),
 			payload(expr.PayloadBaseTransportHeader, 2, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, s.Port()))))
 	}
@@ -88,15 +103,19 @@ func dropRules(family nftables.TableFamily) (rules []rule) {
 		for _, plain := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_ICMPV6} {
 			matches = append(matches, payload(expr.PayloadBaseNetworkHeader, 6, expr.CmpOpNeq, []byte{plain})...)
 		}
-		rules = append(rules, newRule(fmt.Sprintf("drop packets to %s whose extension headers could hide the port", addr), expr.VerdictDrop, matches))
+		rules = append(rules, newRule(fmt.Sprintf("drop packets to %s whose extension headers could hide the port", addr), drop(), matches))
 	}
 	return rules
 }
 
 // newRule counts what matches, and then gives the verdict.
-func newRule(meaning string, verdict expr.VerdictKind, matches ...[]expr.Any) rule {
-	return rule{meaning: meaning, exprs: append(slices.Concat(matches...), &expr.Counter{}, &expr.Verdict{Kind: verdict})}
+func newRule(meaning string, verdict *expr.Verdict, matches ...[]expr.Any) rule {
+	return rule{meaning: meaning, exprs: append(slices.Concat(matches...), &expr.Counter{}, verdict)}
 }
+
+func accept() *expr.Verdict { return &expr.Verdict{Kind: expr.VerdictAccept} }
+
+func drop() *expr.Verdict { return &expr.Verdict{Kind: expr.VerdictDrop} }
 
 func meta(key expr.MetaKey, value []byte) []expr.Any {
 	return []expr.Any{&expr.Meta{Key: key, Register: 1}, &expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: value}}
@@ -111,14 +130,22 @@ func payload(base expr.PayloadBase, offset uint32, op expr.CmpOp, value []byte) 
 
 // destination matches the IP version, and then the address.
 func destination(family nftables.TableFamily, addr netip.Addr) []expr.Any {
-	protocol, etherType, offset := byte(unix.NFPROTO_IPV4), uint16(unix.ETH_P_IP), uint32(16)
+	protocol, etherType := byte(unix.NFPROTO_IPV4), uint16(unix.ETH_P_IP)
 	if addr.Is6() {
-		protocol, etherType, offset = unix.NFPROTO_IPV6, unix.ETH_P_IPV6, 24
+		protocol, etherType = unix.NFPROTO_IPV6, unix.ETH_P_IPV6
 	}
 	version := meta(expr.MetaKeyNFPROTO, []byte{protocol})
 	if family == bridge {
 		// Unlike the Ethernet header's type, this sees through one VLAN tag.
 		version = meta(expr.MetaKeyPROTOCOL, binary.BigEndian.AppendUint16(nil, etherType))
 	}
-	return append(version, payload(expr.PayloadBaseNetworkHeader, offset, expr.CmpOpEq, addr.AsSlice())...)
+	return append(version, payload(expr.PayloadBaseNetworkHeader, destinationOffset(addr), expr.CmpOpEq, addr.AsSlice())...)
+}
+
+// destinationOffset is where an IP header of the address's version has its destination.
+func destinationOffset(addr netip.Addr) uint32 {
+	if addr.Is6() {
+		return 24
+	}
+	return 16
 }

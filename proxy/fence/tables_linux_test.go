@@ -73,24 +73,24 @@ func damages() []damage {
 			c.DelTable(newTable(bridge))
 		})},
 		{"a chain is emptied", "lacks the rule to allow what the node", with(func(_ *testing.T, c *nftables.Conn) {
-			c.FlushChain(inetChain("before-nat"))
+			c.FlushChain(inetChain(servicesChain))
 		})},
-		{"a rule is deleted", "lacks the rule to drop TCP to 169.254.169.254:80", with(func(t *testing.T, c *nftables.Conn) {
+		{"a rule is deleted", "lacks the rule to check packets that may be for 169.254.169.254", with(func(t *testing.T, c *nftables.Conn) {
 			must(t, c.DelRule(firstRule(t, "after-nat")))
 		})},
-		{"a rule is replaced in place", "lacks the rule to drop", with(func(t *testing.T, c *nftables.Conn) {
+		{"a rule is replaced in place", "lacks the rule to check", with(func(t *testing.T, c *nftables.Conn) {
 			r := firstRule(t, "after-nat")
-			r.Exprs = dropRules(inet)[0].exprs
-			r.Exprs[len(r.Exprs)-1] = &expr.Verdict{Kind: expr.VerdictAccept}
+			r.Exprs = jumpRules()[0].exprs
+			r.Exprs[len(r.Exprs)-1] = accept()
 			c.ReplaceRule(r)
 		})},
-		{"a rule gains a step that the library cannot decode", "lacks the rule to drop", with(func(t *testing.T, c *nftables.Conn) {
+		{"a rule gains a step that the library cannot decode", "lacks the rule to check", with(func(t *testing.T, c *nftables.Conn) {
 			r := firstRule(t, "after-nat")
-			r.Exprs = slices.Insert(dropRules(inet)[0].exprs, 3, expr.Any(&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Len: 4, Size: 4}))
+			r.Exprs = slices.Insert(jumpRules()[0].exprs, 1, expr.Any(&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Len: 4, Size: 4}))
 			c.ReplaceRule(r)
 		})},
 		{"an accept is put first", "has rules added", with(func(_ *testing.T, c *nftables.Conn) {
-			c.InsertRule(&nftables.Rule{Table: newTable(inet), Chain: inetChain("before-nat"), Exprs: newRule("", expr.VerdictAccept).exprs})
+			c.InsertRule(&nftables.Rule{Table: newTable(inet), Chain: inetChain("before-nat"), Exprs: newRule("", accept()).exprs})
 		})},
 		{"a table is added in another family", "table ip imds-proxy: it is not needed", with(func(_ *testing.T, c *nftables.Conn) {
 			c.AddTable(newTable(nftables.TableFamilyIPv4))
