@@ -11,7 +11,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/released"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -37,8 +36,9 @@ func wantProbe(t *testing.T, pod *lab.Pod, want string, flags ...string) {
 
 func TestTheProbeTellsTheProxyFromTheRealService(t *testing.T) {
 	t.Parallel()
+	networkNeedsIPv6(t)
 	l := lab.NewAWS(t, "payments")
-	payments, node, denied, missing, plain := l.AddPod("payments"), l.AddPod("node"), l.AddPod("denied"), l.AddPod("missing"), l.AddPod("plain")
+	payments, node, denied, missing, plain := l.AddPod("payments"), l.AddPod("node", lab.DualStack()), l.AddPod("denied"), l.AddPod("missing"), l.AddPod("plain")
 	wantProbe(t, payments, "bypass, metadata failure, other-addresses ok")
 	for _, request := range l.IMDS.Calls() {
 		if request.Path != "/imds-proxy/whoami" {
@@ -48,18 +48,14 @@ func TestTheProbeTellsTheProxyFromTheRealService(t *testing.T) {
 
 	policy := lab.Policy(payments.Rule("aws: {role: payments}", "allowPaths: [unlisted]"), node.Rule("aws: {via: node}"),
 		denied.Rule("deny: true"), missing.Rule("aws: {role: missing}"))
-	old := l.StartProxy(lab.ProxyConfig{Binary: released.Binary(t), Policy: policy})
-	for _, pod := range []*lab.Pod{payments, plain} {
-		wantProbe(t, pod, "served, metadata warning, other-addresses ok")
-	}
-	proxy := l.StartProxy(lab.ProxyConfig{})
-	old.Stop()
+	proxy := l.StartProxy(lab.ProxyConfig{Policy: policy})
 	const served = "served, metadata ok, other-addresses ok, aws "
 	wantProbe(t, payments, served+"ok")
 	wantProbe(t, missing, served+"failure")
 	wantProbe(t, plain, served+"not checked")
 	wantProbe(t, node, served+"not checked")
 	wantProbe(t, denied, "refused, metadata ok, other-addresses ok")
+	wantProbe(t, l.AddPod("outsider", lab.Unmounted()), "hanging, metadata failure, other-addresses ok", "--timeout=200ms")
 	proxy.Stop()
 	wantProbe(t, payments, "refused, metadata failure, other-addresses ok")
 }

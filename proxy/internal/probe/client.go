@@ -83,14 +83,5 @@ func (c *client) send(ctx context.Context, to netip.AddrPort, r request) (reply,
 }
 
 func (c *client) whoAmI(ctx context.Context, to netip.AddrPort) (reply, error) {
-	ask := request{method: http.MethodGet, path: report.WhoAmIPath, header: "Accept", value: "application/json"}
-	got, err := c.send(ctx, to, ask)
-	if err == nil && !got.fromProxy {
-		// A release without whoami may relay the path, but refuses this method itself.
-		ask.method = http.MethodOptions
-		if second, err := c.send(ctx, to, ask); err == nil && second.fromProxy {
-			return second, nil
-		}
-	}
-	return got, err
+	return c.send(ctx, to, request{method: http.MethodGet, path: report.WhoAmIPath, header: "Accept", value: "application/json"})
 }

@@ -19,7 +19,13 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
 )
 
-const doctorFix = "# 'kubectl imds-proxy doctor' looks for the cause."
+const (
+	doctorFix  = "# 'kubectl imds-proxy doctor' looks for the cause."
+	hangingFix = "# The node drops the requests of a pod that the proxy has not entered, and of a sandboxed runtime such as gVisor or Kata."
+	// closedWait is how long a closed address gets to accept a connection. The node drops
+	// what is sent there, so every probe waits this long. It allows for one lost SYN.
+	closedWait = 1500 * time.Millisecond
+)
 
 // Config says what the pod should find.
 type Config struct {
@@ -55,17 +61,15 @@ func (c *client) checkMetadata(ctx context.Context, uid string) (report.Outcome,
 	timeout, _ := errors.AsType[net.Error](err)
 	switch {
 	case timeout != nil && timeout.Timeout():
-		return report.Hanging, failure("no answer from %s within %s", service, c.timeout).WithFix("# A network policy or a firewall drops the pod's packets.", doctorFix), nil
+		return report.Hanging, failure("no answer from %s within %s", service, c.timeout).WithFix(hangingFix, doctorFix), nil
 	case err != nil:
 		return report.Rejected, failure("the pod is kept from the real service, but not served: %v", err).WithFix(doctorFix), nil
 	case !got.fromProxy:
 		return report.Bypass, failure("%s was answered by something other than the proxy: %s", service, got).WithFix(doctorFix), nil
 	case got.reason == providers.ReasonDenied:
 		return report.Rejected, finding(report.OK, "the proxy refuses the pod, as the policy says: %s", got), nil
-	case got.reason == providers.ReasonUnknownCaller, got.version != "" && got.status != http.StatusOK, got.reason == providers.ReasonNotReady:
+	case got.status != http.StatusOK:
 		return report.Rejected, failure("the proxy refuses the pod: %s", got).WithFix(doctorFix), nil
-	case got.version == "":
-		return report.Served, finding(report.Warning, "the proxy answers, but its release cannot say whom it takes the pod for"), nil
 	}
 	var who report.WhoAmI
 	if err := json.Unmarshal(got.body, &who); err != nil {
@@ -78,13 +82,17 @@ func (c *client) checkMetadata(ctx context.Context, uid string) (report.Outcome,
 	return report.Served, finding(report.OK, "served as itself, %s, by imds-proxy %s", who.Caller, got.version), &who
 }
 
-// checkOtherAddresses tries the other ways to the node's secrets.
+// checkOtherAddresses tries the other ways to the node's secrets. At the IPv6
+// address the proxy answers, unless the pod has IPv6 turned off.
 func (c *client) checkOtherAddresses(ctx context.Context) report.Finding {
+	brief := *c
+	brief.transport = c.transport.Clone()
+	brief.transport.DialContext = (&net.Dialer{Timeout: closedWait}).DialContext
 	targets := append(metadata.WireServer(), netip.AddrPortFrom(metadata.Addrs()[1], metadata.Port))
 	reached := make(chan string, len(targets))
 	for _, target := range targets {
 		go func() {
-			if got, err := c.whoAmI(ctx, target); err == nil && !got.fromProxy {
+			if got, err := brief.whoAmI(ctx, target); err == nil && !got.fromProxy {
 				reached <- fmt.Sprintf("%s answered %s", target, got)
 			} else {
 				reached <- ""
@@ -97,7 +105,7 @@ func (c *client) checkOtherAddresses(ctx context.Context) report.Finding {
 			evidence = append(evidence, line)
 		}
 	}
-	found := finding(report.OK, "neither the real service's IPv6 address nor Azure's WireServer answers")
+	found := finding(report.OK, "the pod reaches neither the real service over IPv6 nor Azure's WireServer")
 	if len(evidence) > 0 {
 		found = failure("the pod reaches a service that holds the node's secrets").WithFix(doctorFix)
 	}
