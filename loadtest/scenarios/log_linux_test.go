@@ -55,7 +55,7 @@ func TestNoRequestRepairReloadOrExitWaitsOnTheLog(t *testing.T) {
 			t.Errorf("the pod got %s", role)
 		}
 		for repairs := range 2 {
-			networkEditRules(t, l.Lab, (*nftables.Conn).FlushRuleset)
+			l.Node.EditRules((*nftables.Conn).FlushRuleset)
 			awaitMetric(t, proxy, float64(repairs+1), "imds_proxy_intercept_repairs_total")
 		}
 		if !reports.Show(t, l.Lab).Installed {

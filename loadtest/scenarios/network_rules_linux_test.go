@@ -2,78 +2,189 @@ package scenarios
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
+	"net/netip"
+	"os"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
 
-func networkExpectRefused(t *testing.T, pod *lab.Pod, url string) {
+const (
+	realIPv4, realIPv6 = lab.MetadataIPv4 + ":80", "[" + lab.MetadataIPv6 + "]:80"
+	wireServerIPv4     = "168.63.129.16"
+	// dropWait need not be long, since links in the lab deliver at once.
+	dropWait = 200 * time.Millisecond
+)
+
+// expectDropped fails the test unless a connection to each address gets no answer, not even a reset.
+func expectDropped(t *testing.T, from *lab.Namespace, addresses ...string) {
 	t.Helper()
-	if reply, err := pod.Try(t.Context(), http.MethodGet, url); !errors.Is(err, syscall.ECONNREFUSED) {
-		t.Errorf("at %s, %s got %v, %v; want its connection refused", url, pod.Name, reply, err)
+	for _, address := range addresses {
+		ctx, cancel := context.WithTimeout(t.Context(), dropWait)
+		conn, err := from.DialContext(ctx, "tcp", address)
+		cancel()
+		if err == nil {
+			conn.Close()
+		}
+		if failure, ok := errors.AsType[net.Error](err); !ok || !failure.Timeout() {
+			t.Errorf("%s dialled %s and got %v; want no answer", from.Name, address, err)
+		}
 	}
 }
 
-func networkEditRules(t *testing.T, l *lab.Lab, change func(*nftables.Conn)) {
-	t.Helper()
-	conn := &nftables.Conn{NetNS: l.Node.FD()}
-	change(conn)
-	networkMust(t, conn.Flush())
+// sourceNAT gives all IPv4 packets that leave the node its address, and so turns connection tracking on.
+func sourceNAT(l *lab.Lab) {
+	l.Node.AddChain(nftables.Chain{Name: "hide", Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource}, []expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 16, Len: 4},
+		&expr.Cmp{Register: 1, Data: metadataIPv4.AsSlice()},
+		&expr.Immediate{Register: 1, Data: netip.MustParseAddr(lab.NodeIPv4).AsSlice()},
+		&expr.NAT{Type: expr.NATTypeSourceNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1},
+	})
 }
 
-func TestInterceptInstallAloneRefusesPodsAndRemoveHandsThemBack(t *testing.T) {
+// destinationNAT sends the IPv4 packets for one address to another.
+func destinationNAT(n *lab.Namespace, hook *nftables.ChainHook, from, to netip.Addr) {
+	const earliest = -199 // the kernel allows no NAT before connection tracking
+	n.AddChain(nftables.Chain{Name: "to-" + to.String(), Type: nftables.ChainTypeNAT, Hooknum: hook, Priority: nftables.ChainPriorityRef(earliest)}, []expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 16, Len: 4},
+		&expr.Cmp{Register: 1, Data: from.AsSlice()},
+		&expr.Immediate{Register: 1, Data: to.AsSlice()},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1},
+	})
+}
+
+// installTable closes the node without the uplink guard, which would hide a hole in the table.
+func installTable(l *lab.Lab) { l.CLI("intercept", "install", "--uplink-guard=false").MustOutput() }
+
+func TestInterceptInstallAloneClosesTheNodeAndRemoveOpensIt(t *testing.T) {
 	t.Parallel()
-	networkNeedsIPv6(t)
-	l := lab.NewAzure(t)
-	pods := []*lab.Pod{l.AddPod("routed", lab.DualStack()), l.AddPod("bridged", lab.DualStack(), lab.Bridged())}
-	addresses := networkLoopback(t, l.Lab)
-
-	for range 2 {
-		l.CLI("intercept", "install").MustOutput()
+	networkBridgeNetfilter(t, func(t *testing.T, configure func(*lab.Lab)) {
+		l := lab.NewAzure(t)
+		configure(l.Lab)
+		pods := []*lab.Pod{l.AddPod("routed", lab.DualStack()), l.AddPod("bridged", lab.DualStack(), lab.Bridged())}
+		for range 2 {
+			installTable(l.Lab)
+		}
 		for _, pod := range pods {
-			networkExpectRefused(t, pod, lab.AzureTokenPath)
-			networkExpectRefused(t, pod, networkOverIPv6+lab.AzureTokenPath)
+			expectDropped(t, pod.Namespace, realIPv4, realIPv6)
 		}
-	}
-	l.Node.Read(lab.AzureTokenPath, lab.AzureHeader)
+		l.Node.Read(lab.AzureTokenPath, lab.AzureHeader)
 
-	for _, want := range []string{"Removed", "No rules were installed"} {
-		if out := l.CLI("intercept", "remove").MustOutput(); !strings.Contains(out, want) {
-			t.Errorf("got %q, want %q", out, want)
+		for _, want := range []string{"Removed", "No rules were installed"} {
+			if out := l.CLI("intercept", "remove").MustOutput(); !strings.Contains(out, want) {
+				t.Errorf("got %q, want %q", out, want)
+			}
 		}
+		for _, pod := range pods {
+			pod.Read(lab.AzureTokenPath, lab.AzureHeader)
+		}
+	})
+}
+
+func TestTheTableClosesWireServerButNotOtherPorts(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAzure(t)
+	pod := l.AddPod("outsider", lab.Unmounted())
+	expectOnlySecretPortsClosed(t, l.Lab, pod, func() { installTable(l.Lab) })
+}
+
+func expectOnlySecretPortsClosed(t *testing.T, l *lab.Lab, pod *lab.Pod, closeNode func()) {
+	t.Helper()
+	secret, other := []string{wireServerIPv4 + ":80", wireServerIPv4 + ":32526"}, []string{wireServerIPv4 + ":53", lab.MetadataIPv4 + ":53"}
+	l.Cloud.AddAddress("lo", wireServerIPv4+"/32")
+	for _, address := range append(secret, other...) {
+		l.Cloud.Serve(address, networkEchoPeer)
+		pod.Read("http://" + address)
 	}
-	for _, pod := range pods {
-		pod.Read(lab.AzureTokenPath, lab.AzureHeader)
-	}
-	if now := networkLoopback(t, l.Lab); now != addresses {
-		t.Errorf("lo had %s, and has %s", addresses, now)
+	closeNode()
+
+	expectDropped(t, pod.Namespace, secret...)
+	for i := range secret {
+		l.Node.Read("http://" + secret[i])
+		pod.Read("http://" + other[i])
 	}
 }
 
-func TestAConnectionOlderThanTheRulesEnds(t *testing.T) {
+func TestTheTableComesBeforeAnyNATAndCatchesWhatNATSendsToTheService(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAWS(t)
+	pod, service := l.AddPod("outsider", lab.Unmounted()), netip.MustParseAddr("10.96.0.5")
+	l.Node.Serve(lab.NodeIPv4+":80", networkEchoPeer) // an old proxy
+	destinationNAT(l.Node, nftables.ChainHookPrerouting, metadataIPv4, netip.MustParseAddr(lab.NodeIPv4))
+	destinationNAT(l.Node, nftables.ChainHookPrerouting, service, metadataIPv4)
+	if got := pod.Read("/"); got != pod.IPv4.String() {
+		t.Fatalf("the control failed: the old proxy said %q", got)
+	}
+	pod.Get("http://" + service.String() + lab.InstanceIDPath)
+
+	installTable(l.Lab)
+
+	expectDropped(t, pod.Namespace, realIPv4, service.String()+":80")
+}
+
+func TestTheTableLetsTheNodeReachAMetadataServiceThatRunsOnIt(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	pod := l.AddPod("outsider", lab.Unmounted())
+	l.Node.AddAddress("lo", lab.MetadataIPv4+"/32")
+	l.Node.Serve(realIPv4, networkEchoPeer)
+	pod.Read("/")
+
+	installTable(l)
+
+	l.Node.Read("/")
+	expectDropped(t, pod.Namespace, realIPv4)
+}
+
+// As with Azure CNI's bridge mode, the pod's gateway is the cloud's.
+func TestTheTableClosesAnUplinkThatIsAPortOfThePodsBridge(t *testing.T) {
+	t.Parallel()
+	networkBridgeNetfilter(t, func(t *testing.T, configure func(*lab.Lab)) {
+		l := lab.New(t)
+		configure(l)
+		l.ServeMetadata(networkEchoPeer)
+		pod := l.AddPod("outsider", lab.Unmounted(), lab.Bridged(), lab.DualStack())
+		l.Node.Connect("eth1", l.Cloud, "vpc1")
+		networkMust(t, l.Node.Netlink.LinkSetMaster(l.Node.Link("eth1"), l.Node.Link(lab.BridgeName)))
+		l.Cloud.AddAddress("vpc1", "10.2.255.1/16")
+		l.Cloud.AddAddress("vpc1", "fd00:10:2::ff01/64")
+		pod.AddRoute("eth0", "0.0.0.0/0", "10.2.255.1")
+		pod.AddRoute("eth0", "::/0", "fd00:10:2::ff01")
+		pod.Read("/")
+		pod.Read(networkOverIPv6 + "/")
+
+		installTable(l)
+
+		expectDropped(t, pod.Namespace, realIPv4, realIPv6)
+		l.Node.Read("/")
+	})
+}
+
+func TestAConnectionOlderThanTheTableCarriesNoMoreRequests(t *testing.T) {
 	t.Parallel()
 	for name, tracked := range map[string]bool{"tracked": true, "not tracked": false} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			l := lab.NewAzure(t)
 			if tracked {
-				// Any other use of NAT, such as kube-proxy's, turns tracking on.
-				networkMasquerade(t, l.Lab, nftables.ChainHookPostrouting, lab.NodeIPv4)
+				sourceNAT(l.Lab)
 			}
-			conn := l.AddPod("early").Dial(lab.MetadataIPv4 + ":80")
+			conn := l.AddPod("early", lab.Unmounted()).Dial(realIPv4)
 			networkMust(t, conn.SetDeadline(time.Now().Add(lab.Patience)))
 			replies := bufio.NewReader(conn)
 			ask := func() error {
-				// A delayed acknowledgement may already have drawn the reset.
 				if _, err := fmt.Fprintf(conn, "HEAD %s HTTP/1.1\r\nHost: x\r\n%s\r\n\r\n", lab.AzureTokenPath, lab.AzureHeader); err != nil {
 					return err
 				}
@@ -86,10 +197,11 @@ func TestAConnectionOlderThanTheRulesEnds(t *testing.T) {
 			networkMust(t, ask())
 			networkMust(t, ask())
 
-			l.StartProxy(lab.ProxyConfig{})
+			installTable(l.Lab)
 
-			if err := ask(); !errors.Is(err, syscall.ECONNRESET) {
-				t.Errorf("got %v, want a reset", err)
+			networkMust(t, conn.SetDeadline(time.Now().Add(dropWait)))
+			if err := ask(); !errors.Is(err, os.ErrDeadlineExceeded) || len(l.IMDS.Calls()) != 2 {
+				t.Errorf("got %v after %d calls; want no answer to the third", err, len(l.IMDS.Calls()))
 			}
 		})
 	}
@@ -97,16 +209,17 @@ func TestAConnectionOlderThanTheRulesEnds(t *testing.T) {
 
 func TestAFlushedRulesetIsRepairedAndCounted(t *testing.T) {
 	t.Parallel()
-	l, pod, proxy := servedPod(t)
-	networkEditRules(t, l.Lab, (*nftables.Conn).FlushRuleset)
+	l, pod, proxy := servedPod(t, "--uplink-guard=false")
+	l.Node.EditRules((*nftables.Conn).FlushRuleset)
 	proxy.WaitLog("repaired the interception rules")
+	expectDropped(t, l.AddPod("outsider", lab.Unmounted()).Namespace, realIPv4)
 	networkExpectRole(t, l, pod, "")
 	awaitMetric(t, proxy, 1, "imds_proxy_intercept_repairs_total")
 }
 
 func TestInterceptInstallLeavesARunningProxyAlone(t *testing.T) {
 	t.Parallel()
-	l, pod, proxy := servedPod(t, "--listen=169.254.7.7:7000")
+	l, pod, proxy := servedPod(t)
 	if out := l.CLI("intercept", "install").MustOutput(); !strings.Contains(out, "Nothing changed") {
 		t.Errorf("got %q", out)
 	}
@@ -120,35 +233,38 @@ func TestInterceptRemoveStopsARunningProxysRepairs(t *testing.T) {
 	t.Parallel()
 	l, _, proxy := servedPod(t)
 	out, err := l.CLI("intercept", "remove", "--state-dir", l.Dir+"/elsewhere").CombinedOutput()
-	if err == nil || !strings.Contains(string(out), "pass its --state-dir") || !reports.Show(t, l.Lab).Installed {
+	if err == nil || !strings.Contains(string(out), "--state-dir") || !reports.Show(t, l.Lab).Installed {
 		t.Fatalf("with the wrong state directory: %v, %s", err, out)
 	}
 
+	repairs := strings.Count(proxy.Log(), "repaired the interception rules")
 	l.CLI("intercept", "remove").MustOutput()
 
 	reports.Doctor(t, l.Lab).Expect("rules", "failure", "its rules are gone")
 	proxy.Stop()
-	if reports.Show(t, l.Lab).Installed || strings.Contains(proxy.Log(), "repaired") {
+	if reports.Show(t, l.Lab).Installed || strings.Count(proxy.Log(), "repaired the interception rules") > repairs {
 		t.Error("the rules came back")
 	}
 }
 
 func TestInterceptShowSaysWhatEachRuleDoesAndCountsItsPackets(t *testing.T) {
 	t.Parallel()
-	l, pod, proxy := servedPod(t)
-	for range 3 {
-		pod.Read(lab.InstanceIDPath)
+	l := lab.NewAWS(t)
+	pod := l.AddPod("outsider", lab.Unmounted())
+	installTable(l.Lab)
+	tap := tapLink(t, pod.Namespace, "eth0")
+	for port := range uint16(3) {
+		sendFrame(t, tap, pod, l.Node.Link(pod.HostLink).Attrs().HardwareAddr, 0, synFrom(pod.IPv4, 20000+port))
 	}
-	const want = "inet redirect-pods 3 send new connections to 169.254.169.254:80 to the proxy at 169.254.169.169:8169"
+	const want = "inet services 3 drop TCP to 169.254.169.254:80"
 	if out := l.CLI("intercept", "show").MustOutput(); !strings.Contains(strings.Join(strings.Fields(out), " "), want) {
 		t.Errorf("want %q in\n%s", want, out)
 	}
 
-	proxy.Stop()
-	networkEditRules(t, l.Lab, func(c *nftables.Conn) {
-		c.FlushChain(&nftables.Chain{Name: "close-bypass", Table: &nftables.Table{Name: "imds-proxy", Family: nftables.TableFamilyINet}})
+	l.Node.EditRules(func(c *nftables.Conn) {
+		c.FlushChain(&nftables.Chain{Name: "services", Table: &nftables.Table{Name: lab.TableName, Family: nftables.TableFamilyINet}})
 	})
-	const fault = "chain close-bypass lacks the rule to reset connections"
+	const fault = "chain services lacks the rule to allow"
 	if out, err := l.CLI("intercept", "show").CombinedOutput(); err == nil || !strings.Contains(string(out), fault) {
 		t.Errorf("after an edit: %v\n%s", err, out)
 	}

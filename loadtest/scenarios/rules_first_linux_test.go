@@ -1,19 +1,14 @@
 package scenarios
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
@@ -44,31 +39,13 @@ func TestAProxyThatCannotStartClosesAFreshNodeFirstAndSaysSo(t *testing.T) {
 		t.Run(cause, func(t *testing.T) {
 			t.Parallel()
 			l := lab.NewAWS(t)
-			pod := l.AddPod("early")
+			pod := l.AddPod("early", lab.Unmounted())
 			proxy := l.LaunchProxy(lab.ProxyConfig{Flags: spoil(t, l.Lab)})
 			if proxy.Wait() == 0 || !strings.Contains(proxy.Log(), cause) || !strings.Contains(proxy.Log(), "the node is closed") {
 				t.Errorf("it ended with: %s", proxy.Log())
 			}
-			networkExpectRefused(t, pod, lab.InstanceIDPath)
+			expectDropped(t, pod.Namespace, realIPv4)
 		})
-	}
-}
-
-func TestWithNoInotifyInstanceLeftAFreshNodeIsClosed(t *testing.T) {
-	t.Parallel()
-	l := lab.NewAWS(t)
-	cluster := kubeapi.Attach(t, l.Lab, apiserver.New())
-	// The limit is that of a new user namespace, which has to own the proxy's network too.
-	const script = `echo 0 >/proc/sys/user/max_inotify_instances && { "$@"; "$1" intercept show; }`
-	cmd := l.Node.Command("sh", slices.Concat([]string{"-c", script, "sh", lab.ProxyPath, "serve", "--state-dir=" + l.StateDir}, cluster.Flags)...)
-	root := []syscall.SysProcIDMap{{Size: 1}}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET, UidMappings: root, GidMappings: root}
-	out, err := cmd.CombinedOutput()
-	if errors.Is(err, syscall.EPERM) || errors.Is(err, syscall.ENOSPC) {
-		t.Skip("no user namespace can be made here: ", err)
-	}
-	if !strings.Contains(string(out), "inotify") || !strings.Contains(string(out), "the node is closed") || err != nil {
-		t.Errorf("%v: %s", err, out)
 	}
 }
 

@@ -1,11 +1,16 @@
 package scenarios
 
 import (
+	"bytes"
+	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -16,10 +21,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/released"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
-
-const guardLink = "imds-proxy0"
 
 // egressPrograms lists those on a link of the node, in the order in which they run.
 func (n *ebpfNode) egressPrograms(name string) (ids []ebpf.ProgramID) {
@@ -35,7 +39,7 @@ func (n *ebpfNode) egressPrograms(name string) (ids []ebpf.ProgramID) {
 	return ids
 }
 
-// describe lists all that the proxy could change, but for the tables.
+// describe lists the node's links, addresses, routing rules and routes.
 func (n *ebpfNode) describe() string {
 	n.t.Helper()
 	var text strings.Builder
@@ -44,7 +48,7 @@ func (n *ebpfNode) describe() string {
 	for _, l := range links {
 		addresses, err := n.Node.Netlink.AddrList(l, netlink.FAMILY_ALL)
 		networkMust(n.t, err)
-		fmt.Fprintln(&text, l.Attrs().Name, addresses, n.egressPrograms(l.Attrs().Name))
+		fmt.Fprintln(&text, l.Attrs().Name, addresses)
 	}
 	rules, err := n.Node.Netlink.RuleList(netlink.FAMILY_ALL)
 	networkMust(n.t, err)
@@ -54,24 +58,57 @@ func (n *ebpfNode) describe() string {
 	return text.String()
 }
 
-func (n *ebpfNode) expectAsBefore(before string) {
+// expectWiring compares the node with an earlier description, and counts the guards on its uplink.
+func (n *ebpfNode) expectWiring(before string, guards int) {
 	n.t.Helper()
 	if now := n.describe(); now != before {
 		n.t.Errorf("the node was\n%s\nand is\n%s", before, now)
 	}
-	expectRealService(n.t, n.payments.Namespace, "")
+	if programs := n.egressPrograms("eth0"); len(programs) != guards+1 {
+		n.t.Errorf("eth0 has the programs %v; want the network plugin's and %d more", programs, guards)
+	}
 }
 
-func TestUpgradesUnderEBPFRoutingFailNoRequestOfThePodsOrTheNodeAndPileNothingUp(t *testing.T) {
+// knock has the pods send SYNs to the real service without a pause. The result
+// stops them, and fails the test if any SYN has reached the cloud.
+func (n *ebpfNode) knock(pods ...*lab.Pod) (stop func()) {
+	const port = 20000
+	cloud := tapLink(n.t, n.Cloud, "vpc0")
+	ctx, cancel := context.WithCancel(n.t.Context())
+	var running sync.WaitGroup
+	for _, pod := range pods {
+		tap, gateway := tapLink(n.t, pod.Namespace, "eth0"), n.Node.Link(pod.HostLink).Attrs().HardwareAddr
+		frame := slices.Concat(gateway, pod.Link("eth0").Attrs().HardwareAddr, []byte{0x08, 0}, synFrom(pod.IPv4, port))
+		running.Go(func() {
+			for ; ctx.Err() == nil; time.Sleep(100 * time.Microsecond) {
+				_, _ = tap.Write(frame) // fails if the frame is dropped
+			}
+		})
+	}
+	running.Go(func() {
+		for ended := false; !ended; time.Sleep(10 * time.Millisecond) {
+			ended = ctx.Err() != nil
+			if bytes.Contains(framesUntilNow(cloud), slices.Concat(metadataIPv4.AsSlice(), []byte{port >> 8, port & 0xff, 0, 80})) {
+				n.t.Error("a pod's SYN reached the cloud")
+				return
+			}
+		}
+	})
+	stop = func() { cancel(); running.Wait() }
+	n.t.Cleanup(stop)
+	return stop
+}
+
+func TestUpgradesUnderEBPFRoutingFailNoRequestOpenNothingAndPileNothingUp(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
 	old := n.StartProxy(unlimited())
-	before := len(n.describe())
+	before, stopKnocking := n.describe(), n.knock(n.outsider)
 	stop := keepBusy(t, n.payments, 500)
 	own := traffic.Request{Path: lab.InstanceIDPath, Headers: []string{n.Node.TokenHeader()}, Want: emulator.AWSInstanceID, Close: true}
 	stopNode := inBackground(t, traffic.From(&lab.Pod{Namespace: n.Node}, 2, own), 200)
 
-	for range 20 {
+	for range 10 {
 		successor := n.StartProxy(unlimited())
 		old.Stop()
 		old = successor
@@ -81,96 +118,127 @@ func TestUpgradesUnderEBPFRoutingFailNoRequestOfThePodsOrTheNodeAndPileNothingUp
 	if result := stopNode(); result.Failed > 0 || result.Answered == 0 {
 		t.Errorf("%d of the node's requests failed, and %d were answered; the first: %v", result.Failed, result.Answered, result.Err)
 	}
-	if reset := old.Metric(guardVerdicts, `verdict="reset"`); reset > 0 {
-		t.Errorf("the guard reset %v connections", reset)
-	}
 	old.Kill()
 	n.StartProxy(unlimited())
 	n.expectServed()
-	if programs := n.egressPrograms("eth0"); len(programs) != 2 || len(n.describe()) > before+10 { // ids may have more digits
-		t.Errorf("the node has more than one guard:\n%s", n.describe())
-	}
+	stopKnocking()
+	n.expectWiring(before, 1)
 }
 
 func TestEveryWayOfRemovingTheGuardLeavesTheNodeAsItWas(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
 	before := n.describe()
-	remove := func() { n.CLI("intercept", "remove").MustOutput() }
+	expectRemoved := func() {
+		t.Helper()
+		n.expectWiring(before, 0)
+		expectRealService(t, n.outsider.Namespace, "")
+	}
 
 	n.CLI("intercept", "install").MustOutput()
-	expectShutOut(t, n.payments)
-	remove()
-	n.expectAsBefore(before)
+	n.expectClosed()
+	n.expectWiring(before, 1)
+	n.CLI("intercept", "remove").MustOutput()
+	expectRemoved()
 
 	proxy := n.StartProxy(lab.ProxyConfig{})
 	n.CLI("uninstall").MustOutput()
-	n.expectAsBefore(before)
+	expectRemoved()
 	proxy.Stop()
-	n.expectAsBefore(before)
+	expectRemoved()
 
-	n.StartProxy(lab.ProxyConfig{}).Kill()
-	n.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}}).Stop()
-	if strings.Contains(n.describe(), guardLink) || len(n.egressPrograms("eth0")) != 1 {
-		t.Errorf("--uplink-guard=false left\n%s", n.describe())
+	proxy = n.StartProxy(lab.ProxyConfig{})
+	n.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
+	proxy.Stop()
+	expectRemoved()
+}
+
+func TestWhateverFollowsTheReleaseNeverOpensTheNodeAndLeavesNothingOfIt(t *testing.T) {
+	t.Parallel()
+	for name, follow := range map[string]func(*ebpfNode, *lab.Proxy){
+		"a handover": func(n *ebpfNode, old *lab.Proxy) { n.StartProxy(lab.ProxyConfig{}); old.Stop(); n.expectServed() },
+		"a restart":  func(n *ebpfNode, old *lab.Proxy) { old.Kill(); n.StartProxy(lab.ProxyConfig{}); n.expectServed() },
+		"an install": func(n *ebpfNode, old *lab.Proxy) { old.Kill(); n.CLI("intercept", "install").MustOutput() },
+		"a removal":  nil,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := newEBPFNode(t)
+			routed := n.AddPod("routed", lab.Unmounted())
+			n.AddPod("isolated", lab.Unmounted(), lab.OnLink("vlan1234")).IsolateOnBranch(1) // for which the release adds routing rules
+			before := n.describe()
+			old := n.StartProxy(lab.ProxyConfig{Binary: released.Binary(t)})
+			for _, trace := range []string{"imds-proxy0", "169.254.169.169", "fd69:6d64:73::1/128", "table 8169", "table 16980", "Table: 16980"} {
+				lab.Eventually(t, func() error {
+					if now := n.describe(); !strings.Contains(now, trace) {
+						return fmt.Errorf("the control failed: the release put no %q on the node:\n%s", trace, now)
+					}
+					return nil
+				})
+			}
+			if follow == nil {
+				old.Kill()
+				n.CLI("intercept", "remove").MustOutput()
+				n.expectWiring(before, 0)
+				if reports.Show(t, n.Lab).Installed {
+					t.Error("a table is left")
+				}
+				return
+			}
+
+			stop := n.knock(n.outsider, routed)
+			follow(n, old)
+			n.expectClosed()
+			stop()
+
+			n.expectWiring(before, 1)
+			if shown := reports.Show(t, n.Lab); !shown.Installed || len(shown.Faults) > 0 {
+				t.Errorf("the tables are not the fence's: %+v", shown)
+			}
+		})
 	}
-	remove()
-	n.expectAsBefore(before)
 }
 
-func TestAHandoverToTheReleaseRemovesTheGuardUntilThatReleaseDies(t *testing.T) {
-	t.Parallel()
-	n := newEBPFNode(t)
-	before, config := n.describe(), lab.ProxyConfig{Binary: released.Binary(t)}
-	proxy := n.StartProxy(lab.ProxyConfig{})
-
-	n.StartProxy(config).Kill()
-	proxy.WaitLog("answering pods again")
-	proxy.WaitReady()
-	n.expectServed()
-
-	older := n.StartProxy(config)
-	proxy.Stop()
-	older.Stop()
-	n.Node.Command(config.Binary, "intercept", "remove", "--state-dir", n.StateDir).MustOutput()
-	n.expectAsBefore(before)
+// detachGuard takes the first program off eth0. Call it in the node's namespace.
+func (n *ebpfNode) detachGuard() error {
+	guard, err := ebpf.NewProgramFromID(n.egressPrograms("eth0")[0])
+	if err != nil {
+		return err
+	}
+	defer guard.Close()
+	return link.RawDetachProgram(link.RawDetachProgramOptions{Target: n.Node.Link("eth0").Attrs().Index, Program: guard, Attach: ebpf.AttachTCXEgress})
 }
 
-func TestEveryPartOfTheGuardIsShownWhenChangedAndRepaired(t *testing.T) {
+// addUplink connects the node to the cloud a second time, with a default route in a table of its own.
+func (n *ebpfNode) addUplink(name string) {
+	n.Node.Connect(name, n.Cloud, "vpc1")
+	n.Cloud.AddAddress("vpc1", "10.0.1.1/24")
+	n.Node.AddAddress(name, "10.0.1.10/24")
+	networkMust(n.t, n.Node.Netlink.RouteAdd(&netlink.Route{Table: 2, Gw: netip.MustParseAddr("10.0.1.1").AsSlice()}))
+}
+
+func TestAGuardThatIsTakenOffOrOvertakenIsShownAndRepaired(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
+	n.addUplink("eth1")
 	proxy := n.StartProxy(lab.ProxyConfig{})
-	node, uplink := n.Node.Netlink, n.Node.Link("eth0").Attrs().Index
+	uplink := n.Node.Link("eth0").Attrs().Index
 	pass, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, 0), asm.Return()}})
 	networkMust(t, err)
 	defer pass.Close()
-	rule := netlink.NewRule()
-	rule.Priority = 1
 
 	for i, change := range []struct {
 		shown string
 		make  func() error
 	}{
-		{"ip rule for replies from 169.254.169.170", func() error { return node.RuleDel(rule) }},
-		{"route for replies", func() error {
-			return node.RouteDel(&netlink.Route{Table: 8169, LinkIndex: n.Node.Link(guardLink).Attrs().Index, Gw: netip.IPv4Unspecified().AsSlice()})
-		}},
-		{"address 169.254.169.170", func() error { n.Node.RemoveAddress(guardLink, "169.254.169.170/32"); return nil }},
-		{"is down", func() error { return node.LinkSetDown(n.Node.Link(guardLink)) }},
-		{"", func() error { return node.LinkDel(n.Node.Link(guardLink)) }},
-		{"missing from eth0", func() error {
-			guard, err := ebpf.NewProgramFromID(n.egressPrograms("eth0")[0])
-			networkMust(t, err)
-			defer guard.Close()
-			return link.RawDetachProgram(link.RawDetachProgramOptions{Target: uplink, Program: guard, Attach: ebpf.AttachTCXEgress})
-		}},
+		{"missing from eth0", n.detachGuard},
 		{"runs before the guard's on eth0", func() error {
 			return link.RawAttachProgram(link.RawAttachProgramOptions{Target: uplink, Program: pass, Attach: ebpf.AttachTCXEgress, Anchor: link.Head()})
 		}},
 	} {
 		proxy.Pause()
 		networkMust(t, n.Node.Do(change.make))
-		if out, err := n.CLI("intercept", "show").CombinedOutput(); change.shown != "" && (err == nil || !strings.Contains(string(out), change.shown)) {
+		if out, err := n.CLI("intercept", "show").CombinedOutput(); err == nil || !strings.Contains(string(out), change.shown) {
 			t.Errorf("want %q: %v\n%s", change.shown, err, out)
 		}
 		proxy.Signal(syscall.SIGCONT)
@@ -182,18 +250,31 @@ func TestEveryPartOfTheGuardIsShownWhenChangedAndRepaired(t *testing.T) {
 			}
 			return nil
 		})
-		n.expectServed()
+		n.expectClosed()
 	}
+}
+
+func TestAProxyThatCannotStartPutsBackAGuardOnANodeThatHasNoTables(t *testing.T) {
+	t.Parallel()
+	n := newEBPFNode(t)
+	n.addUplink("eth1")
+	refuseTables(t, n.Lab)
+	n.StartProxy(lab.ProxyConfig{}).Kill()
+	networkMust(t, n.Node.Do(n.detachGuard))
+	expectRealService(t, n.outsider.Namespace, "")
+
+	n.Node.Listen("127.0.0.1:9169")
+	if n.LaunchProxy(lab.ProxyConfig{}).Wait() == 0 {
+		t.Fatal("the proxy started without its admin port")
+	}
+	n.expectClosed()
 }
 
 func TestAnUplinkThatAppearsLaterIsGuarded(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
 	proxy := n.StartProxy(lab.ProxyConfig{})
-	n.Node.Connect("eth1", n.Cloud, "vpc1")
-	n.Cloud.AddAddress("vpc1", "10.0.1.1/24")
-	n.Node.AddAddress("eth1", "10.0.1.10/24")
-	networkMust(t, n.Node.Netlink.RouteAdd(&netlink.Route{Table: 2, Gw: netip.MustParseAddr("10.0.1.1").AsSlice()}))
+	n.addUplink("eth1")
 	proxy.WaitLog("guarding an uplink", "eth1")
 
 	pod := lab.NewNamespace(t, "on eth1")
@@ -203,10 +284,10 @@ func TestAnUplinkThatAppearsLaterIsGuarded(t *testing.T) {
 	networkMust(t, pod.Netlink.LinkSetUp(pod.Link("net0")))
 	pod.AddAddress("net0", "10.0.1.20/24")
 	pod.AddRoute("net0", "0.0.0.0/0", "10.0.1.1")
-	expectShutOut(t, &lab.Pod{Namespace: pod})
+	expectDropped(t, pod, realIPv4)
 }
 
-func TestAGuardThatTurnsBackTheNodeIsTakenOffButASlowServiceIsNoSuchSign(t *testing.T) {
+func TestAGuardThatCutsOffTheNodeIsTakenOffButASlowServiceIsNoSuchSign(t *testing.T) {
 	t.Parallel()
 	n := newEBPFNode(t)
 	// The cloud answers nothing.
@@ -217,12 +298,12 @@ func TestAGuardThatTurnsBackTheNodeIsTakenOffButASlowServiceIsNoSuchSign(t *test
 	awaitAdmin(t, n.Lab)
 	networkMust(t, n.Cloud.Netlink.RouteDel(blackhole))
 	patient.WaitReady()
-	n.expectServed()
+	n.expectClosed()
 	patient.Stop()
 	n.CLI("intercept", "remove").MustOutput()
 
 	// The node's requests now go through a router of its own, on the same uplink.
-	router := podOfKind(t, n.AddMacvlanPod, "router")
+	router := podOfKind(t, n.AddMacvlanPod, "router", lab.Unmounted())
 	router.Sysctl("net/ipv4/ip_forward", "1")
 	n.Node.Connect("detour", router.Namespace, "detour")
 	n.Node.AddAddress("detour", "10.0.2.10/24")
@@ -233,7 +314,7 @@ func TestAGuardThatTurnsBackTheNodeIsTakenOffButASlowServiceIsNoSuchSign(t *test
 
 	proxy := n.LaunchProxy(lab.ProxyConfig{})
 
-	proxy.WaitLog("turned back the node's own connection")
+	proxy.WaitLog("dropped the node's own connection")
 	proxy.WaitLog("found the node")
 	awaitAdmin(t, n.Lab)
 	expectRealService(t, n.Node, "")

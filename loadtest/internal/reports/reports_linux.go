@@ -86,7 +86,6 @@ type Rules struct {
 		Meaning string
 		Packets int
 	}
-	Pairs []struct{ Link, Address string }
 }
 
 // Show runs "intercept show", which may find fault.
