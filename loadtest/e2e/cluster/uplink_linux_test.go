@@ -3,15 +3,15 @@
 package cluster
 
 import (
-	"encoding/json"
-	"fmt"
-	"slices"
-	"strings"
+	"errors"
+	"net"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/node"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/released"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -20,34 +20,35 @@ func wiring(c *node.Cluster) string {
 	return c.Command("sh", "-c", "{ ip rule; ip -6 rule; ip -brief address; ip route show table all; } | grep -v 'veth\\|cni0'").MustOutput()
 }
 
-// redirected is how many connections the table has sent to the proxy.
-func redirected(t *testing.T, c *node.Cluster) int {
-	t.Helper()
-	var rules struct{ Redirected int }
-	mustHold(t, func() error {
-		return json.Unmarshal([]byte(c.InProxy("intercept", "show", "-o", "json").MustOutput()), &rules)
-	})
-	return rules.Redirected
+// getsOut reports whether a pod can connect to the real service. A socket that is
+// bound to eth0 skips the route that keeps requests inside the pod.
+func getsOut(pod *node.Pod) bool {
+	dialer := net.Dialer{Timeout: 500 * time.Millisecond, Control: func(_, _ string, socket syscall.RawConn) (err error) {
+		controlErr := socket.Control(func(fd uintptr) { err = syscall.BindToDevice(int(fd), "eth0") })
+		return errors.Join(controlErr, err)
+	}}
+	return pod.Do(func() error {
+		conn, err := dialer.Dial("tcp", lab.MetadataIPv4+":80")
+		if err == nil {
+			conn.Close()
+		}
+		return err
+	}) == nil
 }
 
-func TestUnderEBPFRoutingPodsGetTheirOwnRolesAtTheirFirstInstructionAndThroughAnUpgrade(t *testing.T) {
+func TestUnderEBPFRoutingPodsAreServedAndKeptFromTheRealServiceThroughAnUpgrade(t *testing.T) {
 	c := shared.For(t)
 	c.UseNetwork(node.Network{EBPF: true, Subnet: "10.247.0.0/24"})
 	c.Install("uplinkGuard: false")
 	wantText(t, "the capabilities without the guard", c.Kubectl("get", "daemonset", node.Release, "--namespace=kube-system",
-		"--output=jsonpath={..capabilities.add}"), `["NET_ADMIN"]`)
+		"--output=jsonpath={..capabilities.add}"), `["NET_ADMIN","SYS_ADMIN"]`)
 	before := wiring(c)
-	for i := range 3 {
-		c.CreatePod(eagerPod("unguarded", fmt.Sprint("unguarded-", i), node.AWSCredentials, i))
-	}
-	for i := range 3 {
-		if report := c.AwaitReport(fmt.Sprint("unguarded-", i)); report.Result != emulator.AWSNodeRole {
-			t.Fatalf("the control failed: without the guard, a pod got %+v", report)
-		}
+	outside := c.StartPod(node.NewPod("unguarded", "app"))
+	if !getsOut(outside) {
+		t.Fatal("the control failed: without the guard, a pod did not reach the real service either")
 	}
 
-	names := installOwnRoles(c, "ebpf", 20, providers.ViaAssumeRole)
-	seenByTable := redirected(t, c)
+	names := installOwnRoles(c, "ebpf", 5, providers.ViaAssumeRole)
 	for i, name := range names {
 		c.CreatePod(eagerPod("ebpf", name, node.AWSCredentials, i))
 	}
@@ -56,8 +57,8 @@ func TestUnderEBPFRoutingPodsGetTheirOwnRolesAtTheirFirstInstructionAndThroughAn
 			t.Errorf("%s got %+v", name, report)
 		}
 	}
-	if now := redirected(t, c); now != seenByTable {
-		t.Errorf("the table saw %d connections, so this shows nothing of the guard", now-seenByTable)
+	if getsOut(outside) {
+		t.Error("with the guard, a pod reached the real service")
 	}
 
 	pods := startTraffic(t, c.AwaitPod("ebpf", names[1]), names[1])
@@ -69,51 +70,15 @@ func TestUnderEBPFRoutingPodsGetTheirOwnRolesAtTheirFirstInstructionAndThroughAn
 	}
 	c.Eventually(pods.flows())
 	pods.wantNoFailure(t)
+	if getsOut(outside) {
+		t.Error("after the upgrade, a pod reached the real service")
+	}
 
 	c.Install("mode: remove")
 	own.wantNoFailure(t)
-	withoutListener := func(text string) []string {
-		return slices.DeleteFunc(strings.Split(text, "\n"), func(line string) bool { return strings.Contains(line, "lo ") })
-	}
-	if now := wiring(c); !slices.Equal(withoutListener(now), withoutListener(before)) {
+	if now := wiring(c); now != before {
 		t.Errorf("the node was\n%s\nand is\n%s", before, now)
 	}
 	mustHold(t, hasRules(c, false))
 	mustHold(t, hasRole(c, c.AwaitPod("ebpf", names[1]), emulator.AWSNodeRole))
-}
-
-func TestARemovalThatMayNotUseBPFLeavesPodsServedAndNamesTheFix(t *testing.T) {
-	c := shared.For(t)
-	pod := servedPod(c, "kept")
-	t.Cleanup(c.Uninstall)
-	c.Helm("upgrade --reuse-values --set=mode=remove,uplinkGuard=false").MustOutput()
-	c.Eventually(func() error { return contains(c.ProxyLog(), "uplinkGuard=true") })
-	mustHold(t, hasRules(c, true))
-	mustHold(t, hasRole(c, pod, "kept"))
-}
-
-func TestAnUpgradeFromTheReleasedChartWithItsValuesAddsTheGuardAndARollbackRemovesIt(t *testing.T) {
-	c := shared.For(t)
-	install := c.Helm("upgrade --install --force-conflicts", roleRules(c, "steady"), "image: {tag: "+node.ReleasedTag+"}")
-	chart := &install.Args[slices.Index(install.Args, node.Release)+1]
-	today := *chart
-	*chart = released.Chart(t)
-	install.MustOutput()
-	c.AwaitRollout()
-	pod := c.StartPod(node.NewPod("steady", "app"))
-	c.Eventually(hasRole(c, pod, "steady"))
-	load, before := startTraffic(t, pod, "steady"), wiring(c)
-
-	c.Command("helm", "upgrade", node.Release, today, "--namespace=kube-system", "--reuse-values", "--set=image.tag="+node.ProxyTag).MustOutput()
-	c.AwaitRollout()
-	wantText(t, "the status", c.InProxy("status").MustOutput(), "uplink guard on eth0")
-	c.Eventually(load.flows())
-
-	c.Command("helm", "rollback", node.Release, "--namespace=kube-system").MustOutput()
-	wantText(t, "the image", c.AwaitRollout().Spec.Containers[0].Image, node.ReleasedTag)
-	c.Eventually(load.flows())
-	load.wantNoFailure(t)
-	if now := wiring(c); now != before || strings.Contains(now, "imds-proxy0") {
-		t.Errorf("the node was\n%s\nand is\n%s", before, now)
-	}
 }

@@ -16,7 +16,7 @@ ln -s ../bin/busybox root/sbin/modprobe
 ln -s "/host$kernel/lib/modules" root/lib/modules
 # The ones that lead to /host must be there before it. The proxy's would take a second each from there.
 early=$(modprobe --dirname "$kernel" --set-version "$release" --show-depends --all virtio_pci 9pnet_virtio 9p \
-  crc32c_generic nft_ct nft_nat nft_chain_nat nft_fib_inet nft_reject_inet |
+  crc32c_generic nf_tables nft_tproxy nft_reject_ipv4 nft_reject_ipv6 |
   awk '$1 == "insmod" && !listed[$2]++ {print $2}')
 # shellcheck disable=SC2086 # one word a module
 cp $early root/early/

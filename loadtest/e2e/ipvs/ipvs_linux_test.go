@@ -1,7 +1,7 @@
 //go:build e2e
 
 // Package ipvs shows that pods are served beside the real kube-proxy in IPVS
-// mode, and what the uplink guard does with netkit and ipvlan. Many kernels lack
+// mode, and on netkit and ipvlan links. Many kernels lack
 // these, so the tests run in emulated machines.
 package ipvs
 
@@ -99,7 +99,7 @@ func TestPodsAreServedBesideKubeProxyInIPVSModeAndAfterItsResyncs(t *testing.T) 
 	}
 	wantServed("before kube-proxy")
 	// Debian 12's kernel is 6.1.
-	if status := l.CLI("status").MustOutput(); lab.CheckEBPF() != nil && !strings.Contains(status, "missing guard uplink: the kernel has no tcx") {
+	if status := l.CLI("status").MustOutput(); lab.CheckEBPF() != nil && !strings.Contains(status, "missing guard uplink: cannot load the uplink guard: the kernel has no tcx") {
 		t.Errorf("status does not say what this kernel lacks:\n%s", status)
 	}
 

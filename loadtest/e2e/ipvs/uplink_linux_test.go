@@ -29,15 +29,29 @@ func buildScenarios(dir string) error {
 	return os.Setenv(scenariosVariable, binary)
 }
 
-// Their proxies have only BPF and NET_ADMIN, so this is also that kernel's verifier at its strictest.
-func TestOnLinux612TheUplinkGuardServesNetkitAndClosesIPvlan(t *testing.T) {
-	console := runGuest(t, "kernel-6.12", os.Getenv(scenariosVariable), "-test.parallel=1", "-test.run=Netkit|ResetsWhoever/ipvlan|EBPFRoutedNeighbour")
-	for _, passed := range []string{
-		"TestTheGuardServesNetkitPods", "TestTheGuardResetsWhoeverCannotBeHeldToALink/ipvlan",
-		"/netkit,_table_true/ipvlan", "/netkit,_table_false/ipvlan", "/veth,_table_true/ipvlan", "/veth,_table_false/ipvlan",
-	} {
-		if !strings.Contains(console, passed+" (") || strings.Contains(console, "--- SKIP") {
-			t.Errorf("%s did not run", passed)
+// runScenarios runs the scenarios that match the pattern on a kernel. Those named must pass, and none may skip.
+func runScenarios(t *testing.T, kernel, pattern string, names ...string) {
+	t.Helper()
+	console := runGuest(t, kernel, os.Getenv(scenariosVariable), "-test.parallel=1", "-test.run="+pattern)
+	for _, name := range names {
+		if !strings.Contains(console, "--- PASS: "+name+" (") || strings.Contains(console, "--- SKIP") {
+			t.Errorf("%s did not run", name)
 		}
 	}
+}
+
+const (
+	served  = "TestOnEachNetworkTwoPodsGetTheirOwnRolesAndAForgerNeither"
+	dropped = "TestTheGuardAloneDropsAPodOnEachKindOfLinkUntilItIsEntered"
+)
+
+// This kernel has neither netkit nor the uplink guard.
+func TestOnLinux61IPvlanPodsAreServedAndTheTableClosesTheNode(t *testing.T) {
+	const table = "TestNoPacketOfAPodGetsPastTheTable"
+	runScenarios(t, "kernel", served+"/ipvlan|"+table, served+"/ipvlan", table)
+}
+
+// The guard's proxies have only the chart's capabilities, so this tests that kernel's verifier too.
+func TestOnLinux612NetkitAndIPvlanPodsAreServedOrDropped(t *testing.T) {
+	runScenarios(t, "kernel-6.12", "("+served+"|"+dropped+")/(ipvlan|netkit)", served+"/ipvlan", served+"/netkit", dropped+"/ipvlan", dropped+"/netkit")
 }

@@ -27,19 +27,25 @@ func TestMain(m *testing.M) {
 // that slipped past the proxy would be answered with the node's role.
 type site struct {
 	*lab.AWS
-	t         *testing.T
-	pods      []*lab.Pod
+	t    *testing.T
+	pods []*lab.Pod
+	// outsider is never entered, so its requests meet the fence.
+	outsider  *lab.Pod
 	kubeProxy *kubeproxy.Node
 }
 
 func newSite(t *testing.T) *site {
 	t.Parallel()
 	l := lab.NewAWSWith(t, emulator.AWSConfig{HopLimit: 2}, emulator.STSConfig{Roles: []emulator.Role{{ARN: "routed"}, {ARN: "bridged"}}})
-	return &site{AWS: l, t: t, pods: []*lab.Pod{l.AddPod("routed"), l.AddPod("bridged", lab.Bridged())}, kubeProxy: kubeproxy.On(t, l.Lab)}
+	return &site{
+		AWS: l, t: t, pods: []*lab.Pod{l.AddPod("routed"), l.AddPod("bridged", lab.Bridged())},
+		outsider: l.AddPod("outsider", lab.Unmounted()), kubeProxy: kubeproxy.On(t, l.Lab),
+	}
 }
 
+// startProxy leaves out the uplink guard, which would hide a hole in the table.
 func (s *site) startProxy() *lab.Proxy {
-	return s.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(s.pods...)})
+	return s.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(s.pods...), Flags: []string{"--uplink-guard=false"}})
 }
 
 // wantServed first has kube-proxy rewrite its rules.
@@ -52,6 +58,11 @@ func (s *site) wantServed() {
 		}
 		pod.Read("http://" + s.kubeProxy.ClusterIP())
 	}
+	ctx, cancel := context.WithTimeout(s.t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if reply, err := s.outsider.Try(ctx, http.MethodGet, "/"); err == nil {
+		s.t.Errorf("a pod that was not entered got %v", reply)
+	}
 }
 
 // wantMode checks the mode that kube-proxy is in, and returns doctor's finding on it.
@@ -63,9 +74,6 @@ func (s *site) wantMode(mode string) kubeproxy.Finding {
 	findings := s.kubeProxy.Doctor()
 	if !strings.HasPrefix(findings["kube-proxy"].Summary, "it runs in "+mode+" mode") {
 		s.t.Errorf("kube-proxy runs in %s mode, and doctor says %+v", mode, findings["kube-proxy"])
-	}
-	if findings["host-firewall"].Result != "ok" {
-		s.t.Errorf("doctor takes kube-proxy's rules for a firewall: %+v", findings["host-firewall"])
 	}
 	return findings["kube-proxy"]
 }

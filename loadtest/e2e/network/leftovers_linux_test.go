@@ -3,17 +3,18 @@
 package network
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
 
-func TestDoctorNamesThePeersRulesWhichOursOvertakeAndItsFixRemovesThem(t *testing.T) {
+func TestDoctorNamesThePeersRulesWhichTheFenceOvertakesAndItsFixRemovesThem(t *testing.T) {
 	t.Parallel()
 	eachIPTables(t, func(t *testing.T, backend string) {
 		l := lab.NewAWS(t, "payments")
-		pod := l.AddPod("payments")
+		pod, outsider := l.AddPod("payments"), l.AddPod("outsider", lab.Unmounted())
 		const innocent = "-A PREROUTING -d 10.96.0.1/32 -j DNAT --to-destination 10.0.0.1"
 		sh(l.Node, backend, `
 			M="-d 169.254.169.254/32 -p tcp --dport 80"
@@ -27,12 +28,13 @@ func TestDoctorNamesThePeersRulesWhichOursOvertakeAndItsFixRemovesThem(t *testin
 		reports.Doctor(t, l.Lab).Expect("leftover-rules", "warning", "pods are probably refused", "kube2iam and kiam", "for aad-pod-identity")
 
 		l.Node.Serve(":8181", says("kube2iam"))
-		if got := pod.Read("/"); got != "kube2iam" {
+		if got := outsider.Read("/"); got != "kube2iam" {
 			t.Fatalf("the old proxy's rule does not work: got %q", got)
 		}
 		l.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(pod)})
 		expectOwnRole(t, l, pod)
-		paste(l.Lab, reports.Doctor(t, l.Lab).Expect("leftover-rules", "warning", "ours comes first", "port 8181").Finding("leftover-rules"))
+		expectBlocked(t, outsider, metadata)
+		paste(l.Lab, reports.Doctor(t, l.Lab).Expect("leftover-rules", "warning", "the fence comes first", "port 8181").Finding("leftover-rules"))
 
 		want := "-P PREROUTING ACCEPT\n" + innocent + "\n-A PREROUTING -j aad-metadata"
 		if got := sh(l.Node, backend, "iptables -t nat -S PREROUTING"); got != want {
@@ -42,17 +44,24 @@ func TestDoctorNamesThePeersRulesWhichOursOvertakeAndItsFixRemovesThem(t *testin
 	})
 }
 
-func TestDoctorFailsWhenAnotherRedirectComesBeforeOurs(t *testing.T) {
+func TestARedirectAtTheEarliestPriorityGetsNoRequestAndDoctorsFixRemovesIt(t *testing.T) {
 	t.Parallel()
-	l, pod, _ := servedPod(t)
+	l := lab.NewAWS(t)
+	outsider := l.AddPod("outsider", lab.Unmounted())
 	l.Node.Serve(":9000", says("other"))
-	nft(l.Node, "table ip site { chain early { type nat hook prerouting priority -150; ip daddr 169.254.169.254 tcp dport 80 redirect to 9000; }; }")
-	l.Node.AddAddress(pod.HostLink, "10.9.9.9/32") // which redirect needs
-	if got := pod.Read("/"); got != "other" {
-		t.Fatalf("got %q", got)
+	nft(l.Node, "table ip site { chain early { type nat hook prerouting priority -199; ip daddr 169.254.169.254 tcp dport 80 redirect to 9000; }; }")
+	l.Node.AddAddress(outsider.HostLink, "10.9.9.9/32") // which redirect needs
+	if got := outsider.Read("/"); got != "other" {
+		t.Fatalf("the redirect does not work: got %q", got)
 	}
-	paste(l.Lab, reports.Doctor(t, l.Lab).Expect("leftover-rules", "failure", "before ours", "nftables table ip site").Finding("leftover-rules"))
-	expectOwnRole(t, l, pod)
+
+	l.StartProxy(lab.ProxyConfig{})
+
+	expectBlocked(t, outsider, metadata)
+	paste(l.Lab, reports.Doctor(t, l.Lab).Expect("leftover-rules", "warning", "nftables table ip site").Finding("leftover-rules"))
+	if rules := listing(l.Node); strings.Contains(rules, "redirect") {
+		t.Errorf("the fix left\n%s", rules)
+	}
 }
 
 func TestDoctorNamesKubeProxysBackEndAndAFlagThatItsConfigOverrode(t *testing.T) {

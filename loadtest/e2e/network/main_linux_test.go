@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package network tests interception and doctor beside the real nft and iptables.
+// Package network tests the fence, pods' rules and doctor beside the real nft and iptables.
 package network
 
 import (

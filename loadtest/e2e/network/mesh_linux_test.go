@@ -4,16 +4,20 @@ package network
 
 import (
 	"context"
-	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"log"
 	"net"
 	"net/http"
 	"net/http/httputil"
-	"strings"
 	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
@@ -35,81 +39,89 @@ const istioRules = `
 	iptables -t nat -A ISTIO_OUTPUT -j ISTIO_REDIRECT
 	iptables -t nat -A ISTIO_REDIRECT -p tcp -j REDIRECT --to-ports 15001`
 
-// sidecar stands in for Envoy: it adds its headers and pools its connections.
-type sidecar struct{ requests, connections atomic.Int32 }
-
-func inject(t *testing.T, pod *lab.Pod) *sidecar {
+// inject gives a pod Istio's rules and a stand-in for Envoy, which passes each request
+// on to its original destination. The result counts the requests that it has seen.
+func inject(t *testing.T, pod *lab.Pod, backend string) (seen *atomic.Int32) {
 	if !lab.IsRealRoot() {
 		lab.SkipOutsideCI(t, "the sidecar needs a user of its own, and so root")
 	}
-	s := &sidecar{}
-	pool := &http.Transport{DialContext: func(ctx context.Context, network, address string) (conn net.Conn, err error) {
-		s.connections.Add(1)
-		err = pod.Do(func() error {
-			// The rules know the sidecar by the owner of its sockets.
-			_ = unix.Setfsuid(1337)
-			defer func() { _ = unix.Setfsuid(0) }()
-			conn, err = (&net.Dialer{}).DialContext(ctx, network, address)
-			return err
+	seen = new(atomic.Int32)
+	// Envoy passes inbound connections on from 127.0.0.6.
+	for port, from := range map[string]net.IP{":15001": nil, ":15006": net.IPv4(127, 0, 0, 6)} {
+		dial := func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+			err = pod.Do(func() error {
+				// The rules know the sidecar by the owner of its sockets.
+				_ = unix.Setfsuid(1337)
+				defer func() { _ = unix.Setfsuid(0) }()
+				conn, err = (&net.Dialer{LocalAddr: &net.TCPAddr{IP: from}}).DialContext(ctx, network, address)
+				return err
+			})
+			return conn, err
+		}
+		pod.Serve(port, &httputil.ReverseProxy{
+			Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true},
+			ErrorLog:  log.New(io.Discard, "", 0),
+			Rewrite: func(r *httputil.ProxyRequest) {
+				seen.Add(1)
+				r.Out.URL.Scheme, r.Out.URL.Host = "http", r.In.Host
+			},
 		})
-		return conn, err
-	}}
-	t.Cleanup(pool.CloseIdleConnections)
-	pod.Serve(":15001", &httputil.ReverseProxy{Transport: pool, Rewrite: func(r *httputil.ProxyRequest) {
-		s.requests.Add(1)
-		r.Out.URL.Scheme, r.Out.URL.Host = "http", r.In.Host
-		for name, value := range map[string]string{
-			"x-forwarded-proto": "http", "x-forwarded-for": pod.IPv4.String(), "x-request-id": rand.Text(),
-			"x-envoy-attempt-count": "1", "x-envoy-peer-metadata": strings.Repeat("ChQKDkFQUF9D", 120),
-			"x-envoy-peer-metadata-id": "sidecar~" + pod.IPv4.String() + "~web.shop~shop.svc.cluster.local",
-			"x-b3-traceid":             "80f198ee56343ba864fe8b2a57d3eff7", "x-b3-sampled": "0",
-		} {
-			r.Out.Header.Set(name, value)
-		}
-	}})
-	sh(pod.Namespace, "nft", istioRules)
-	return s
-}
-
-func (s *sidecar) expectPooled(t *testing.T, requests int32) {
-	t.Helper()
-	if s.requests.Load() != requests || s.connections.Load() >= requests {
-		t.Errorf("the sidecar forwarded %d requests on %d connections, want %d on fewer", s.requests.Load(), s.connections.Load(), requests)
 	}
+	sh(pod.Namespace, backend, istioRules)
+	return seen
 }
 
-func TestBehindIstiosRedirectAndASidecarEachAWSPodIsServedAsItself(t *testing.T) {
+func TestUnderIstiosRulesEachPodIsServedAsItselfWithoutItsSidecar(t *testing.T) {
 	t.Parallel()
-	l := lab.NewAWS(t, "payments", "reports")
-	pods := []*lab.Pod{l.AddPod("payments"), l.AddPod("reports", lab.Bridged())}
-	l.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(pods...)})
-	for _, pod := range pods {
-		s := inject(t, pod)
-		expectOwnRole(t, l, pod)
-		each := s.requests.Load()
-		for range 4 {
+	eachIPTables(t, func(t *testing.T, backend string) {
+		l := lab.NewAWS(t, "payments", "reports")
+		l.Cloud.Serve(lab.GatewayIPv4+":9000", says("elsewhere"))
+		pods := []*lab.Pod{l.AddPod("payments"), l.AddPod("reports", lab.Bridged())}
+		// One pod has the mesh's rules before the proxy's, and the other after them.
+		sidecars := []*atomic.Int32{inject(t, pods[0], backend)}
+		l.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(pods...)})
+		sidecars = append(sidecars, inject(t, pods[1], backend))
+
+		for i, pod := range pods {
+			pod.Read("http://" + lab.GatewayIPv4 + ":9000")
 			expectOwnRole(t, l, pod)
-		}
-		s.expectPooled(t, 5*each)
-	}
-}
-
-func TestBehindIstiosRedirectAndASidecarAnAzurePodIsServedAsItselfAndTheExclusionWorksToo(t *testing.T) {
-	t.Parallel()
-	l := lab.NewAzure(t, "web")
-	pod := l.AddPod("web")
-	l.StartProxy(lab.ProxyConfig{Policy: lab.IdentityPolicy(pod)})
-	s := inject(t, pod)
-	ask := func() {
-		for range 5 {
-			if got := l.ClientIDOf(pod); got != lab.ClientID("web") {
-				t.Errorf("got the identity %s", got)
+			if seen := sidecars[i].Load(); seen != 1 {
+				t.Errorf("the sidecar of %s saw %d requests; want only the one for elsewhere", pod.Name, seen)
 			}
 		}
-		s.expectPooled(t, 5)
-	}
-	ask()
-	// What the annotation traffic.sidecar.istio.io/excludeOutboundIPRanges adds.
-	sh(pod.Namespace, "nft", "iptables -t nat -I ISTIO_OUTPUT -d 169.254.169.254/32 -j RETURN")
-	ask()
+	})
+}
+
+// Neighbours on macvlan reach each other without passing the node, so only the pod's own rules can stop this.
+func TestANeighbourThatAimsAtAPodsSidecarGetsNothing(t *testing.T) {
+	t.Parallel()
+	eachIPTables(t, func(t *testing.T, backend string) {
+		l := lab.NewAWS(t, "payments")
+		pod, err := l.AddMacvlanPod("payments")
+		neighbour, err2 := l.AddMacvlanPod("neighbour", lab.Unmounted())
+		if err := errors.Join(err, err2); err != nil {
+			lab.SkipOutsideCI(t, err.Error())
+		}
+		seen := inject(t, pod, backend)
+		neighbour.AddRoute("eth0", lab.MetadataIPv4+"/32", pod.IPv4.String())
+		targets := []string{metadata, fmt.Sprint(lab.MetadataIPv4, ":", lab.ListenerPort)}
+		for _, target := range targets {
+			neighbour.Get("http://" + target)
+		}
+		if seen.Swap(0) != 2 {
+			t.Fatal("the control failed: without the proxy, the neighbour did not reach the sidecar either")
+		}
+
+		cluster := kubeapi.Attach(t, l.Lab, apiserver.New())
+		cluster.Adopt(cluster.PutPod(apiserver.Pod{Namespace: "shop", Name: "payments"}), pod)
+		l.StartProxy(lab.ProxyConfig{Flags: cluster.Flags, Policy: lab.Policy("  - {name: shop, match: {namespaces: [shop]}, aws: {role: payments}}\n")})
+
+		expectOwnRole(t, l, pod)
+		for _, target := range targets {
+			expectBlocked(t, neighbour, target)
+		}
+		if seen.Load() != 0 {
+			t.Error("the sidecar saw a request for the metadata address")
+		}
+	})
 }

@@ -5,18 +5,19 @@ package network
 import (
 	"flag"
 	"fmt"
-	"net/http"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
-	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/reports"
 )
 
 var update = flag.Bool("update", false, "rewrite the golden text")
+
+// closedAt is the chain whose name holds the time of installation.
+var closedAt = regexp.MustCompile(`\n\s*chain closed-at-\d+ {\s*}`)
 
 // listing leaves out the counters.
 func listing(ns *lab.Namespace) string {
@@ -26,13 +27,10 @@ func listing(ns *lab.Namespace) string {
 func TestNftReadsTheTablesAsTheyWereMeant(t *testing.T) {
 	t.Parallel()
 	l := lab.NewAWS(t)
-	k := kubeapi.Attach(t, l.Lab, apiserver.New())
-	pod := k.StartPod(apiserver.Pod{Name: "web"}, lab.Bridged(), lab.DualStack())
-	l.StartProxy(lab.ProxyConfig{Flags: k.Flags})
-	pod.Read(lab.InstanceIDPath) // which is answered only once the pod's pair is written
+	l.StartProxy(lab.ProxyConfig{})
 
 	const golden = "testdata/tables.nft"
-	got := listing(l.Node)
+	got := closedAt.ReplaceAllString(listing(l.Node), "")
 	if *update {
 		if err := os.WriteFile(golden, []byte(got), 0o644); err != nil {
 			t.Fatal(err)
@@ -48,17 +46,19 @@ func TestNftReadsTheTablesAsTheyWereMeant(t *testing.T) {
 
 func TestEditsWithNftAreRepaired(t *testing.T) {
 	t.Parallel()
-	l, pod, proxy := servedPod(t)
-	want := listing(l.Node)
+	l := lab.NewAWS(t)
+	proxy := l.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
+	outsider := l.AddPod("outsider", lab.Unmounted())
+	want := closedAt.ReplaceAllString(listing(l.Node), "")
 	for i, edit := range []string{
 		"flush ruleset",
 		"flush table inet imds-proxy",
-		"insert rule inet imds-proxy redirect-pods ip saddr 10.1.0.2 accept",
+		"insert rule inet imds-proxy before-nat ip saddr 10.1.0.2 accept",
 		"add table inet imds-proxy { flags dormant; }",
-		"add element bridge imds-proxy ports { veth9 }",
-		"rename chain inet imds-proxy close-bypass other",
+		"flush chain bridge imds-proxy services",
+		"rename chain inet imds-proxy after-nat other",
 		// As a firewall service does that saved our tables with its own.
-		"flush ruleset\n" + want + "delete chain bridge imds-proxy requests",
+		"flush ruleset\n" + want + "delete chain bridge imds-proxy bridged",
 	} {
 		nft(l.Node, edit)
 		lab.Eventually(t, func() error {
@@ -67,7 +67,7 @@ func TestEditsWithNftAreRepaired(t *testing.T) {
 			}
 			return nil
 		})
-		expectOwnRole(t, l, pod)
+		expectBlocked(t, outsider, metadata)
 	}
 }
 
@@ -86,7 +86,7 @@ func TestRestoresOf5000RulesNeitherDisturbPodsNorHideAFlush(t *testing.T) {
 	}
 	restore().MustOutput()
 	expectOwnRole(t, l, pod)
-	reports.Doctor(t, l.Lab).Expect("leftover-rules", "ok").Expect("host-firewall", "ok")
+	reports.Doctor(t, l.Lab).Expect("leftover-rules", "ok")
 	if strings.Contains(proxy.Log(), "repaired") {
 		t.Error("somebody else's rules were taken for damage")
 	}
@@ -110,23 +110,31 @@ func TestRestoresOf5000RulesNeitherDisturbPodsNorHideAFlush(t *testing.T) {
 	}
 }
 
-func TestAServiceThatLeadsToEitherAddressReachesNeither(t *testing.T) {
+func TestAServiceThatLeadsToTheRealServiceReachesNothing(t *testing.T) {
 	t.Parallel()
-	l, pod, _ := servedPod(t)
-	sh(l.Node, "nft", `
-		iptables -t nat -A PREROUTING -d 10.96.0.5 -p tcp -j DNAT --to 169.254.169.254:80
-		iptables -t nat -A PREROUTING -d 10.96.0.6 -p tcp -j DNAT --to 169.254.169.169:8169`)
-	if reply, err := pod.Try(t.Context(), http.MethodGet, "http://10.96.0.5/"); err == nil {
-		t.Errorf("the real service answered: %v", reply)
-	}
-	// It would pass none of the source checks, which go by the metadata address.
-	expectBlocked(t, pod, "10.96.0.6:80")
-	if n := reports.Show(t, l.Lab).Packets("drop all other packets"); n == 0 {
-		t.Error("no packet was dropped at the listener")
-	}
+	eachIPTables(t, func(t *testing.T, backend string) {
+		l := lab.NewAWS(t)
+		pod := l.AddPod("payments", lab.DualStack())
+		sh(l.Node, backend, `
+			iptables -t nat -A PREROUTING -d 10.96.0.5 -p tcp -j DNAT --to 169.254.169.254:80
+			ip6tables -t nat -A PREROUTING -d fd00:96::5 -p tcp -j DNAT --to '[fd00:ec2::254]:80'`)
+		services := []string{"10.96.0.5:8080", "[fd00:96::5]:8080"}
+		for _, service := range services {
+			pod.Get("http://" + service)
+		}
+
+		l.StartProxy(lab.ProxyConfig{Flags: []string{"--uplink-guard=false"}})
+
+		for _, service := range services {
+			expectBlocked(t, pod, service)
+		}
+		if n := reports.Show(t, l.Lab).Packets("drop TCP to"); n < len(services) {
+			t.Errorf("the fence dropped %d packets", n)
+		}
+	})
 }
 
-func TestPodsAreServedUnderTheVPCCNIsRulesAndMarks(t *testing.T) {
+func TestDoctorTakesNoneOfTheVPCCNIsRulesForALeftover(t *testing.T) {
 	t.Parallel()
 	eachIPTables(t, func(t *testing.T, backend string) {
 		l, pod, _ := servedPod(t, lab.OnLink("eni1234"))
@@ -150,7 +158,7 @@ func TestPodsAreServedUnderTheVPCCNIsRulesAndMarks(t *testing.T) {
 		l.Node.Sysctl("net/ipv4/conf/eth0/rp_filter", "2")
 
 		expectOwnRole(t, l, pod)
-		reports.Doctor(t, l.Lab).Expect("masquerade", "ok").Expect("host-firewall", "ok").Expect("leftover-rules", "ok")
+		reports.Doctor(t, l.Lab).Expect("leftover-rules", "ok")
 	})
 }
 
