@@ -2,7 +2,6 @@ package scenarios
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -66,13 +65,6 @@ var networkEchoPeer = http.HandlerFunc(func(w http.ResponseWriter, r *http.Reque
 	host, _, _ := net.SplitHostPort(r.RemoteAddr)
 	_, _ = io.WriteString(w, host)
 })
-
-func networkLoopback(t *testing.T, l *lab.Lab) string {
-	t.Helper()
-	addresses, err := l.Node.Netlink.AddrList(l.Node.Link("lo"), netlink.FAMILY_ALL)
-	networkMust(t, err)
-	return fmt.Sprint(addresses)
-}
 
 func metadataLike(addr netip.Addr) string {
 	if addr.Is6() {

@@ -46,8 +46,6 @@ type Pod struct {
 	Phase corev1.PodPhase
 	// RuntimeClass is spec.runtimeClassName.
 	RuntimeClass string
-	// Started, if set, is when its container did.
-	Started time.Time
 	// Env names the variables of its container.
 	Env                                []string
 	HostNetwork, Terminating, Finished bool
@@ -87,10 +85,6 @@ func (p Pod) Object() *corev1.Pod {
 	for _, ip := range p.IPs {
 		pod.Status.Phase, pod.Status.PodIP = corev1.PodRunning, p.IPs[0]
 		pod.Status.PodIPs = append(pod.Status.PodIPs, corev1.PodIP{IP: ip})
-	}
-	if !p.Started.IsZero() {
-		running := &corev1.ContainerStateRunning{StartedAt: metav1.NewTime(p.Started)}
-		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "main", State: corev1.ContainerState{Running: running}}}
 	}
 	if p.Terminating {
 		pod.DeletionTimestamp = new(metav1.Now())

@@ -28,10 +28,8 @@ type Sandbox struct {
 	Netns  string
 	Source NetnsSource
 	Addrs  []netip.Addr
-	// Links are on the node's side: a veth, after its bridge if it has one.
+	// Links are on the node's side: a veth, after its bridge if it has one. Only the released proxy reads them.
 	Links []string
-	// Attempt counts the pod's earlier sandboxes.
-	Attempt int
 }
 
 type cniRecord struct {
@@ -91,7 +89,7 @@ func (s Sandbox) LoopbackRecord() (name string, content []byte) {
 }
 
 func (s Sandbox) containerID() string {
-	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, s.Pod.UID, s.Netns, s.Attempt)))
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, s.Pod.UID, s.Netns)))
 }
 
 func (s Sandbox) netns() string { return cmp.Or(s.Netns, "/var/run/netns/cni-"+s.containerID()[:36]) }
