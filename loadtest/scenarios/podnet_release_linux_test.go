@@ -167,11 +167,11 @@ func TestAfterAThousandPodsTheProxyHoldsNoMoreThanAfterTen(t *testing.T) {
 			}
 			settle()
 
-			// The slack is far less than one descriptor or goroutine a pod, and half a kilobyte.
+			// The slack is far less than each pod would leave behind. The state file may still list the last few.
 			lab.Eventually(t, func() error {
 				after := holdingsOf(t, k.Lab, k.proxy)
 				if after.descriptors > before.descriptors+2 || after.goroutines > before.goroutines+5 ||
-					after.heap > before.heap+512<<10 || after.state > before.state+1<<10 {
+					after.heap > before.heap+512<<10 || after.state > before.state+4<<10 {
 					return fmt.Errorf("after 10 pods it held %+v, and after %d it holds %+v", before, len(gone), after)
 				}
 				t.Logf("after 10 pods it held %+v, and after %d it holds %+v", before, len(gone), after)
