@@ -104,11 +104,8 @@ func TestANeighbourThatAimsAtAPodsSidecarGetsNothing(t *testing.T) {
 		}
 		seen := inject(t, pod, backend)
 		neighbour.AddRoute("eth0", lab.MetadataIPv4+"/32", pod.IPv4.String())
-		targets := []string{metadata, fmt.Sprint(lab.MetadataIPv4, ":", lab.ListenerPort)}
-		for _, target := range targets {
-			neighbour.Get("http://" + target)
-		}
-		if seen.Swap(0) != 2 {
+		neighbour.Get("/")
+		if seen.Swap(0) != 1 {
 			t.Fatal("the control failed: without the proxy, the neighbour did not reach the sidecar either")
 		}
 
@@ -117,11 +114,11 @@ func TestANeighbourThatAimsAtAPodsSidecarGetsNothing(t *testing.T) {
 		l.StartProxy(lab.ProxyConfig{Flags: cluster.Flags, Policy: lab.Policy("  - {name: shop, match: {namespaces: [shop]}, aws: {role: payments}}\n")})
 
 		expectOwnRole(t, l, pod)
-		for _, target := range targets {
-			expectBlocked(t, neighbour, target)
-		}
-		if seen.Load() != 0 {
-			t.Error("the sidecar saw a request for the metadata address")
+		expectBlocked(t, neighbour, metadata)
+		// Other ports are left alone, so the sidecar passes this on. It must leave the pod, and not find the listener.
+		reply := neighbour.Get(fmt.Sprintf("http://%s:%d/imds-proxy/whoami", lab.MetadataIPv4, lab.ListenerPort))
+		if reply.Status != http.StatusBadGateway || seen.Load() != 1 {
+			t.Errorf("at the listener's port, the neighbour got %v, and the sidecar saw %d requests", reply, seen.Load())
 		}
 	})
 }
