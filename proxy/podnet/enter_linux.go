@@ -14,17 +14,7 @@ import (
 
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
-
-	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
 )
-
-// A listener on port 80 would stop the pod from binding that port on every address.
-// The pod or a predecessor may have firstPort, so later ones are tried too.
-const firstPort, lastPort = 8169, 8176
-
-// rejectionPause bounds the work that outsiders can cause, since no pod's limits cover them.
-const rejectionPause = 5 * time.Millisecond
 
 // sockets is what the proxy holds in a namespace. Any one of them keeps it alive.
 type sockets struct {
@@ -46,58 +36,8 @@ type sockets struct {
 	firstLink int
 }
 
-// listener closes the connections that it must not serve.
-type listener struct {
-	*net.TCPListener
-	admits func(net.Conn) bool
-}
-
-func (l *listener) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.AcceptTCP()
-		if err != nil {
-			return nil, err
-		}
-		if l.admits(conn) {
-			return conn, nil
-		}
-		_ = conn.SetLinger(0)
-		_ = conn.Close()
-		time.Sleep(rejectionPause)
-	}
-}
-
-func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Port() }
-
-// wasSteered is false for a connection that was sent to the listener's own port. In
-// a pod that has the metadata address itself, a sidecar could send a neighbour's there.
-func wasSteered(conn net.Conn) bool { return conn.LocalAddr().(*net.TCPAddr).Port == metadata.Port }
-
-// listen opens a listener in the thread's namespace, at the first free port.
-func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) bool) (*listener, error) {
-	for port := uint16(firstPort); ; port++ {
-		if port > lastPort {
-			port = 0 // any
-		}
-		socket, err := http1.Listen(netip.AddrPortFrom(addr, port), prepare)
-		if err == nil {
-			return &listener{socket, admits}, nil
-		}
-		if port == 0 || !errors.Is(err, unix.EADDRINUSE) {
-			return nil, err
-		}
-	}
-}
-
-// onLoopback lets a socket take an address that is not the pod's. It also ties the
-// socket to lo, so that no neighbour reaches it whatever becomes of the rules.
-func onLoopback(fd int) error {
-	return errors.Join(unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, loopbackIndex))
-}
-
 // listen opens whichever of the sockets are missing, and starts to serve new listeners.
-func (s *sockets) listen(serve func(net.Listener)) (err error) {
+func (s *sockets) listen(serve func(*listener) error) (err error) {
 	if s.tableEvents == 0 {
 		if s.tableEvents, err = subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES); err != nil {
 			return err
@@ -113,8 +53,10 @@ func (s *sockets) listen(serve func(net.Listener)) (err error) {
 		} else if err != nil {
 			return err
 		}
+		if err := serve(l); err != nil {
+			return errors.Join(err, l.Close())
+		}
 		s.listeners, s.tablesStale = append(s.listeners, l), true
-		serve(l)
 	}
 	return nil
 }
@@ -197,16 +139,6 @@ func (s *sockets) closeLocked(deadline time.Time) {
 	s.fd = -1
 }
 
-func (l *listener) hasQueue() (waiting bool) {
-	if raw, err := l.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			waiting = ready > 0 || err != nil
-		})
-	}
-	return waiting
-}
-
 // visit runs work inside the namespace. It holds no lock meanwhile, so work may wait.
 func (s *sockets) visit(work func() error) error {
 	return onThread(func() error {
@@ -233,7 +165,7 @@ func CheckKernel() error {
 		if scratch.fd, err = openOwn(); err != nil {
 			return err
 		}
-		if err := scratch.listen(func(net.Listener) {}); err != nil {
+		if err := scratch.listen(func(*listener) error { return nil }); err != nil {
 			return err
 		}
 		_, err = scratch.steer()

@@ -75,7 +75,7 @@ func newPoller() (_ *poller, err error) {
 		p.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 	}
 	if err == nil {
-		err = errors.Join(p.watch(p.mounts, unix.EPOLLPRI, mountsKey), p.watch(p.stop, unix.EPOLLIN, stopKey))
+		err = errors.Join(watchOn(p.epoll, p.mounts, unix.EPOLLPRI, mountsKey), watchOn(p.epoll, p.stop, unix.EPOLLIN, stopKey))
 	}
 	if err != nil {
 		p.close()
@@ -84,19 +84,20 @@ func newPoller() (_ *poller, err error) {
 	return p, nil
 }
 
-func (p *poller) watch(fd int, events uint32, key uint64) error {
+// watchOn adds a descriptor to an epoll instance, or arms it again.
+func watchOn(epoll, fd int, events uint32, key uint64) error {
 	event := &unix.EpollEvent{Events: events, Fd: int32(key), Pad: int32(key >> 32)}
-	err := unix.EpollCtl(p.epoll, unix.EPOLL_CTL_MOD, fd, event)
+	err := unix.EpollCtl(epoll, unix.EPOLL_CTL_MOD, fd, event)
 	if errors.Is(err, unix.ENOENT) {
-		err = unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, fd, event)
+		err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, event)
 	}
 	return err
 }
 
-// wait returns the keys of the next events. A timeout under zero is none.
-func (p *poller) wait(timeoutMillis int) (keys []uint64) {
+// waitFor returns the keys of the next events. A timeout under zero is none.
+func waitFor(epoll, timeoutMillis int) (keys []uint64) {
 	var events [64]unix.EpollEvent
-	count, _ := unix.EpollWait(p.epoll, events[:], timeoutMillis) // only a signal makes it fail
+	count, _ := unix.EpollWait(epoll, events[:], timeoutMillis) // only a signal makes it fail
 	for _, event := range events[:max(count, 0)] {
 		keys = append(keys, uint64(uint32(event.Fd))|uint64(event.Pad)<<32)
 	}

@@ -33,20 +33,23 @@ func (k *keeper) markNested(residents []Resident) (changed []*Namespace) {
 }
 
 // openNested opens or closes the listener for nested containers. It runs inside the namespace.
-func (k *keeper) openNested(ns *Namespace) (err error) {
+func (k *keeper) openNested(ns *Namespace) error {
 	switch wanted := ns.nested.Load(); {
 	case wanted == (ns.nestedListener != nil):
 		return nil
 	case wanted:
 		// The rule redirects to the bridge's own address, so this listens on all of them.
 		bridges := &bridges{network: k.Network, ns: ns}
-		ns.nestedListener, err = listen(netip.IPv4Unspecified(), nil, func(conn net.Conn) bool {
+		l, err := listen(netip.IPv4Unspecified(), nil, func(conn net.Conn) bool {
 			return ns.sockets.visit(func() error { return bridges.check(conn) }) == nil
 		})
 		if err != nil {
 			return err
 		}
-		k.serve(ns.nestedListener, ns, true)
+		if err := k.serve(l, ns, true); err != nil {
+			return errors.Join(err, l.Close())
+		}
+		ns.nestedListener = l
 	default:
 		_ = ns.nestedListener.Close()
 		ns.nestedListener = nil

@@ -2,7 +2,6 @@ package podnet
 
 import (
 	"errors"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -102,20 +101,20 @@ func (k *keeper) watch(ns *Namespace) error {
 		return nil // Run has ended, and may have closed the poller
 	}
 	const once = unix.EPOLLIN | unix.EPOLLONESHOT
-	return errors.Join(k.poller.watch(ns.tableEvents, once, ns.inode), k.poller.watch(ns.routeEvents, once, ns.inode))
+	return errors.Join(watchOn(k.poller.epoll, ns.tableEvents, once, ns.inode), watchOn(k.poller.epoll, ns.routeEvents, once, ns.inode))
 }
 
-func (k *keeper) serve(listener net.Listener, ns *Namespace, nested bool) {
-	k.serving.Add(1)
-	go func() {
-		defer k.serving.Add(-1)
-		k.cfg.Serve(listener, ns, nested)
-	}()
+func (n *Network) serve(l *listener, ns *Namespace, nested bool) error {
+	return l.serveOnDemand(func() {
+		n.serving.Add(1)
+		defer n.serving.Add(-1)
+		n.cfg.Serve(l, ns, nested)
+	})
 }
 
 // write runs inside the namespace.
 func (k *keeper) write(ns *Namespace) (repaired bool, _ error) {
-	if err := ns.listen(func(l net.Listener) { k.serve(l, ns, false) }); err != nil {
+	if err := ns.listen(func(l *listener) error { return k.serve(l, ns, false) }); err != nil {
 		return false, err
 	}
 	// The pod itself is served even if its nested containers cannot be.

@@ -35,8 +35,9 @@ type Config struct {
 	Dirs []string
 	// Callers is from Kubernetes or Static.
 	Callers Callers
-	// Serve accepts a namespace's connections until the listener is closed. If nested
-	// is set, they come from containers that are nested in the pod.
+	// Serve accepts a namespace's connections until Accept fails with net.ErrClosed. It is
+	// called again for the same listener when more come. If nested is set,
+	// they come from containers that are nested in the pod.
 	Serve func(listener net.Listener, ns *Namespace, nested bool)
 	// Disconnect aborts a namespace's connections.
 	Disconnect func(*Namespace)

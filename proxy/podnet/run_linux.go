@@ -89,7 +89,7 @@ func (k *keeper) follow(scanErr error) {
 			}
 			logged = scanErr.Error()
 		}
-		keys := k.poller.wait(timeout)
+		keys := waitFor(k.poller.epoll, timeout)
 		if scanErr != nil || slices.Contains(keys, mountsKey) {
 			var added []*Namespace
 			added, scanErr = k.scan()

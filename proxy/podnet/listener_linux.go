@@ -1,0 +1,163 @@
+package podnet
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
+	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+)
+
+// A listener on port 80 would stop the pod from binding that port on every address.
+// The pod or a predecessor may have firstPort, so later ones are tried too.
+const firstPort, lastPort = 8169, 8176
+
+// rejectionPause bounds the work that outsiders can cause, since no pod's limits cover them.
+const rejectionPause = 5 * time.Millisecond
+
+// idleTime is how long a listener keeps its goroutine after a connection.
+const idleTime = 100 * time.Millisecond
+
+// listener closes the connections that it must not serve.
+type listener struct {
+	*net.TCPListener
+	admits func(net.Conn) bool
+}
+
+func (l *listener) Accept() (net.Conn, error) {
+	for {
+		_ = l.SetDeadline(time.Now().Add(idleTime))
+		conn, err := l.AcceptTCP()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			return nil, net.ErrClosed
+		} else if err != nil {
+			return nil, err
+		}
+		if l.admits(conn) {
+			return conn, nil
+		}
+		_ = conn.SetLinger(0)
+		_ = conn.Close()
+		time.Sleep(rejectionPause)
+	}
+}
+
+func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Port() }
+
+// wasSteered is false for a connection that was sent to the listener's own port. In
+// a pod that has the metadata address itself, a sidecar could send a neighbour's there.
+func wasSteered(conn net.Conn) bool { return conn.LocalAddr().(*net.TCPAddr).Port == metadata.Port }
+
+// listen opens a listener in the thread's namespace, at the first free port.
+func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) bool) (*listener, error) {
+	for port := uint16(firstPort); ; port++ {
+		if port > lastPort {
+			port = 0 // any
+		}
+		socket, err := http1.Listen(netip.AddrPortFrom(addr, port), prepare)
+		if err == nil {
+			return &listener{socket, admits}, nil
+		}
+		if port == 0 || !errors.Is(err, unix.EADDRINUSE) {
+			return nil, err
+		}
+	}
+}
+
+// onLoopback lets a socket take an address that is not the pod's. It also ties the
+// socket to lo, so that no neighbour reaches it whatever becomes of the rules.
+func onLoopback(fd int) error {
+	return errors.Join(unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1),
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, loopbackIndex))
+}
+
+func (l *listener) hasQueue() (waiting bool) {
+	if raw, err := l.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			waiting = ready > 0 || err != nil
+		})
+	}
+	return waiting
+}
+
+// idleListeners waits for connections on behalf of all listeners that have had none
+// of late. A goroutine for each would cost more memory than all else that a pod does.
+type idleListeners struct {
+	epoll int
+
+	mu sync.Mutex
+	// waiting holds what to do for each listener's descriptor.
+	waiting map[int]func()
+}
+
+// idle is shared by the process, and lasts as long.
+var idle = sync.OnceValues(func() (*idleListeners, error) {
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err == nil {
+		err = unix.SetNonblock(epoll, true) // so that Go's own poller waits for it
+	}
+	if err != nil {
+		return nil, fmt.Errorf("wait for connections: %w", err)
+	}
+	all := &idleListeners{epoll: epoll, waiting: map[int]func(){}}
+	raw, err := os.NewFile(uintptr(epoll), "listeners").SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	go func() { _ = raw.Read(all.wake) }() // it never ends
+	return all, nil
+})
+
+func (all *idleListeners) wake(uintptr) (done bool) {
+	for keys := waitFor(all.epoll, 0); len(keys) > 0; keys = waitFor(all.epoll, 0) {
+		all.mu.Lock()
+		for _, fd := range keys {
+			if serve := all.waiting[int(fd)]; serve != nil {
+				delete(all.waiting, int(fd))
+				go serve()
+			}
+		}
+		all.mu.Unlock()
+	}
+	return false
+}
+
+// serveOnDemand calls serve whenever a connection waits. That call ends when the
+// listener has been idle for a moment, because Accept then says that it is closed.
+func (l *listener) serveOnDemand(serve func()) error {
+	all, err := idle()
+	if err != nil {
+		return err
+	}
+	raw, _ := l.SyscallConn() // fails only for a nil listener
+	closed := raw.Control(func(fd uintptr) {
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		all.waiting[int(fd)] = func() {
+			serve()
+			_ = l.serveOnDemand(serve) // the second time, it fails only if the listener is closed
+		}
+		err = watchOn(all.epoll, int(fd), unix.EPOLLIN|unix.EPOLLONESHOT, uint64(fd))
+	})
+	return errors.Join(closed, err)
+}
+
+func (l *listener) Close() error {
+	raw, _ := l.SyscallConn()
+	if all, err := idle(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			all.mu.Lock()
+			defer all.mu.Unlock()
+			delete(all.waiting, int(fd))
+		})
+	}
+	return l.TCPListener.Close()
+}
