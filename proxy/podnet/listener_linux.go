@@ -23,7 +23,7 @@ const firstPort, lastPort = 8169, 8176
 const rejectionPause = 5 * time.Millisecond
 
 // idleTime is how long a listener keeps its goroutine after a connection.
-const idleTime = 100 * time.Millisecond
+const idleTime = 10 * time.Millisecond
 
 // listener closes the connections that it must not serve.
 type listener struct {
