@@ -54,7 +54,8 @@ func (n *ebpfNode) describe() string {
 	networkMust(n.t, err)
 	routes, err := n.Node.Netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
 	networkMust(n.t, err)
-	fmt.Fprintln(&text, rules, routes)
+	// The kernel fills the local table from the addresses, for IPv6 some time after a link comes up.
+	fmt.Fprintln(&text, rules, slices.DeleteFunc(routes, func(r netlink.Route) bool { return r.Table == unix.RT_TABLE_LOCAL }))
 	return text.String()
 }
 
