@@ -1,7 +1,6 @@
 package node
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -60,7 +59,7 @@ func (c *Cluster) receiveReport(_ http.ResponseWriter, r *http.Request) {
 	report.From, report.Result = netip.MustParseAddrPort(r.RemoteAddr).Addr(), string(result)
 	report.Sandbox = filepath.Base(c.sandboxOf(report.From.String()))
 	report.Took, report.Err = time.ParseDuration(query.Get("took"))
-	report.Err = errors.Join(report.Err, report.Created.UnmarshalText([]byte(query.Get("created"))))
+	report.Created, _ = time.Parse(time.RFC3339Nano, query.Get("created")) // only the Go probe sends it
 	if query.Has("failed") {
 		report.Result, report.Err = "", fmt.Errorf("%s", result)
 	}
