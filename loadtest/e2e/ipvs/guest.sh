@@ -15,8 +15,9 @@ cp "$IMDS_TOOLS/bin/busybox" root/bin/
 ln -s ../bin/busybox root/sbin/modprobe
 ln -s "/host$kernel/lib/modules" root/lib/modules
 # The ones that lead to /host must be there before it. The proxy's would take a second each from there.
+# kube-proxy expects to find connection tracking loaded.
 early=$(modprobe --dirname "$kernel" --set-version "$release" --show-depends --all virtio_pci 9pnet_virtio 9p \
-  crc32c_generic nf_tables nft_tproxy nft_reject_ipv4 nft_reject_ipv6 |
+  crc32c_generic nf_conntrack nf_tables nft_tproxy nft_reject_ipv4 nft_reject_ipv6 |
   awk '$1 == "insmod" && !listed[$2]++ {print $2}')
 # shellcheck disable=SC2086 # one word a module
 cp $early root/early/
