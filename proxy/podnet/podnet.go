@@ -89,6 +89,7 @@ func (r Resident) String() string {
 
 // Network is the namespaces of a node's pods.
 type Network struct {
+	Priority
 	cfg     Config
 	changed lifecycle.Broadcast
 	// serving counts the calls of Config.Serve that have yet to return.

@@ -92,13 +92,19 @@ func (k *keeper) follow(scanErr error) {
 		keys := waitFor(k.poller.epoll, timeout)
 		if scanErr != nil || slices.Contains(keys, mountsKey) {
 			var added []*Namespace
+			k.begin()
 			added, scanErr = k.scan()
 			for _, ns := range added {
+				k.begin()
 				go func() {
 					k.newPods <- struct{}{}
-					k.pass(ns, func() { <-k.newPods })
+					k.pass(ns, func() {
+						<-k.newPods
+						k.end()
+					})
 				}()
 			}
+			k.end()
 		}
 		for _, key := range keys {
 			k.mu.Lock()

@@ -116,7 +116,7 @@ func makeBusy(t *testing.T, c *node.Cluster) {
 		name := fmt.Sprint(flood.Object.Name, "-spinner-", i)
 		c.StartPod(requesting(500, node.NewPod("flood", name, "timeout", "3600", "sh", "-c", "while :; do :; done")))
 	}
-	// This many keep the proxy busy although it delays their refusals.
+	// This is close to a pod's limit of connections.
 	load, start := startClients(t, flood, "flood", 450, 0), time.Now()
 	before := proxyCPU(t)
 	t.Cleanup(func() {

@@ -144,17 +144,20 @@ func (d *Daemon) assemble() (err error) {
 	}
 	d.broker = broker.New(path)
 	d.policies.start()
+	var yield func()
+	if cfg.Intercept {
+		d.network = newPodNetwork(d)
+		yield = d.network.Yield
+	}
 	d.server = server.New(server.Config{
 		Broker:    d.broker,
 		Version:   cfg.Version,
 		RateLimit: cfg.RateLimit,
 		OnRefusal: d.broker.Raise,
+		Yield:     yield,
 		Logger:    d.log,
 		Registry:  d.registry,
 	})
-	if cfg.Intercept {
-		d.network = newPodNetwork(d)
-	}
 	d.registerMetrics()
 	return nil
 }

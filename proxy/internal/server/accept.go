@@ -29,6 +29,7 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		socket, err := listener.Accept()
 		switch {
 		case err == nil:
+			s.cfg.Yield()
 			s.admit(socket.(*net.TCPConn), peer)
 		case errors.Is(err, net.ErrClosed):
 			return

@@ -86,8 +86,9 @@ func (c *conn) busy() bool {
 
 // Answer is part of http1.Handler.
 func (c *conn) Answer(w *http1.Response, r *http.Request, refusal *providers.Refusal) (last bool) {
+	c.server.cfg.Yield()
 	if refusal != nil {
-		c.account.pace()
+		c.server.pace(c.account)
 	}
 	c.Response, c.started = w, time.Now()
 	if r == nil {

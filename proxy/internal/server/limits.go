@@ -1,7 +1,6 @@
 package server
 
 import (
-	"math/rand/v2"
 	"net/http"
 	"time"
 
@@ -19,8 +18,7 @@ const (
 
 	// A caller that keeps sending after it was limited gets its refusals late,
 	// which slows it down and leaves the processor to its neighbours.
-	promptRefusals = 200 // a second
-	floodDelay     = 100 * time.Millisecond
+	maxRefusals = 200 // a second
 )
 
 // limit refuses a caller that has too many connections or asks too often.
@@ -35,17 +33,16 @@ func (s *Server) limit(next http.Handler) http.Handler {
 			next.ServeHTTP(w, r)
 			return
 		}
-		c.account.pace()
+		s.pace(c.account)
 		s.refuse(w, r, refusal)
 	})
 }
 
-// pace delays the refusal of a caller that keeps passing limits. Without the
-// jitter, all its connections would come back at the same moment.
-func (a *account) pace() {
-	if !a.refusals.Allow() {
-		time.Sleep(floodDelay/2 + rand.N(floodDelay))
-	}
+// pace queues the refusals of a caller that keeps passing limits. Each holds one of its
+// connections, so the limit on those keeps the wait under three seconds.
+func (s *Server) pace(a *account) {
+	time.Sleep(a.refusals.Reserve().Delay())
+	s.cfg.Yield()
 }
 
 func (s *Server) overRate(a *account, now time.Time) *providers.Refusal {

@@ -31,7 +31,9 @@ type Config struct {
 	RateLimit int
 	// OnRefusal, if set, hears of each refusal that is logged. It must not block.
 	OnRefusal func(providers.Caller, *providers.Refusal)
-	Logger    *zap.Logger
+	// Yield, if set, is called before each piece of work for a caller. It blocks while more urgent work is done.
+	Yield  func()
+	Logger *zap.Logger
 	// Registry may be nil.
 	Registry prometheus.Registerer
 }
@@ -50,6 +52,9 @@ type Server struct {
 
 // New makes a server.
 func New(cfg Config) *Server {
+	if cfg.Yield == nil {
+		cfg.Yield = func() {}
+	}
 	s := &Server{
 		cfg: cfg, accounts: newAccounts(cfg.RateLimit), audit: cfg.Logger.Named("audit"),
 		leaving: make(chan struct{}, maxLeaving),

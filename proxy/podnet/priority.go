@@ -1,0 +1,46 @@
+package podnet
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// maxYield keeps a namespace that is slow to enter from failing other pods' requests.
+const maxYield = 200 * time.Millisecond
+
+// Priority makes requests wait while a new pod is being entered. On a busy node a flood
+// uses up the proxy's share of the processor, and Go runs goroutines in turn, so the pod
+// would otherwise start first. The zero value is ready to use.
+type Priority struct {
+	mu      sync.Mutex
+	entries int
+	// done is closed when entries falls to zero, and is nil from then on.
+	done atomic.Pointer[chan struct{}]
+}
+
+// Yield returns once no new pod is being entered, or after maxYield.
+func (p *Priority) Yield() {
+	if done := p.done.Load(); done != nil {
+		select {
+		case <-*done:
+		case <-time.After(maxYield):
+		}
+	}
+}
+
+func (p *Priority) begin() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.entries++; p.entries == 1 {
+		p.done.Store(new(make(chan struct{})))
+	}
+}
+
+func (p *Priority) end() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.entries--; p.entries == 0 {
+		close(*p.done.Swap(nil))
+	}
+}
