@@ -70,7 +70,7 @@ func (as *accounts) join(c *conn) bool {
 func (as *accounts) get(peer broker.Peer) *account {
 	a, ok := as.byID.Get(peer.ID())
 	if !ok {
-		a = &account{peer: peer, refusals: rate.NewLimiter(maxRefusals, 2*maxRefusals)}
+		a = &account{peer: peer, refusals: rate.NewLimiter(refusalRate, 2*refusalRate)}
 		if as.rateLimit > 0 {
 			a.requests = rate.NewLimiter(rate.Limit(as.rateLimit), as.rateLimit)
 		}

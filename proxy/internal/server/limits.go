@@ -18,7 +18,7 @@ const (
 
 	// A caller that keeps sending after it was limited gets its refusals late,
 	// which slows it down and leaves the processor to its neighbours.
-	maxRefusals = 200 // a second
+	refusalRate = 200 // a second
 )
 
 // limit refuses a caller that has too many connections or asks too often.
