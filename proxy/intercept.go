@@ -21,7 +21,7 @@ import (
 )
 
 // lastRequests is how long a running proxy gets for the connections that its rules
-// sent it last. It is also far longer than one takes to put the fence back.
+// sent it last.
 const lastRequests = 500 * time.Millisecond
 
 func newInterceptCommand() *cobra.Command {
@@ -162,6 +162,9 @@ func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (foun
 	if err := admin.Release(ctx, stateDir); err != nil {
 		return false, fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
 	}
+	if !handover.Taken(ctx, statedir.Dir(stateDir)) && fence.IsKept() {
+		return false, errors.New("nothing was removed: a running proxy would put the rules back; stop it, or pass its --state-dir")
+	}
 	// Rules that cannot be read must still go.
 	before, err := fence.Inspect()
 	entered, unread := podnet.Inspect(netnsDirs)
@@ -175,9 +178,6 @@ func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (foun
 	time.Sleep(lastRequests)
 	if err := podnet.Clean(netnsDirs); err != nil {
 		return true, fmt.Errorf("the fence is gone, but some pods were not cleaned, and are refused at the metadata address until they are recreated: %w", err)
-	}
-	if after, err := fence.Inspect(); err == nil && after.Installed && !handover.Taken(ctx, statedir.Dir(stateDir)) {
-		return true, errors.New("a running proxy has put the rules back; stop it, or pass its --state-dir")
 	}
 	return true, nil
 }

@@ -45,5 +45,8 @@ func Inspect() (*Report, error) { return nil, errNotLinux }
 // Remove fails on this system.
 func Remove() error { return errNotLinux }
 
+// IsKept is false on this system.
+func IsKept() bool { return false }
+
 // ForgetClosing fails on this system.
 func ForgetClosing() error { return errNotLinux }

@@ -247,6 +247,24 @@ func deleteTables() error {
 	})
 }
 
+// IsKept reports whether some proxy is repairing the tables, whatever its state
+// directory. It adds an empty chain, which opens nothing, and sees whether that stays.
+func IsKept() (kept bool) {
+	trial := &nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: "about-to-be-removed"}
+	// Tables that cannot be written are not being repaired either.
+	_ = withNftables("try the nftables tables", func(conn *nftables.Conn) error {
+		conn.AddChain(trial)
+		if err := conn.Flush(); err != nil {
+			return err
+		}
+		time.Sleep(20 * pace)
+		conn.DelChain(trial)
+		kept = errors.Is(conn.Flush(), unix.ENOENT)
+		return nil
+	})
+	return kept
+}
+
 // ForgetClosing takes Report.ClosedAt out of the kernel.
 func ForgetClosing() error {
 	return withNftables("delete the record of when the node was closed", func(conn *nftables.Conn) error {
