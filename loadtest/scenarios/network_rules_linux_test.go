@@ -233,8 +233,11 @@ func TestInterceptRemoveStopsARunningProxysRepairs(t *testing.T) {
 	t.Parallel()
 	l, _, proxy := servedPod(t)
 	out, err := l.CLI("intercept", "remove", "--state-dir", l.Dir+"/elsewhere").CombinedOutput()
-	if err == nil || !strings.Contains(string(out), "--state-dir") || !reports.Show(t, l.Lab).Installed {
+	if err == nil || !strings.Contains(string(out), "nothing was removed") || !strings.Contains(string(out), "pass its --state-dir") {
 		t.Fatalf("with the wrong state directory: %v, %s", err, out)
+	}
+	if repair := proxy.WaitLog("repaired the interception rules"); strings.Contains(repair, "missing") {
+		t.Errorf("with the wrong state directory, the node was open: %s", repair)
 	}
 
 	repairs := strings.Count(proxy.Log(), "repaired the interception rules")
