@@ -9,13 +9,17 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
+// bulkSize fills one of the large packets that the kernel makes of a TCP stream. A
+// whole 64 KiB would need a second, tiny packet, which a stream does not send.
+const bulkSize = 60 << 10
+
 // otherTraffic measures what the proxy's rules cost packets that are not for it. On
 // a pod's loopback they pass the pod's rules. Between a pod and another machine they
 // also pass the fence, and the uplink guard if the lab has root.
 func otherTraffic(b *bench) {
 	plain, served := lab.New(b.t), b.newNode(b.usual(aws, 1))
 	served.calls(credentials()) // which shows that the pod has the proxy's rules
-	labs, pods := []*lab.Lab{plain, served.lab}, []*lab.Pod{plain.AddPod("plain"), served.callers[0]}
+	pods := []*lab.Pod{plain.AddPod("plain"), served.callers[0]}
 
 	for _, kind := range []struct {
 		name, unit string
@@ -24,17 +28,30 @@ func otherTraffic(b *bench) {
 		perMessage float64 // in the unit
 		aim        float64
 	}{
-		{"bulk TCP", "MiB a second", b.connectTCP, 64 << 10, mebibytes(64 << 10), 0.98},
+		{"bulk TCP", "MiB a second", b.connectTCP, bulkSize, mebibytes(bulkSize), 0.98},
 		{"small UDP packets", "packets a second", b.connectUDP, 64, 1, 0.93},
 	} {
-		var inside, outside []flow
-		for i, pod := range pods {
-			inside = append(inside, kind.connect(pod.Namespace, pod.Namespace, "127.0.0.1"))
-			outside = append(outside, kind.connect(pod.Namespace, labs[i].Cloud, lab.GatewayIPv4))
-		}
-		for i, flows := range [][]flow{inside, outside} {
-			measure := kind.name + []string{" inside the pod, ", " to another machine, "}[i] + kind.unit
-			rates := b.alternate(flows, make([]byte, kind.size), kind.perMessage)
+		for _, path := range []struct {
+			name, address string
+			peers         []*lab.Namespace
+		}{
+			{"inside the pod", "127.0.0.1", []*lab.Namespace{pods[0].Namespace, pods[1].Namespace}},
+			{"to another machine", lab.GatewayIPv4, []*lab.Namespace{plain.Cloud, served.lab.Cloud}},
+		} {
+			rates := make([][]float64, len(pods))
+			for range b.Rounds {
+				// One connection can stay a few percent faster than its twin, so each round has new ones.
+				var flows []flow
+				for i, pod := range pods {
+					flows = append(flows, kind.connect(pod.Namespace, path.peers[i], path.address))
+				}
+				for i, rate := range b.alternate(flows, make([]byte, kind.size)) {
+					rates[i] = append(rates[i], rate*kind.perMessage)
+					flows[i].close()
+				}
+				b.tick()
+			}
+			measure := kind.name + " " + path.name + ", " + kind.unit
 			b.record(measure, "no proxy", rates[0], rates[0], nil)
 			b.record(measure, proxyName, rates[1], rates[0], atLeast(kind.aim))
 		}
@@ -44,6 +61,8 @@ func otherTraffic(b *bench) {
 // flow is both ends of a connection.
 type flow [2]net.Conn
 
+func (f flow) close() { _, _ = f[0].Close(), f[1].Close() }
+
 func (b *bench) connectTCP(pod, peer *lab.Namespace, address string) flow {
 	listener := peer.Listen(address + ":0")
 	near := pod.Dial(listener.Addr().String())
@@ -51,7 +70,6 @@ func (b *bench) connectTCP(pod, peer *lab.Namespace, address string) flow {
 	if err != nil {
 		b.t.Fatalf("accept a connection from %s: %v", pod.Name, err)
 	}
-	b.t.Cleanup(func() { far.Close() })
 	return flow{near, far}
 }
 
@@ -70,7 +88,6 @@ func (b *bench) connectUDP(pod, peer *lab.Namespace, address string) (f flow) {
 	if err != nil {
 		b.t.Fatalf("open UDP sockets in %s and %s: %v", pod.Name, peer.Name, err)
 	}
-	b.t.Cleanup(func() { _, _ = f[0].Close(), f[1].Close() })
 	return f
 }
 
@@ -78,26 +95,22 @@ func (b *bench) connectUDP(pod, peer *lab.Namespace, address string) (f flow) {
 // a few percent, which is less than the machine's speed drifts in a whole turn.
 const slicesPerTurn = 50
 
-// alternate returns each flow's rate in each round, which is the median of its slices.
-func (b *bench) alternate(flows []flow, message []byte, perMessage float64) [][]float64 {
+// alternate returns each flow's messages a second, as the median of its slices.
+func (b *bench) alternate(flows []flow, message []byte) (medians []float64) {
 	rates := make([][]float64, len(flows))
-	for range b.Rounds {
-		round := make([][]float64, len(flows))
-		for range slicesPerTurn {
-			for i, f := range flows {
-				rate, err := f.bounce(message, b.Duration/2/slicesPerTurn)
-				if err != nil {
-					b.t.Fatalf("send from %v to %v: %v", f[0].LocalAddr(), f[1].LocalAddr(), err)
-				}
-				round[i] = append(round[i], rate*perMessage)
+	for range slicesPerTurn {
+		for i, f := range flows {
+			rate, err := f.bounce(message, b.Duration/2/slicesPerTurn)
+			if err != nil {
+				b.t.Fatalf("send from %v to %v: %v", f[0].LocalAddr(), f[1].LocalAddr(), err)
 			}
+			rates[i] = append(rates[i], rate)
 		}
-		for i := range flows {
-			rates[i] = append(rates[i], spreadOf(round[i]).Median)
-		}
-		b.tick()
 	}
-	return rates
+	for _, series := range rates {
+		medians = append(medians, spreadOf(series).Median)
+	}
+	return medians
 }
 
 // bounce sends a message back and forth, and returns how many arrived a second. The
