@@ -66,7 +66,7 @@ func (s *Server) admit(accepted *net.TCPConn, peer broker.Peer) {
 //
 //go:noinline
 func growStack() {
-	var room [12 << 10]byte
+	var room [5 << 10]byte
 	runtime.KeepAlive(&room)
 }
 
