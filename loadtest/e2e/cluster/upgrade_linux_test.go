@@ -37,8 +37,8 @@ func TestTheOldProxyCarriesOnWhenAnUpgradeFails(t *testing.T) {
 		// Nothing listens there, so the new proxy lives but never gets ready.
 		"apiServer: {host: " + lab.GatewayIPv4 + ", port: 6444}": ":6444",
 		// With either folder wrong, the new proxy can serve none of the running pods.
-		"cniCacheDir: /var/lib/nothing-here": "--cni-cache-dir",
-		"netnsDir: /run/netns/nothing-here":  "--netns-dir",
+		"cniCacheDir: /var/lib/nothing-here": "no record in the CNI cache",
+		"netnsDir: /run/netns/nothing-here":  "is mounted in /run/netns/nothing-here",
 	} {
 		c.Helm("upgrade", roleRules(c, "busy"), values).MustOutput()
 		c.Eventually(func() error { return contains(c.ProxyLog(), complaint) })

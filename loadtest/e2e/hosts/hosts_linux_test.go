@@ -134,7 +134,7 @@ done | grep -E 'imds-proxy|8169' || true`
 }
 
 func TestAContainerIsServedFromTheInstallAndNeverGetsTheHostsRoleAfterAReboot(t *testing.T) {
-	withEachEngine(t, func(t *testing.T, m *machine) {
+	withEachEngine(t, func(_ *testing.T, m *machine) {
 		m.run("ENGINE network create --subnet 172.30.1.0/24 reports")
 		m.start("app", "--network reports --restart always", "credentials")
 		m.wantRole(output("app", 1), emulator.AWSNodeRole)
