@@ -30,7 +30,10 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		switch {
 		case err == nil:
 			s.cfg.Yield()
-			s.admit(socket.(*net.TCPConn), peer)
+			// A listener that is one peer's own can be left waiting without delaying another.
+			if a := s.admit(socket.(*net.TCPConn), peer); peer != nil && a.accepts != nil {
+				time.Sleep(a.accepts.Reserve().Delay())
+			}
 		case errors.Is(err, net.ErrClosed):
 			return
 		default: // out of descriptors or memory, for now
@@ -43,15 +46,15 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 	}
 }
 
-// admit holds the connection's peer to its share of connections.
-func (s *Server) admit(accepted *net.TCPConn, peer broker.Peer) {
+// admit holds the connection's peer to its share of connections, and returns its account.
+func (s *Server) admit(accepted *net.TCPConn, peer broker.Peer) *account {
 	if peer == nil {
 		peer = broker.Address(accepted.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap().WithZone(""))
 	}
 	c := s.newConn(accepted, peer)
 	if refusal := c.admission(); refusal != nil {
 		c.turnAway(refusal)
-		return
+		return c.account
 	}
 	go func() {
 		if !s.accounts.crowded() {
@@ -59,6 +62,7 @@ func (s *Server) admit(accepted *net.TCPConn, peer broker.Peer) {
 		}
 		c.serve()
 	}()
+	return c.account
 }
 
 // growStack gives a new goroutine the stack that a request needs in one step, while

@@ -22,9 +22,9 @@ const (
 
 // account is what the server remembers of a caller. None of it decides identity.
 type account struct {
-	peer     broker.Peer
-	requests *rate.Limiter // nil: no limit
-	refusals *rate.Limiter
+	peer broker.Peer
+	// requests and accepts are nil if there is no rate limit.
+	requests, accepts, refusals *rate.Limiter
 	// The lock of accounts guards these.
 	connections, bytes int
 	journal            journal
@@ -73,6 +73,7 @@ func (as *accounts) get(peer broker.Peer) *account {
 		a = &account{peer: peer, refusals: rate.NewLimiter(refusalRate, 2*refusalRate)}
 		if as.rateLimit > 0 {
 			a.requests = rate.NewLimiter(rate.Limit(as.rateLimit), as.rateLimit)
+			a.accepts = rate.NewLimiter(rate.Limit(as.rateLimit+spareAccepts), as.rateLimit+spareAccepts)
 		}
 		as.makeRoom()
 		as.byID.Add(peer.ID(), a)

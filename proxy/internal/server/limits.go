@@ -19,6 +19,9 @@ const (
 	// A caller that keeps sending after it was limited gets its refusals late,
 	// which slows it down and leaves the processor to its neighbours.
 	refusalRate = 200 // a second
+	// spareAccepts is how many more connections than requests a caller may open in a
+	// second. Without a limit, connections that send nothing could use up the processor.
+	spareAccepts = 600
 )
 
 // limit refuses a caller that has too many connections or asks too often.

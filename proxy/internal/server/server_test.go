@@ -339,6 +339,20 @@ func TestACallerOverItsRateIsRefused(t *testing.T) {
 	}
 }
 
+func TestConnectionsThatSendNothingAreTakenNoFasterThanTheLimitAllows(t *testing.T) {
+	f := start(t, 1)
+	const beyondBurst = spareAccepts / 4
+	began := time.Now()
+	for range 1 + spareAccepts + beyondBurst {
+		_ = f.dial().Close()
+	}
+	// The queue is in order, so all of those have been taken by the time that this is answered.
+	f.dial().get("/")
+	if took, least := time.Since(began), time.Second*(beyondBurst-1)/(1+spareAccepts); took < least {
+		t.Errorf("they were taken in %v, and the limit allows no less than %v", took, least)
+	}
+}
+
 func TestConnectionsPastTheLimitAreRefusedUntilOthersClose(t *testing.T) {
 	f := start(t, 0)
 	var held []client
