@@ -155,7 +155,7 @@ func withTables(use func(c *nftables.Conn, sender uint32) error) error {
 	}
 	switch {
 	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EPROTONOSUPPORT):
-		return fmt.Errorf("write nftables rules: %w; the kernel needs the modules nf_tables, nft_tproxy, nft_reject_ipv4 and nft_reject_ipv6", err)
+		return fmt.Errorf("write nftables rules: %w; the kernel needs the modules nf_tables, nft_tproxy, nft_reject_ipv4 and nft_reject_ipv6, and nft_redir for nestedContainers", err)
 	case errors.Is(err, unix.EPERM):
 		return fmt.Errorf("write nftables rules: %w; the proxy needs the capability NET_ADMIN, and the pod must not own a table named %s", err, tableName)
 	case err != nil:

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/google/nftables"
+
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
@@ -124,4 +126,22 @@ func (n *node) timeNewPod() (entry, request time.Duration) {
 	entry = time.Since(began)
 	credentials().request(n, pod.Pod, pod.Object.Namespace)
 	return entry, time.Since(began) - entry
+}
+
+// repair flushes a pod's rules as soon as they are back, which is the slowest case.
+func repair(b *bench) {
+	n := b.newNode(b.usual(aws, 1))
+	pod := n.calls(credentials())[0].pod
+	var times []float64
+	for range b.Rounds {
+		pod.EditRules((*nftables.Conn).FlushRuleset)
+		began := time.Now()
+		n.poll(time.Millisecond, func() error {
+			_, err := pod.Nftables().ListTableOfFamily("imds-proxy", nftables.TableFamilyIPv4)
+			return err
+		})
+		times = append(times, milliseconds(time.Since(began)))
+		b.tick()
+	}
+	b.note("from a flush until the rules are back, ms", "most in a round", slices.Max(times), atMost(1000))
 }
