@@ -142,3 +142,29 @@ func TestAContainerWithOnlyIPv6IsKnownByThatAddress(t *testing.T) {
 	l.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(pod)})
 	expectAtBoth(t, l, pod.Namespace, "six")
 }
+
+func TestOnADockerHostASuccessorThatFindsNoContainerDoesNotTakeOver(t *testing.T) {
+	t.Parallel()
+	l, container, _ := servedPod(t)
+	awaitRemembered(t, l.Lab, container)
+
+	successor := l.LaunchProxy(lab.ProxyConfig{Flags: []string{"--netns-dir=" + t.TempDir()}})
+
+	successor.WaitLog("none of the node's running pods can be served", "--netns-dir")
+	expectAtBoth(t, l, container.Namespace, container.Name)
+	container.Remove()
+	successor.WaitReady()
+}
+
+func TestAnAddressFromBeforeARebootKeepsNoContainerFromIt(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAWS(t, "payments")
+	container := l.AddPod("payments", lab.Bridged())
+	// After a reboot, the same index and the same address are given out again.
+	l.WriteFile("state/callers.json", fmt.Sprintf(`{"1:1": {"address": %q, "link": {"index": %d, "name": "vethgone"}}}`,
+		container.IPv4, l.Node.Link(container.HostLink).Attrs().Index))
+
+	l.StartProxy(lab.ProxyConfig{Policy: lab.RolePolicy(container)})
+
+	expectAtBoth(t, l, container.Namespace, "payments")
+}

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
@@ -109,25 +108,22 @@ func (s *sockets) readTableEvents(ours uint32) {
 	s.tablesStale = s.tablesStale || lost
 }
 
+func (s *sockets) allListeners() []*listener {
+	if s.nestedListener == nil {
+		return s.listeners
+	}
+	return append(slices.Clone(s.listeners), s.nestedListener)
+}
+
 // close lets go of the namespace.
 func (s *sockets) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closeLocked(time.Time{})
-}
-
-// closeLocked first waits, up to the deadline, until no connection is left to accept.
-func (s *sockets) closeLocked(deadline time.Time) {
 	if s.fd < 0 {
 		return
 	}
-	for _, l := range slices.Concat(s.listeners, []*listener{s.nestedListener}) {
-		if l != nil {
-			for time.Now().Before(deadline) && l.hasQueue() {
-				time.Sleep(time.Millisecond)
-			}
-			_ = l.Close()
-		}
+	for _, l := range s.allListeners() {
+		_ = l.Close()
 	}
 	if events := s.tableEvents; events != 0 {
 		closeLater(func() { _ = unix.Close(events) })

@@ -126,10 +126,9 @@ func (n *Network) outsideIDs(own *Namespace) ([]int, error) {
 			continue
 		}
 		ns.mu.Lock()
-		if ns.fd >= 0 {
-			id, err = netlink.GetNetNsIdByFd(ns.fd)
-			ids = append(ids, id)
-		}
+		// This fails for a pod that is being let go, since a port could still lead to it.
+		id, err = netlink.GetNetNsIdByFd(ns.fd)
+		ids = append(ids, id)
 		ns.mu.Unlock()
 	}
 	return ids, err

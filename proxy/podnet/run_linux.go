@@ -154,21 +154,26 @@ func (k *keeper) leave(ns *Namespace) {
 // Close lets go of every namespace, once the connections that have already reached a
 // listener are accepted. Those stay open. Call it only when Run has returned.
 func (n *Network) Close() {
-	deadline, all := time.Now().Add(time.Second), n.all()
-	n.mu.Lock()
-	clear(n.namespaces)
-	n.mu.Unlock()
-	for _, ns := range all {
+	deadline := time.Now().Add(time.Second)
+	waitWhile := func(busy func() bool) {
+		for time.Now().Before(deadline) && busy() {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	for _, ns := range n.all() {
 		if !ns.mu.TryLock() {
 			go ns.close() // a slow pass must not hold up the others
 			continue
 		}
-		ns.closeLocked(deadline)
+		listeners := ns.allListeners()
 		ns.mu.Unlock()
+		waitWhile(func() bool { return slices.ContainsFunc(listeners, (*listener).hasQueue) })
+		ns.close()
 	}
-	for n.serving.Load() > 0 && time.Now().Before(deadline) {
-		time.Sleep(time.Millisecond)
-	}
+	waitWhile(func() bool { return n.serving.Load() > 0 })
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	clear(n.namespaces)
 }
 
 // Survey describes the namespaces that this process could enter, and changes nothing.

@@ -30,9 +30,9 @@ var (
 // its addresses, but not this. The state directory keeps it for the next process.
 type claim struct {
 	Addr netip.Addr `json:"address"`
-	// Link is the index of the node's end of the link that had the address. It is
-	// zero if that link does not end on the node.
-	Link int `json:"link"`
+	// Link is the node's end of the link that had the address. It is zero if that
+	// link does not end on the node.
+	Link nodeLink `json:"link"`
 	// Shared is set for good if the address was another's, or may have been.
 	Shared bool `json:"shared,omitempty"`
 
@@ -41,6 +41,12 @@ type claim struct {
 	atStart bool
 	// routed saves asking the kernel again until something changes in the namespace.
 	routed bool
+}
+
+// nodeLink has a name as well as an index, since indexes start again after a reboot.
+type nodeLink struct {
+	Index int    `json:"index"`
+	Name  string `json:"name"`
 }
 
 // Static knows the container in a namespace by its address, as on a Docker host.
@@ -58,15 +64,29 @@ func NewStatic(dir statedir.Dir, log *zap.Logger) *Static {
 	return &Static{dir: dir, log: log, claims: map[string]*claim{}}
 }
 
+// load returns the claims that earlier processes have saved.
+func (s *Static) load() (kept map[string]*claim, _ error) {
+	data, err := os.ReadFile(s.dir.Path(statedir.CallersFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err == nil {
+		err = json.Unmarshal(data, &kept)
+	}
+	maps.DeleteFunc(kept, func(_ string, c *claim) bool { return c == nil })
+	return kept, err
+}
+
+// AnyRunning reports whether a container that an earlier process knew still has its link.
+func (s *Static) AnyRunning() bool {
+	kept, _ := s.load() // start reports the error
+	return slices.ContainsFunc(slices.Collect(maps.Values(kept)), (*claim).isRouted)
+}
+
 // start looks into all running containers before any is served. Until then, nobody
 // can tell whether an address is one container's alone.
 func (s *Static) start(running []*Namespace) {
-	kept := map[string]*claim{}
-	data, err := os.ReadFile(s.dir.Path(statedir.CallersFile))
-	if err == nil {
-		err = json.Unmarshal(data, &kept)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	kept, err := s.load()
+	if err != nil {
 		s.log.Error("cannot read the containers' addresses; taking those that they have now", zap.Error(err))
 	}
 	found := map[string]bool{}
@@ -76,7 +96,7 @@ func (s *Static) start(running []*Namespace) {
 	s.mu.Lock()
 	maps.Copy(s.claims, kept)
 	// A container whose link is still there is running, even if it was not found.
-	maps.DeleteFunc(s.claims, func(id string, c *claim) bool { return c == nil || !found[id] && !c.isRouted() })
+	maps.DeleteFunc(s.claims, func(id string, c *claim) bool { return !found[id] && !c.isRouted() })
 	s.starting = true
 	s.mu.Unlock()
 	for _, ns := range running {
@@ -123,37 +143,37 @@ func (s *Static) observe(ns *Namespace) {
 	}
 }
 
-// nodeEnd returns the index of the node's end of a container's link, or zero. The
+// nodeEnd returns the node's end of a container's link, or zero. The
 // container can forge what its own end says, so the node's end must agree.
-func nodeEnd(namespace, index int) int {
+func nodeEnd(namespace, index int) nodeLink {
 	var link netlink.Link
 	if inside(namespace, func() (err error) {
 		link, err = netlink.LinkByIndex(index)
 		return err
 	}) != nil {
-		return 0
+		return nodeLink{}
 	}
 	peer, err := netlink.LinkByIndex(link.Attrs().ParentIndex)
 	if err != nil || peer.Attrs().ParentIndex != link.Attrs().Index {
-		return 0
+		return nodeLink{}
 	}
 	if id, err := netlink.GetNetNsIdByFd(namespace); err != nil || id < 0 || id != peer.Attrs().NetNsID {
-		return 0
+		return nodeLink{}
 	}
-	return peer.Attrs().Index
+	return nodeLink{peer.Attrs().Index, peer.Attrs().Name}
 }
 
 // isRouted reports whether the node reaches the address through the link or its bridge.
 func (c *claim) isRouted() bool {
-	if c.Link == 0 {
+	if c.Link.Index == 0 {
 		return false
 	}
-	link, err := netlink.LinkByIndex(c.Link)
-	if err != nil {
+	link, err := netlink.LinkByIndex(c.Link.Index)
+	if err != nil || link.Attrs().Name != c.Link.Name {
 		return false
 	}
 	routes, err := netlink.RouteGet(c.Addr.AsSlice())
-	return err == nil && len(routes) == 1 && routes[0].Gw == nil && slices.Contains([]int{c.Link, link.Attrs().MasterIndex}, routes[0].LinkIndex)
+	return err == nil && len(routes) == 1 && routes[0].Gw == nil && slices.Contains([]int{c.Link.Index, link.Attrs().MasterIndex}, routes[0].LinkIndex)
 }
 
 // save is called with the lock held.

@@ -23,8 +23,14 @@ type (
 
 func (*sockets) dial(context.Context, netip.AddrPort) (net.Conn, error) { return nil, errUnsupported }
 
-// NewStatic returns nil.
-func NewStatic(statedir.Dir, *zap.Logger) Callers { return nil }
+// Static knows no container.
+type Static struct{ Callers }
+
+// NewStatic touches nothing.
+func NewStatic(statedir.Dir, *zap.Logger) *Static { return &Static{} }
+
+// AnyRunning is false.
+func (*Static) AnyRunning() bool { return false }
 
 // Run fails.
 func (*Network) Run(context.Context, func()) error { return errUnsupported }

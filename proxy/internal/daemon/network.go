@@ -39,8 +39,9 @@ const (
 type podNetwork struct {
 	*podnet.Network
 	d *Daemon
-	// kubernetes is nil for static callers.
+	// One of these is set.
 	kubernetes *podnet.Kubernetes
+	static     *podnet.Static
 
 	kernelWorks *lifecycle.Milestone
 	// fault is why the start is held up, if it is.
@@ -54,7 +55,6 @@ func newPodNetwork(d *Daemon) *podNetwork {
 	n.unserved.Store(new([]report.UnservedPod))
 	cfg := podnet.Config{
 		Dirs:         d.cfg.NetnsDirs,
-		Callers:      podnet.NewStatic(d.cfg.StateDir, d.log),
 		Serve:        n.serve,
 		Disconnect:   func(ns *podnet.Namespace) { d.server.Disconnect(ns) },
 		ServesNested: d.broker.ServesNested,
@@ -67,6 +67,9 @@ func newPodNetwork(d *Daemon) *podNetwork {
 	if d.pods != nil {
 		n.kubernetes = podnet.NewKubernetes(d.pods.store, d.cfg.Kubernetes.CNICacheDir)
 		cfg.Callers = n.kubernetes
+	} else {
+		n.static = podnet.NewStatic(d.cfg.StateDir, d.log)
+		cfg.Callers = n.static
 	}
 	n.Network = podnet.New(cfg)
 	return n
@@ -105,17 +108,13 @@ func (n *podNetwork) checkKernel(ctx context.Context) error {
 // them. A process that is already running then serves them better.
 func (n *podNetwork) checkRunningPods() error {
 	residents, err := n.Survey()
-	if n.kubernetes == nil {
-		if len(residents) > 0 {
+	if n.static != nil {
+		if len(residents) > 0 || err == nil && !n.static.AnyRunning() {
 			return nil
 		}
-		return err
-	}
-	if err := n.kubernetes.CacheFault(); err != nil {
-		return err
-	}
-	running := n.d.pods.store.Running()
-	if len(running) == 0 || slices.ContainsFunc(residents, func(r podnet.Resident) bool { return r.Unknown == nil }) {
+	} else if fault := n.kubernetes.CacheFault(); fault != nil {
+		return fault
+	} else if len(n.d.pods.store.Running()) == 0 || slices.ContainsFunc(residents, func(r podnet.Resident) bool { return r.Unknown == nil }) {
 		return nil
 	}
 	switch {

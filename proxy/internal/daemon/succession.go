@@ -85,7 +85,9 @@ func (d *Daemon) finishSuccession(ctx context.Context) {
 			d.pods.store.Restore(remembered)
 		}
 	}
-	if d.fence != nil && !d.serving.Reached() {
+	// If the old process has gone meanwhile, this one already holds the lock and keeps the fence.
+	if d.fence != nil && d.writing.TryLock() {
+		defer d.writing.Unlock()
 		d.fence.Prepare()
 	}
 }
