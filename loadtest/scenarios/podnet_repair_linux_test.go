@@ -117,7 +117,9 @@ func TestAPodThatKeepsFlushingItsRulesCostsItsNeighboursNothing(t *testing.T) {
 		}
 		_ = conn.CloseLasting()
 	})
-	awaitMetric(t, k.proxy, 3, podRepairsMetric)
+	// A new namespace gets a few quick repairs, for the runtime's sake. These are past those.
+	const quickRepairs = 9
+	awaitMetric(t, k.proxy, quickRepairs, podRepairsMetric)
 
 	newcomer := k.StartPod(kubePod("blue", "newcomer"))
 	expectAtBoth(t, k.AWS, newcomer.Namespace, "blue")
@@ -127,7 +129,7 @@ func TestAPodThatKeepsFlushingItsRulesCostsItsNeighboursNothing(t *testing.T) {
 
 	// The pod does not set the pace of the repairs, or of the log.
 	repairs, lines := k.proxy.Metric(podRepairsMetric), strings.Count(k.proxy.Log(), podRepairedLine)
-	if took := time.Since(began); repairs > 5+10*took.Seconds() || lines > 2+int(took.Minutes()) {
+	if took := time.Since(began); repairs > quickRepairs+2+3*took.Seconds() || lines > 2+int(took.Minutes()) {
 		t.Errorf("in %v there were %v repairs and %d lines", took, repairs, lines)
 	}
 	cancel()
