@@ -174,9 +174,10 @@ func TestANeighboursPacketForTheMappedMetadataAddressNeverReachesAMeshsRules(t *
 				unix.Sendto(fd, syn, 0, &unix.SockaddrInet6{Addr: netip.MustParseAddr(to).As16()}))
 		}))
 	}
-	sendSYN(lab.MetadataIPv4)
-	sendSYN("192.0.2.1") // the control
+	// A new link may lose the first packets. Sent again, each is still the same connection.
 	lab.Eventually(t, func() error {
+		sendSYN(lab.MetadataIPv4)
+		sendSYN("192.0.2.1") // the control
 		if tracked := trackedConnections(t, pod); tracked != "1" {
 			return fmt.Errorf("the mesh's rules have seen %s connections, want only the control", tracked)
 		}
