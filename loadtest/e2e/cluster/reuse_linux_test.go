@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -17,23 +18,33 @@ import (
 // churn runs short-lived pods of alternating roles, a few at a time, and
 // hands over each one's report.
 func churn(c *node.Cluster, prefix string, count int, judge func(role string, report node.Report)) {
-	const atOnce = 8
-	running := map[string]*corev1.Pod{}
-	for started := 0; started < count || len(running) > 0; {
-		for ; started < count && len(running) < atOnce; started++ {
+	// A pod counts until it is gone, and the subnet has 13 addresses. If they ran out,
+	// kubelet would make sandboxes again, and could stop a pod before it reports.
+	const atOnce = 10
+	present, reported := map[string]*corev1.Pod{}, map[string]bool{}
+	for started := 0; started < count || len(present) > 0; {
+		for ; started < count && len(present) < atOnce; started++ {
 			name := fmt.Sprintf("%s-%d", prefix, started)
-			running[name] = node.NewPod([]string{"red", "blue"}[started%2], name, node.Probe(node.AWSCredentials, name)...)
-			c.CreatePod(running[name])
+			present[name] = node.NewPod([]string{"red", "blue"}[started%2], name, node.Probe(node.AWSCredentials, name)...)
+			c.CreatePod(present[name])
 		}
 		c.Eventually(func() error {
-			for name, pod := range running {
+			var waiting []corev1.ContainerStatus
+			for name, pod := range present {
 				if report, found := c.TakeReport(name); found {
 					judge(pod.Namespace, report)
-					delete(running, name)
+					reported[name] = true
 					return c.Call(http.MethodDelete, node.PodPath(pod), nil, nil)
 				}
+				var now corev1.Pod
+				if err := c.Call(http.MethodGet, node.PodPath(pod), nil, &now); err != nil && reported[name] {
+					delete(present, name)
+					return nil
+				}
+				waiting = append(waiting, now.Status.ContainerStatuses...)
 			}
-			return fmt.Errorf("none of %d pods has reported", len(running))
+			states, _ := json.Marshal(waiting)
+			return fmt.Errorf("none of %d pods has reported or gone: %s", len(present), states)
 		})
 	}
 }
