@@ -9,11 +9,13 @@ ARG VERSION=dev
 WORKDIR /src
 COPY go.mod go.sum ./
 COPY cmd/imds-proxy cmd/imds-proxy
+COPY cmd/internal cmd/internal
+COPY internal internal
 COPY providers providers
 COPY proxy proxy
 RUN --mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build \
     CGO_ENABLED=0 GOOS=linux GOARCH=$TARGETARCH go build -trimpath \
-    -ldflags "-s -w -X github.com/imds-proxy/imds-proxy/proxy.release=$VERSION" \
+    -ldflags "-s -w -X github.com/imds-proxy/imds-proxy/cmd/internal/cli.release=$VERSION" \
     -o /out/imds-proxy ./cmd/imds-proxy
 
 FROM $RUNTIME_IMAGE

@@ -11,7 +11,7 @@ help: ## List these targets
 
 build: ## Build bin/imds-proxy, as the image has it, the kubectl plugin and bin/imds-lab
 	@echo "building; the first time takes a few minutes"
-	@CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/imds-proxy/imds-proxy/proxy.release=$(VERSION)' -o bin/ ./cmd/...
+	@CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/imds-proxy/imds-proxy/cmd/internal/cli.release=$(VERSION)' -o bin/ ./cmd/...
 
 dist: ## Build the archives, the chart, SBOMs and checksums into dist/ (VERSION, PLATFORMS)
 	@.ci/dist
@@ -45,7 +45,7 @@ cross: ## Check that the programs build for macOS and Windows
 	for os in darwin windows; do GOOS=$$os CGO_ENABLED=0 go build -trimpath ./cmd/imds-proxy ./cmd/kubectl-imds_proxy || exit; done
 
 fuzz: ## Fuzz each parser for FUZZTIME
-	@set -e; grep -ro --include '*_test.go' '^func Fuzz[A-Za-z0-9]*' proxy providers | while IFS=: read -r file target; do \
+	@set -e; grep -ro --include '*_test.go' '^func Fuzz[A-Za-z0-9]*' cmd proxy providers | while IFS=: read -r file target; do \
 		echo "$$file: $${target#func }"; \
 		go test "./$$(dirname $$file)" -run '^$$' -fuzz "^$${target#func }\$$" -fuzztime $(FUZZTIME); \
 	done

@@ -10,8 +10,7 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
-	"github.com/imds-proxy/imds-proxy/proxy"
-	"github.com/imds-proxy/imds-proxy/proxy/plugin"
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 )
 
 func main() {
@@ -19,5 +18,5 @@ func main() {
 	klog.SetLogger(logr.Discard())
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGHUP, os.Interrupt)
 	context.AfterFunc(ctx, stop) // so that a second signal ends the process at once
-	os.Exit(proxy.ExitCode(plugin.NewCommand().ExecuteContext(ctx)))
+	os.Exit(cli.ExitCode(newCommand().ExecuteContext(ctx)))
 }

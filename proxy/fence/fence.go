@@ -18,8 +18,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/health"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // TableName names the fence's table in every nftables family.
@@ -42,7 +42,7 @@ type Config struct {
 	// OnRepair, if set, is called after somebody else's change was undone.
 	OnRepair func()
 	// Health, if set, is told of each pass of the loops that repair.
-	Health *health.Monitor
+	Health *lifecycle.Monitor
 }
 
 // Report is what the kernel holds of the fence.

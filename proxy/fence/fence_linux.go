@@ -11,7 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 const (

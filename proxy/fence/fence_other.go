@@ -6,7 +6,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 var errNotLinux = errors.New("keeping pods from the real metadata service needs Linux")

@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 const (

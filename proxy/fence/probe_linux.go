@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // probeTimeout only has to let the first packet leave the node, which may take an ARP exchange.
@@ -41,9 +41,9 @@ func (g *guard) dropsNode() bool {
 	defer time.AfterFunc(probeTimeout, end).Stop()
 	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error { return startAt(socket, seq) }}
 	var probes sync.WaitGroup
-	for _, addr := range metadata.Addrs() {
+	for _, addr := range providers.MetadataAddrs() {
 		probes.Go(func() {
-			if conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(addr, metadata.Port).String()); err == nil {
+			if conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(addr, providers.MetadataPort).String()); err == nil {
 				conn.Close()
 			}
 		})

@@ -10,7 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 const (
@@ -51,10 +51,10 @@ type rule struct {
 // services lists the TCP ports that are closed to pods.
 func services() []netip.AddrPort {
 	var all []netip.AddrPort
-	for _, addr := range metadata.Addrs() {
-		all = append(all, netip.AddrPortFrom(addr, metadata.Port))
+	for _, addr := range providers.MetadataAddrs() {
+		all = append(all, netip.AddrPortFrom(addr, providers.MetadataPort))
 	}
-	return append(all, metadata.WireServer()...)
+	return append(all, providers.WireServer()...)
 }
 
 // wantedChains is the whole of the tables. No rule needs connection tracking, so
@@ -98,7 +98,7 @@ func dropRules(family nftables.TableFamily) (rules []rule) {
 			payload(expr.PayloadBaseTransportHeader, 2, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, s.Port()))))
 	}
 	// The first fragment of an IPv4 packet always shows its port. That of an IPv6 packet need not.
-	for _, addr := range slices.DeleteFunc(metadata.Addrs(), netip.Addr.Is4) {
+	for _, addr := range slices.DeleteFunc(providers.MetadataAddrs(), netip.Addr.Is4) {
 		matches := destination(family, addr)
 		for _, plain := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_ICMPV6} {
 			matches = append(matches, payload(expr.PayloadBaseNetworkHeader, 6, expr.CmpOpNeq, []byte{plain})...)

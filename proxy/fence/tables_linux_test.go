@@ -13,7 +13,7 @@ import (
 	mdnetlink "github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/health"
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
@@ -240,7 +240,7 @@ func BenchmarkRepair(b *testing.B) {
 }
 
 func TestARepairThatHangsShowsInTheHealthCheck(t *testing.T) {
-	monitor := &health.Monitor{}
+	monitor := &lifecycle.Monitor{}
 	f := newFixture(t, Config{Health: monitor})
 	var hangs atomic.Bool
 	sync := f.mechanisms[0].sync

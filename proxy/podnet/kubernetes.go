@@ -8,8 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/pods"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 // overdue is how long a running pod may be unknown before the watch is suspected.
@@ -20,12 +20,12 @@ var errPodUnknown = errors.New("the API server has not reported the pod in its C
 // Kubernetes finds the pod in a namespace. The runtime's CNI record names the pod,
 // and the API server says what that pod is.
 type Kubernetes struct {
-	pods    *pods.Store
+	pods    *kube.Store
 	records cache
 }
 
 // NewKubernetes takes the folder that holds the runtime's results directory.
-func NewKubernetes(store *pods.Store, cniCacheDir string) *Kubernetes {
+func NewKubernetes(store *kube.Store, cniCacheDir string) *Kubernetes {
 	return &Kubernetes{pods: store, records: cache{dir: filepath.Join(cniCacheDir, "results")}}
 }
 

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/http1"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/server"
 )
 
 // A listener on port 80 would stop the pod from binding that port on every address.
@@ -53,7 +53,9 @@ func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Por
 
 // wasSteered is false for a connection that was sent to the listener's own port. In
 // a pod that has the metadata address itself, a sidecar could send a neighbour's there.
-func wasSteered(conn net.Conn) bool { return conn.LocalAddr().(*net.TCPAddr).Port == metadata.Port }
+func wasSteered(conn net.Conn) bool {
+	return conn.LocalAddr().(*net.TCPAddr).Port == providers.MetadataPort
+}
 
 // listen opens a listener in the thread's namespace, at the first free port.
 func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) bool) (*listener, error) {
@@ -61,7 +63,7 @@ func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) b
 		if port > lastPort {
 			port = 0 // any
 		}
-		socket, err := http1.Listen(netip.AddrPortFrom(addr, port), prepare)
+		socket, err := server.Listen(netip.AddrPortFrom(addr, port), prepare)
 		if err == nil {
 			return &listener{socket, admits}, nil
 		}

@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/report"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // mount is a network namespace, as it is found in the folders.
@@ -73,7 +73,7 @@ func (ns *Namespace) Fault() error {
 func (ns *Namespace) Reach(ctx context.Context) *report.Reach {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	target := netip.AddrPortFrom(metadata.Addrs()[0], metadata.Port)
+	target := netip.AddrPortFrom(providers.MetadataAddrs()[0], providers.MetadataPort)
 	// The pod can put a server of its own at the address, so little of a reply is read.
 	transport := http.Transport{
 		DisableKeepAlives: true, MaxResponseHeaderBytes: 4 << 10,

@@ -15,8 +15,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/lifecycle"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 const (
@@ -25,7 +25,7 @@ func (f family) rule() *netlink.Rule {
 	rule := netlink.NewRule()
 	rule.Family, rule.Priority, rule.Table = int(f.protocol), rulePriority, routeTable
 	rule.IifName, rule.Dst = "lo", netlink.NewIPNet(f.addr.AsSlice())
-	rule.IPProto, rule.Dport = unix.IPPROTO_TCP, netlink.NewRulePortRange(metadata.Port, metadata.Port)
+	rule.IPProto, rule.Dport = unix.IPPROTO_TCP, netlink.NewRulePortRange(providers.MetadataPort, providers.MetadataPort)
 	return rule
 }
 

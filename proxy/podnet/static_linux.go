@@ -15,8 +15,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/policy"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 // These are shown to the caller.
@@ -51,7 +51,7 @@ type nodeLink struct {
 
 // Static knows the container in a namespace by its address, as on a Docker host.
 type Static struct {
-	dir statedir.Dir
+	dir upgrade.Dir
 	log *zap.Logger
 
 	mu       sync.Mutex
@@ -60,13 +60,13 @@ type Static struct {
 }
 
 // NewStatic takes the directory in which the containers' addresses are kept.
-func NewStatic(dir statedir.Dir, log *zap.Logger) *Static {
+func NewStatic(dir upgrade.Dir, log *zap.Logger) *Static {
 	return &Static{dir: dir, log: log, claims: map[string]*claim{}}
 }
 
 // load returns the claims that earlier processes have saved.
 func (s *Static) load() (kept map[string]*claim, _ error) {
-	data, err := os.ReadFile(s.dir.Path(statedir.CallersFile))
+	data, err := os.ReadFile(s.dir.Path(upgrade.CallersFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err == nil {
@@ -179,7 +179,7 @@ func (c *claim) isRouted() bool {
 // save is called with the lock held.
 func (s *Static) save() {
 	data, _ := json.Marshal(s.claims) // addresses and numbers only
-	if err := s.dir.Replace(statedir.CallersFile, data); err != nil {
+	if err := s.dir.Replace(upgrade.CallersFile, data); err != nil {
 		s.log.Error("cannot save the containers' addresses; after a restart, a container could be known by one that it has forged", zap.Error(err))
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/metadata"
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 const (
@@ -57,8 +57,8 @@ type family struct {
 }
 
 var families = []family{
-	{metadata.Addrs()[0], unix.AF_INET, 12, netip.AddrFrom4([4]byte{127, 0, 0, 1})},
-	{metadata.Addrs()[1], unix.AF_INET6, 8, netip.IPv6Loopback()},
+	{providers.MetadataAddrs()[0], unix.AF_INET, 12, netip.AddrFrom4([4]byte{127, 0, 0, 1})},
+	{providers.MetadataAddrs()[1], unix.AF_INET6, 8, netip.IPv6Loopback()},
 }
 
 func (f family) table(name string) *nftables.Table {
@@ -69,7 +69,7 @@ func (f family) table(name string) *nftables.Table {
 func (f family) toMetadata() match {
 	addr := f.addr.AsSlice()
 	return slices.Concat(header(expr.PayloadBaseNetworkHeader, f.sourceOffset+len(addr), addr),
-		meta(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP}), header(expr.PayloadBaseTransportHeader, 2, portBytes(metadata.Port)))
+		meta(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP}), header(expr.PayloadBaseTransportHeader, 2, portBytes(providers.MetadataPort)))
 }
 
 func fromBridge() match {
@@ -98,7 +98,7 @@ func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	add(hook, f.toMetadata(), match{&expr.Verdict{Kind: expr.VerdictGoto, Chain: steer.Name}})
 	if f.addr.Is6() {
 		// A sidecar that was sent this spelling of the IPv4 address would dial that address.
-		mapped := metadata.Addrs()[0].As16()
+		mapped := providers.MetadataAddrs()[0].As16()
 		add(hook, header(expr.PayloadBaseNetworkHeader, f.sourceOffset+len(mapped), mapped[:]), match{&expr.Verdict{Kind: expr.VerdictDrop}})
 	}
 	// A pod that has the address itself, for an emulator of its own, also sends from it.

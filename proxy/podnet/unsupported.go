@@ -10,7 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/imds-proxy/imds-proxy/proxy/internal/statedir"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 var errUnsupported = errors.New("network namespaces exist on Linux only; run this command on the node")
@@ -27,7 +27,7 @@ func (*sockets) dial(context.Context, netip.AddrPort) (net.Conn, error) { return
 type Static struct{ Callers }
 
 // NewStatic touches nothing.
-func NewStatic(statedir.Dir, *zap.Logger) *Static { return &Static{} }
+func NewStatic(upgrade.Dir, *zap.Logger) *Static { return &Static{} }
 
 // AnyRunning is false.
 func (*Static) AnyRunning() bool { return false }

@@ -86,7 +86,7 @@ func dependOnProxySource() {
 	if err != nil {
 		return
 	}
-	for _, part := range []string{"go.mod", "cmd/imds-proxy", "proxy", "providers"} {
+	for _, part := range []string{"go.mod", "cmd/imds-proxy", "cmd/internal", "internal", "proxy", "providers"} {
 		// Listing a directory records the size and time of all that it holds.
 		_ = filepath.WalkDir(filepath.Join(root, part), func(_ string, entry fs.DirEntry, err error) error {
 			if err == nil && strings.HasPrefix(entry.Name(), "testdata") {

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/clouds"
+	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/doctor"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+func newDoctorCommand(built []providers.Cloud) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check this node for what keeps pods from their identities",
+		Long: `Doctor checks the metadata service, the node, its pods' networks and the cluster, and
+gives the evidence and the fix for whatever is wrong. It changes nothing, takes under
+five seconds, and exits 1 if a check fails.
+
+Run it in the proxy's pod, or as root on a node, with or without a proxy. Its flags
+are those of serve; one that is not given takes the running proxy's value.`,
+		Example: `  kubectl -n kube-system exec ds/imds-proxy -- imds-proxy doctor
+  sudo imds-proxy doctor --kubeconfig /etc/kubernetes/kubelet.conf --node-name "$(hostname)" -o json`,
+		Args: cobra.NoArgs,
+	}
+	var f serveFlags
+	all := &cobra.Command{}
+	f.add(all)
+	cmd.Flags().SortFlags = false
+	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
+	for _, cloud := range clouds.All() {
+		names = append(names, cloud.Advice.EndpointFlag, cloud.AudienceFlag)
+	}
+	for _, name := range names {
+		if name != "" {
+			cmd.Flags().AddFlag(all.Flags().Lookup(name))
+		}
+	}
+	out := cli.AddOutputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		cfg, err := doctorConfig(cmd, &f, built)
+		if err != nil {
+			return err
+		}
+		diagnosis := report.Diagnosis{Checks: doctor.Run(cmd.Context(), cfg)}
+		if err := out.Print(cmd, diagnosis, diagnosis.Print); err != nil {
+			return err
+		}
+		if failed := diagnosis.Failed(); len(failed) > 0 {
+			return fmt.Errorf("failed: %s", strings.Join(failed, ", "))
+		}
+		return nil
+	}
+	return cmd
+}
+
+func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (doctor.Config, error) {
+	ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)
+	defer cancel()
+	status, statusErr := daemon.FetchStatus(ctx, f.stateDir)
+	if statusErr == nil {
+		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+			if value := status.Setting(flag.Name); !flag.Changed && value != "" {
+				_ = cmd.Flags().Set(flag.Name, value) // a value that only another release takes leaves the default
+			}
+		})
+	}
+	if err := f.settleUpstream(cmd); err != nil {
+		return doctor.Config{}, err
+	}
+	federated, err := clouds.Federated(built, f.federate)
+	if err != nil {
+		return doctor.Config{}, fmt.Errorf("--federate: %w", err)
+	}
+	return doctor.Config{
+		Proxy: status, ProxyError: statusErr,
+		Explain: func(ctx context.Context, target string) (*report.Explanation, error) {
+			return daemon.FetchExplanation(ctx, f.stateDir, target)
+		},
+		Clouds: clouds.Homes(built, f.provider), Federated: federated, Provider: f.settings,
+		Intercept: f.intercept != "none", NetnsDirs: f.netnsDirs,
+		StaticCallers: f.callers == "static",
+		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,
+	}, nil
+}

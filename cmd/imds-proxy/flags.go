@@ -1,0 +1,118 @@
+package main
+
+import (
+	"errors"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/imds-proxy/imds-proxy/proxy/clouds"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+)
+
+const (
+	metadataHost    = "169.254.169.254"
+	defaultStateDir = "/run/imds-proxy"
+)
+
+// addUpstreamFlag adds --upstream.
+func addUpstreamFlag(cmd *cobra.Command, target **url.URL) {
+	*target = &url.URL{Scheme: "http", Host: metadataHost}
+	clouds.URLFlag(cmd.Flags(), target, "upstream", "`URL` of the real metadata service")
+}
+
+// addNetnsDirFlag adds --netns-dir.
+func addNetnsDirFlag(cmd *cobra.Command, target *[]string) {
+	*target = podnet.DefaultDirs()
+	cmd.Flags().Var(&dirsValue{dirs: target}, "netns-dir", "`LIST` of the folders in which the runtime mounts pods' network namespaces")
+}
+
+// dirsValue is a repeatable list of folders.
+type dirsValue struct {
+	dirs *[]string
+	set  bool // whether the defaults have been replaced
+}
+
+func (v *dirsValue) Type() string { return "folders" }
+
+func (v *dirsValue) String() string { return strings.Join(*v.dirs, ",") }
+
+func (v *dirsValue) Set(value string) error {
+	if !v.set {
+		*v.dirs, v.set = nil, true
+	}
+	for dir := range strings.SplitSeq(value, ",") {
+		if dir = tidy(dir); dir != "" {
+			*v.dirs = append(*v.dirs, dir)
+		}
+	}
+	if len(*v.dirs) == 0 {
+		return errors.New("name at least one folder, or leave the flag out")
+	}
+	return nil
+}
+
+// listenValue is a repeatable list of addresses with ports.
+type listenValue struct{ addrs []netip.AddrPort }
+
+func (v *listenValue) Type() string { return "addresses" }
+
+func (v *listenValue) String() string {
+	texts := make([]string, len(v.addrs))
+	for i, addr := range v.addrs {
+		texts[i] = addr.String()
+	}
+	return strings.Join(texts, ",")
+}
+
+func (v *listenValue) Set(value string) error {
+	for text := range strings.FieldsFuncSeq(value, func(r rune) bool { return r == ',' || r == ' ' }) {
+		addr, err := parseListenAddr(text)
+		if err != nil {
+			return err
+		}
+		if !slices.Contains(v.addrs, addr) {
+			v.addrs = append(v.addrs, addr)
+		}
+	}
+	if len(v.addrs) == 0 {
+		return errors.New("name at least one address")
+	}
+	return nil
+}
+
+// addrValue is one address with a port.
+type addrValue struct{ netip.AddrPort }
+
+func (v *addrValue) Type() string { return "address" }
+
+func (v *addrValue) Set(value string) (err error) {
+	v.AddrPort, err = parseListenAddr(value)
+	return err
+}
+
+func parseListenAddr(text string) (netip.AddrPort, error) {
+	if port, ok := strings.CutPrefix(strings.ToLower(text), "localhost:"); ok {
+		text = "127.0.0.1:" + port
+	} else if strings.HasPrefix(text, ":") && strings.Count(text, ":") == 1 {
+		text = "0.0.0.0" + text
+	}
+	// Kubernetes' downward API gives a node's IPv6 address without brackets, so
+	// a manifest can put them around an address of either family.
+	if host, port, ok := strings.Cut(strings.TrimPrefix(text, "["), "]"); ok && !strings.Contains(host, ":") {
+		text = host + port
+	}
+	addr, err := netip.ParseAddrPort(text)
+	if err != nil {
+		return addr, errors.New("use an IP address and a port, such as 127.0.0.1:8169 or [::1]:8169")
+	}
+	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port()), nil
+}
+
+// addStateDirFlag adds --state-dir to a command that talks to a running proxy.
+func addStateDirFlag(cmd *cobra.Command, target *string) {
+	cmd.Flags().StringVar(target, "state-dir", defaultStateDir, "`DIR` of the token key and the control socket")
+}

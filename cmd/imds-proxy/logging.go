@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+)
+
+// logFlags are --log-level and --log-format.
+type logFlags struct{ level, format string }
+
+func addLogFlags(cmd *cobra.Command, target *logFlags) {
+	cli.ChoiceFlag(cmd, &target.level, "log-level", "", "least level logged", "info", "debug", "warn", "error")
+	cli.ChoiceFlag(cmd, &target.format, "log-format", "", "log format", "json", "text", "console")
+}
+
+// processLog is the log of a command that runs until it is stopped.
+type processLog struct {
+	*zap.Logger
+	// lost counts the lines that never reached the log's reader.
+	lost func() uint64
+}
+
+// logged makes the RunE of such a command. Nothing in it waits for the log's
+// reader, not even its last error.
+func (f *logFlags) logged(run func(*cobra.Command, processLog) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, _ []string) error {
+		stderr := cmd.ErrOrStderr()
+		queue := daemon.NewLogQueue(stderr, f.lossNotice)
+		defer queue.Close()
+		log := f.logger(queue)
+		if stderr == os.Stderr {
+			if err := captureStderr(log); err != nil {
+				return err
+			}
+		}
+		err := run(cmd, processLog{log, queue.Lost})
+		if err != nil {
+			cmd.SilenceErrors = true
+			fmt.Fprintln(queue, cmd.ErrPrefix(), err)
+		}
+		return err
+	}
+}
+
+// logger never samples: the audit log must be whole, and bounds itself.
+func (f *logFlags) logger(to io.Writer) *zap.Logger {
+	layout := zap.NewProductionEncoderConfig()
+	layout.EncodeTime = zapcore.ISO8601TimeEncoder
+	layout.EncodeDuration = zapcore.StringDurationEncoder
+	encoder := zapcore.NewConsoleEncoder(layout)
+	if f.format == "json" {
+		encoder = zapcore.NewJSONEncoder(layout)
+	}
+	level, _ := zapcore.ParseLevel(f.level) // the flag takes only names that parse
+	out := zapcore.AddSync(to)
+	return zap.New(zapcore.NewCore(encoder, out, level), zap.ErrorOutput(out))
+}
+
+// lossNotice is a line of the audit log, since the lost lines may have been.
+func (f *logFlags) lossNotice(lost int) []byte {
+	var line bytes.Buffer
+	f.logger(&line).Named("audit").Error("log lines lost", zap.Int("count", lost))
+	return line.Bytes()
+}
+
+// captureStderr sends to the log, for the rest of the process's life, what
+// would go straight to standard error: net/http's complaints, an SDK's debug
+// output, and that of a kubeconfig's credential plugin.
+func captureStderr(log *zap.Logger) error {
+	// Unless it is caught, SIGPIPE ends a process whose log's reader has gone.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	log = log.Named("library")
+	if _, err := zap.RedirectStdLogAt(log, zap.WarnLevel); err != nil {
+		return err
+	}
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return fmt.Errorf("make a pipe for the log: %w", err)
+	}
+	os.Stderr = writer
+	go func() {
+		for lines := bufio.NewReader(reader); ; {
+			line, _, err := lines.ReadLine() // a long line comes in parts
+			if err != nil {
+				return
+			}
+			log.Warn(string(line))
+		}
+	}()
+	return nil
+}

@@ -1,0 +1,42 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/providers"
+)
+
+// newCommand returns the imds-proxy command for the given clouds. Commands that
+// run until stopped end with the context of ExecuteContext.
+func newCommand(clouds ...providers.Cloud) *cobra.Command {
+	root := &cobra.Command{
+		Use:   "imds-proxy",
+		Short: "Give each pod its own cloud identity at the metadata address",
+		Long: `imds-proxy answers what pods send to 169.254.169.254, in a cloud or not. Each pod
+gets harmless metadata and its own identity, never the node's.
+
+Every flag can also be set in the environment: --state-dir is IMDS_PROXY_STATE_DIR.
+The flag wins.`,
+		Version:           cli.Version(),
+		SilenceUsage:      true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd) },
+	}
+	root.SetErrPrefix("imds-proxy:")
+	root.SetFlagErrorFunc(cli.ExplainFlagError)
+
+	root.AddCommand(newServeCommand(clouds))
+	root.AddCommand(newSidecarCommand(clouds))
+	root.AddCommand(newStatusCommand())
+	root.AddCommand(newExplainCommand())
+	root.AddCommand(newForgetCommand())
+	root.AddCommand(newDoctorCommand(clouds))
+	root.AddCommand(newInterceptCommand())
+	root.AddCommand(newReadyCommand())
+	root.AddCommand(newProbeCommand())
+	root.AddCommand(newUninstallCommand())
+	root.AddCommand(cli.PortableCommands(cli.Cluster{})...)
+
+	tidyFlags(root)
+	return root
+}

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+const (
+	envPrefix = "IMDS_PROXY_"
+	// fromEnv marks a flag that got its value from the environment.
+	fromEnv = "from-environment"
+)
+
+func envName(flag string) string {
+	return envPrefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// isSetting leaves out the flags that cobra adds, which are actions.
+func isSetting(f *pflag.Flag) bool { return f.Name != "help" && f.Name != "version" }
+
+// applyEnvironment gives each flag that was not passed its variable's value.
+func applyEnvironment(cmd *cobra.Command) error {
+	faults := unknownVariables(cmd)
+	cmd.Flags().VisitAll(func(f *pflag.Flag) {
+		value := tidy(os.Getenv(envName(f.Name)))
+		if f.Changed || value == "" || !isSetting(f) {
+			return
+		}
+		if err := f.Value.Set(value); err != nil {
+			faults = append(faults, fmt.Errorf("invalid value %q in %s: %w", value, envName(f.Name), err))
+			return
+		}
+		f.Changed = true
+		_ = cmd.Flags().SetAnnotation(f.Name, fromEnv, nil) // the flag exists
+	})
+	return errors.Join(faults...)
+}
+
+// unknownVariables refuses a misspelt variable, which would otherwise leave its
+// setting at the default without a word. One that resembles no setting only
+// gets a warning, as it may be meant for another release.
+func unknownVariables(cmd *cobra.Command) (faults []error) {
+	known := map[string]bool{}
+	eachFlag(cmd.Root(), func(f *pflag.Flag) { known[envName(f.Name)] = true })
+	for _, variable := range os.Environ() {
+		name, _, _ := strings.Cut(variable, "=")
+		// Kubernetes sets variables of these forms for a Service named like us.
+		serviceLink := strings.Contains(name, "_SERVICE_") || strings.Contains(name, "_PORT")
+		if !strings.HasPrefix(name, envPrefix) || known[name] || serviceLink {
+			continue
+		}
+		if meant := cli.Nearest(strings.ToUpper(name), slices.Sorted(maps.Keys(known))); meant != "" {
+			faults = append(faults, fmt.Errorf("unknown variable %q; did you mean %s?", name, meant))
+		} else {
+			cmd.PrintErrf("warning: ignoring %q, which is not a setting of imds-proxy\n", name)
+		}
+	}
+	return faults
+}
+
+func eachFlag(cmd *cobra.Command, visit func(*pflag.Flag)) {
+	cmd.Flags().VisitAll(visit)
+	cmd.PersistentFlags().VisitAll(visit)
+	for _, sub := range cmd.Commands() {
+		eachFlag(sub, visit)
+	}
+}
+
+// tidyFlags makes every flag read its value as people really write it.
+func tidyFlags(root *cobra.Command) {
+	eachFlag(root, func(f *pflag.Flag) {
+		f.Value = tidyValue{f.Value}
+		if f.DefValue == "[]" || f.DefValue == "0s" {
+			f.DefValue = "" // pflag hides these defaults only for its own types
+		}
+	})
+}
+
+type tidyValue struct{ pflag.Value }
+
+func (v tidyValue) Set(value string) error {
+	value = tidy(value)
+	switch v.Type() {
+	case "bool":
+		switch strings.ToLower(value) {
+		case "true", "t", "1", "yes", "on":
+			value = "true"
+		case "false", "f", "0", "no", "off":
+			value = "false"
+		default:
+			return errors.New("use true or false")
+		}
+	case "int":
+		number, err := strconv.Atoi(value)
+		if err != nil {
+			return errors.New("use a whole number")
+		}
+		value = strconv.Itoa(number) // pflag would read a leading zero as octal
+	}
+	return v.Value.Set(value)
+}
+
+// tidy drops what editors and environment files leave around a value: spaces,
+// a carriage return, a byte order mark, a pair of quotes.
+func tidy(value string) string {
+	value = strings.Trim(value, " \t\r\n\u00a0\ufeff")
+	if last := len(value) - 1; last > 0 && value[0] == value[last] && (value[0] == '"' || value[0] == '\'') {
+		return value[1:last]
+	}
+	return value
+}
+
+// settingsInForce lists a command's flags, and where each got its value.
+func settingsInForce(cmd *cobra.Command) (settings []report.Setting) {
+	cmd.Flags().VisitAll(func(f *pflag.Flag) {
+		setting := report.Setting{Name: f.Name, Value: f.Value.String(), Source: "default"}
+		if strings.HasSuffix(f.Value.Type(), "Slice") {
+			setting.Value = strings.TrimSuffix(strings.TrimPrefix(setting.Value, "["), "]")
+		}
+		if _, ok := f.Annotations[fromEnv]; ok {
+			setting.Source = "environment"
+		} else if f.Changed {
+			setting.Source = "flag"
+		}
+		if isSetting(f) {
+			settings = append(settings, setting)
+		}
+	})
+	return settings
+}

@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
+)
+
+type uninstallFlags struct {
+	stateDir, instance string
+	node               daemon.KubernetesConfig
+	netnsDirs          []string
+	stay               bool
+}
+
+func newUninstallCommand() *cobra.Command {
+	var f uninstallFlags
+	cmd := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Take the proxy's rules and taint off this node and its pods",
+		Long: `Uninstall tells a running proxy to stop repairing its rules, removes them from the node
+and from every pod, and lifts the start-up taint. Pods then reach the real
+metadata service, and with it the node's identity, wherever the cloud lets them.`,
+		Example: `  imds-proxy uninstall
+
+  # As the chart's "mode: remove" runs it
+  imds-proxy uninstall --stay --node-name "$NODE" --startup-taint imds-proxy/not-ready`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), cmd.OutOrStdout()) },
+	}
+	addStateDirFlag(cmd, &f.stateDir)
+	addNetnsDirFlag(cmd, &f.netnsDirs)
+	addInstanceFlag(cmd, &f.instance)
+	addNodeFlags(cmd, &f.node)
+	cmd.Flags().BoolVar(&f.stay, "stay", false, "then stay until stopped, and let 'imds-proxy ready' pass, as a DaemonSet's pod must")
+	return cmd
+}
+
+func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
+	if f.node.StartupTaint != "" && f.node.NodeName == "" {
+		return errors.New("--startup-taint needs --node-name")
+	}
+	if err := f.clean(ctx, out); err != nil || !f.stay {
+		return err
+	}
+	dir := upgrade.Dir(f.stateDir)
+	if err := dir.Prepare(); err != nil {
+		return err
+	}
+	now := make(chan struct{})
+	close(now)
+	// Each turn cleans again: a proxy that was restarted in between has put its
+	// rules back.
+	return upgrade.Run(ctx, upgrade.Config{Dir: dir, Ready: now, Logger: zap.NewNop(),
+		Serve: func(ctx context.Context, sockets upgrade.Sockets) error {
+			sockets.TookOver()
+			if err := errors.Join(fence.Remove(), podnet.Clean(f.netnsDirs)); err != nil {
+				return err
+			}
+			return daemon.Serve(ctx, sockets.Control, daemon.ReadyHandler(func() report.Readiness {
+				return report.Readiness{Instance: f.instance, Ready: true}
+			}))
+		},
+	})
+}
+
+func (f *uninstallFlags) clean(ctx context.Context, out io.Writer) error {
+	if _, err := removeRules(ctx, f.stateDir, f.netnsDirs); err != nil {
+		return err
+	}
+	fmt.Fprintln(out, "The rules are gone from the node and its pods: pods now reach the real metadata service.")
+	if f.node.StartupTaint == "" {
+		return nil
+	}
+	client, err := kube.New(kube.Config{Kubeconfig: f.node.Kubeconfig, NodeName: f.node.NodeName, Logger: zap.NewNop()})
+	if err != nil {
+		return err
+	}
+	if err := client.LiftTaint(ctx, f.node.StartupTaint); err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "Node %s has no taint %s.\n", f.node.NodeName, f.node.StartupTaint)
+	return nil
+}

@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+// CheckReport is the output of check -o json.
+// CheckReport is what check prints.
+type CheckReport struct {
+	Valid    bool                       `json:"valid"`
+	Hash     string                     `json:"hash,omitempty"`
+	Policy   *policy.Document           `json:"policy,omitempty"`
+	Included map[string]policy.Document `json:"included,omitempty"`
+	Faults   policy.Faults              `json:"faults"`
+	Warnings []string                   `json:"warnings"`
+	Tests    *policy.TestResults        `json:"tests,omitempty"`
+}
+
+type checkFlags struct {
+	path, callers, tests string
+	values               []string
+	strict               bool
+}
+
+func newCheckCommand() *cobra.Command {
+	var f checkFlags
+	cmd := &cobra.Command{
+		Use:   "check --policy FILE",
+		Short: "Check a policy file, and print its rules as understood",
+		Long: `Check reads a policy and the files that it includes, offline. It exits 0 if they are
+valid and any tests pass, and 1 if not.
+
+The rules as understood go to standard output. They are a valid policy, and the
+same text for files that mean the same. Faults and warnings go to standard error.
+
+A file of tests says what pods must get:
+
+  tests:
+    - pod: {namespace: payments, serviceAccount: api}
+      expect: {aws: payments-api, azure: none}
+    - pod: {namespace: ci-7}
+      expect: {denied: true}`,
+		Example: `  imds-proxy check --policy policy.yaml
+  imds-proxy check --policy policy.yaml --callers kubernetes -o json
+  imds-proxy check --values values.yaml --values payments.yaml --tests tests.yaml --strict
+  diff <(imds-proxy check --policy old.yaml) <(imds-proxy check --policy new.yaml)`,
+		Args: refuseBareFile,
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.path, "policy", "", "the policy `FILE`, or - for standard input")
+	flags.StringSliceVarP(&f.values, "values", "f", nil, "a `FILE` of the chart's values, in place of --policy; repeatable, and later files win")
+	flags.StringVar(&f.tests, "tests", "", "a `FILE` of what pods must get under the policy")
+	flags.BoolVar(&f.strict, "strict", false, "fail on warnings too")
+	ChoiceFlag(cmd, &f.callers, "callers", "", "also refuse what serve would refuse with these callers", "any", "kubernetes", "static")
+	out := AddOutputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd, out) }
+	return cmd
+}
+
+func refuseBareFile(_ *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("unexpected argument %q; name the file with --policy", args[0])
+	}
+	return nil
+}
+
+func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
+	rules, settings, err := f.load(cmd.InOrStdin())
+	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
+		printErr := out.Print(cmd, CheckReport{Faults: faults, Warnings: []string{}}, func(io.Writer) {})
+		// Each fault starts its own line, where editors and CI look for it.
+		return errors.Join(fmt.Errorf("the policy is not valid:\n%w", faults), printErr)
+	}
+	if err != nil {
+		return err
+	}
+	report := CheckReport{
+		Valid: true, Hash: rules.Hash(),
+		Faults: policy.Faults{}, Warnings: append([]string{}, rules.Warnings()...),
+	}
+	for _, warning := range report.Warnings {
+		cmd.PrintErrln("warning:", warning)
+	}
+	var failures []error
+	if f.strict && len(report.Warnings) > 0 {
+		failures = append(failures, errors.New("the policy has warnings, and --strict is set"))
+	}
+	if f.tests != "" {
+		results, err := rules.RunTests(f.tests, cmd.InOrStdin(), settings)
+		if err != nil {
+			return err
+		}
+		if report.Tests = &results; len(results.Failures) > 0 {
+			failures = append(failures, fmt.Errorf("the tests failed (%d passed):\n%w", results.Passed, results.Failures))
+		} else {
+			cmd.PrintErrf("all tests passed (%d)\n", results.Passed)
+		}
+	}
+	// These copy the rules, so they wait until the tests have given back their memory.
+	report.Policy, report.Included = new(rules.Document()), rules.Included()
+	printErr := out.Print(cmd, report, func(w io.Writer) { err = report.write(w) })
+	return errors.Join(append(failures, err, printErr)...)
+}
+
+func (f *checkFlags) load(stdin io.Reader) (rules *policy.Policy, settings policy.Settings, err error) {
+	settings = policy.DefaultSettings()
+	switch {
+	case f.path != "" && len(f.values) > 0:
+		err = errors.New("give --policy or --values, not both")
+	case len(f.values) > 0:
+		rules, settings, err = policy.FromValues(f.values, stdin)
+	case f.path == "":
+		err = errors.New("name the file to check with --policy FILE, or the chart's values with --values FILE")
+	case f.path == "-":
+		rules, err = policy.Read("stdin", stdin)
+	default:
+		rules, err = policy.Load(f.path)
+	}
+	// The chart always serves Kubernetes callers.
+	if err == nil && (f.callers != "any" || len(f.values) > 0) {
+		err = rules.Fits(f.callers == "static")
+	}
+	if err == nil && len(rules.Broken()) > 0 {
+		err = rules.Broken()
+	}
+	return rules, settings, err
+}
+
+// write prints included files as comments, so that the whole is still a valid policy.
+func (r *CheckReport) write(w io.Writer) error {
+	text, err := r.Policy.YAML()
+	if err != nil {
+		return err
+	}
+	_, _ = w.Write(text)
+	for _, name := range slices.Sorted(maps.Keys(r.Included)) {
+		if text, err = r.Included[name].YAML(); err != nil {
+			return err
+		}
+		fmt.Fprintf(w, "\n# %s:\n", name)
+		for line := range bytes.Lines(text) {
+			fmt.Fprintf(w, "#   %s", line)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,147 @@
+package inventory
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+// ProxyContainer names the container in the chart's pods.
+const ProxyContainer = "imds-proxy"
+
+const usualNamespace = "kube-system"
+
+var chartsLabel = url.Values{"labelSelector": {"app.kubernetes.io/name=imds-proxy"}}
+
+// ErrNotInstalled means that no DaemonSet has the chart's label.
+var ErrNotInstalled = errors.New("found no imds-proxy DaemonSet")
+
+// Installation is one release of the chart.
+type Installation struct {
+	// Namespace and Name are its DaemonSet's.
+	Namespace, Name string
+	Settings        Settings
+	Template        *Pod
+	Pods            []*Pod
+}
+
+// Settings are the flags of serve that bear on a decision.
+type Settings struct {
+	Provider              string
+	Federate, Annotations []string
+	BaseRoleARN           string
+	Tokenless             bool
+	PolicyConfigMap       string
+}
+
+// DefaultSettings are those of serve without flags.
+func DefaultSettings() Settings {
+	return Settings{Provider: "auto", Annotations: policy.DefaultSources.Names()}
+}
+
+// FindInstallations returns the releases in a namespace. With none given, that is
+// kube-system, or else the only namespace that has one. Anybody can put the
+// chart's label on a DaemonSet, so those of different namespaces are never mixed.
+func FindInstallations(ctx context.Context, client *kube.Client, namespace string) ([]*Installation, error) {
+	sets, err := kube.List[workloadObject](ctx, client, "/apis/apps/v1/namespaces/"+cmp.Or(namespace, usualNamespace)+"/daemonsets", chartsLabel)
+	if namespace == "" && len(sets) == 0 && (err == nil || kube.IsForbidden(err)) {
+		sets, err = kube.List[workloadObject](ctx, client, "/apis/apps/v1/daemonsets", chartsLabel)
+	}
+	switch {
+	case kube.IsForbidden(err):
+		return nil, fmt.Errorf("%w; give --proxy-namespace, and use a context that may list DaemonSets and pods there", err)
+	case err != nil:
+		return nil, fmt.Errorf("looking for the proxy at %s: %w", client.Server(), err)
+	case len(sets) == 0:
+		return nil, fmt.Errorf("%w in %s at %s", ErrNotInstalled, cmp.Or(namespace, "any namespace"), client.Server())
+	}
+	namespace = sets[0].Metadata.Namespace
+	if other := sets[len(sets)-1].Metadata.Namespace; other != namespace {
+		return nil, fmt.Errorf("imds-proxy is in the namespaces %s and %s; choose one with --proxy-namespace", namespace, other)
+	}
+	pods, err := kube.List[*Pod](ctx, client, "/api/v1/namespaces/"+namespace+"/pods", chartsLabel)
+	if err != nil {
+		return nil, fmt.Errorf("looking for the proxy's pods: %w", err)
+	}
+	var found []*Installation
+	for _, set := range sets {
+		installation := &Installation{Namespace: namespace, Name: set.Metadata.Name, Template: cmp.Or(set.Spec.Template, &Pod{})}
+		if installation.Settings, err = settingsOf(installation.Template.Proxy()); err != nil {
+			return nil, fmt.Errorf("reading the flags of the DaemonSet %s/%s: %w", namespace, set.Metadata.Name, err)
+		}
+		installation.Pods = slices.DeleteFunc(slices.Clone(pods), func(p *Pod) bool { return p.Metadata.Controller() != "daemonset/"+set.Metadata.Name })
+		found = append(found, installation)
+	}
+	return found, nil
+}
+
+// Choose returns the installation with that DaemonSet or, given no name, the only one.
+func Choose(all []*Installation, daemonSet string) (*Installation, error) {
+	var names []string
+	for _, installation := range all {
+		if installation.Name == daemonSet || daemonSet == "" && len(all) == 1 {
+			return installation, nil
+		}
+		names = append(names, installation.Name)
+	}
+	return nil, fmt.Errorf("the proxy runs as %s; choose one with --daemonset", strings.Join(names, " and "))
+}
+
+// Policy reads the policy that the installation serves.
+func (i *Installation) Policy(ctx context.Context, client *kube.Client) (*policy.Policy, error) {
+	ref := i.Settings.PolicyConfigMap
+	namespace, name, found := strings.Cut(ref, "/")
+	if !found {
+		return nil, fmt.Errorf("the DaemonSet %s/%s takes its policy from no ConfigMap", i.Namespace, i.Name)
+	}
+	data, err := client.ConfigMap(ctx, namespace, name)
+	if err != nil {
+		return nil, fmt.Errorf("reading the cluster's policy: %w", err)
+	}
+	installed, err := policy.FromConfigMap(ref, data)
+	if err != nil {
+		return nil, fmt.Errorf("the cluster's policy is not valid, so the nodes keep an older one:\n%w", err)
+	}
+	return installed, nil
+}
+
+// Proxy is the proxy's container in one of the chart's pods.
+func (p *Pod) Proxy() Container {
+	for _, container := range p.Spec.Containers {
+		if container.Name == ProxyContainer {
+			return container
+		}
+	}
+	return Container{}
+}
+
+func settingsOf(container Container) (Settings, error) {
+	s := DefaultSettings()
+	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.ParseErrorsAllowlist.UnknownFlags = true
+	flags.StringVar(&s.Provider, "provider", s.Provider, "")
+	flags.StringSliceVar(&s.Federate, "federate", nil, "")
+	flags.StringSliceVar(&s.Annotations, "annotations", s.Annotations, "")
+	flags.StringVar(&s.BaseRoleARN, "aws-base-role-arn", "", "")
+	flags.BoolVar(&s.Tokenless, "tokenless-credentials", false, "")
+	flags.StringVar(&s.PolicyConfigMap, "policy-configmap", "", "")
+	err := flags.Parse(slices.Concat(container.Command, container.Args))
+	for _, variable := range container.Env {
+		name, ours := strings.CutPrefix(variable.Name, "IMDS_PROXY_")
+		if flag := flags.Lookup(strings.ToLower(strings.ReplaceAll(name, "_", "-"))); ours && flag != nil && !flag.Changed && variable.Value != "" {
+			err = errors.Join(err, flags.Set(flag.Name, variable.Value))
+		}
+	}
+	return s, err
+}

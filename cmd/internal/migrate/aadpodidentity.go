@@ -1,0 +1,175 @@
+package migrate
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+var (
+	nmiProgram = aadProgram("nmi")
+	micProgram = aadProgram("mic")
+)
+
+func aadProgram(name string) program {
+	return program{
+		name:     name,
+		runsIn:   func(c *container) bool { return c.is(name) },
+		switches: []string{"forceNamespaced", "block-instance-metadata", "metadata-header-required", "logtostderr"},
+		fates: map[string][]string{
+			notNeeded: {
+				"node", "nmi-listen-address", "nmi-port", "http-probe-port", "MICNamespace", "retry-attempts-for-created", "retry-attempts-for-assigned",
+				"find-identity-retry-interval", "set-retry-after-header", "ipt-update-interval-sec", "enable-conntrack-deletion", "allow-network-plugin-kubenet",
+				"kubelet-config", "enableScaleFeatures", "enableProfile", "kubeconfig", "cloudconfig", "syncRetryDuration", "clientQps", "createDeleteBatch",
+				"leader-election-instance", "leader-election-namespace", "leader-election-name", "leader-election-duration", "immutable-user-msis",
+				"update-user-msi-max-retry", "update-user-msi-retry-interval", "identity-assignment-reconcile-interval",
+			},
+			"not carried over; pass --upstream in extraArgs if it is not 169.254.169.254:80": {"metadata-ip", "metadata-port"},
+			seeLog:     {"v", "log-format", "logtostderr"},
+			seeMetrics: {"prometheus-port"},
+		},
+	}
+}
+
+type azureException struct {
+	kube.Object
+	Spec struct{ PodLabels map[string]string }
+}
+
+func (c *cluster) readAzure(ctx context.Context, r *inventory.Reader) {
+	c.ReadBindings(ctx, r)
+	c.exceptions = inventory.List[azureException](ctx, r, inventory.AADPodIdentityGroup+"azurepodidentityexceptions", inventory.Required)
+	c.secretProviderClasses = readSecretProviderClasses(ctx, r)
+}
+
+// aadPodIdentity holds the flags that decide a pod's identities.
+type aadPodIdentity struct {
+	*cluster
+	mic                 *component
+	managed, namespaced bool
+}
+
+func readAADPodIdentity(c *cluster) *oldTool {
+	nmi := c.find(nmiProgram, "")
+	a := &aadPodIdentity{cluster: c, mic: c.find(micProgram, nmi.namespace), managed: nmi.flag("operation-mode", "") == "managed"}
+	t := &oldTool{env: policy.Env{Cloud: providers.Azure, Sources: policy.AADPodIdentity}, today: a.today, components: []*component{nmi}}
+	if !a.managed {
+		t.components = append(t.components, a.mic)
+	}
+	a.namespaced = a.managed
+	for _, part := range t.components {
+		variable, _ := part.container.variable("FORCENAMESPACED")
+		a.namespaced = part.enabled("forceNamespaced", false) || variable == "true" || a.namespaced
+	}
+	t.values.TokenlessCredentials = !nmi.enabled("metadata-header-required", !nmi.container.olderThan(1, 8, 4))
+	t.allowPaths = []string{string(providers.GroupSignedIdentity), string(providers.GroupApproveEvents), string(providers.GroupUnlisted)}
+	if nmi.enabled("block-instance-metadata", false) {
+		t.note("NMI blocks /metadata/instance. imds-proxy serves it to every pod that is not denied, without its user data and keys.")
+	} else {
+		t.allowPaths = append(t.allowPaths, string(providers.GroupUserData), string(providers.GroupPublicKeys))
+	}
+	for _, exception := range c.exceptions {
+		a.addException(t, exception)
+	}
+	a.addNotes(t)
+	return t
+}
+
+// addException makes a rule for each label, since any one of them is enough.
+func (a *aadPodIdentity) addException(t *oldTool, e azureException) {
+	name := e.Metadata.Namespace + "/" + e.Metadata.Name
+	if len(e.Spec.PodLabels) == 0 {
+		t.note("The exception %s has no labels, and gets no rule.", name)
+	}
+	for _, key := range slices.Sorted(maps.Keys(e.Spec.PodLabels)) {
+		values := []string{e.Spec.PodLabels[key]}
+		for _, p := range a.Pods {
+			if value := p.Metadata.Labels[key]; p.Namespace() == e.Metadata.Namespace && strings.EqualFold(value, values[0]) {
+				values = append(values, value) // NMI ignores case, and selectors do not
+			}
+		}
+		slices.Sort(values)
+		rule := access{node: true}.rule(providers.Azure)
+		rule.Name = "exception-" + e.Metadata.Namespace + "-" + e.Metadata.Name
+		rule.Match = policy.Match{Namespaces: []string{e.Metadata.Namespace}, PodLabels: fmt.Sprintf("%s in (%s)", key, strings.Join(slices.Compact(values), ","))}
+		if _, err := labels.ValidatedSelectorFromSet(labels.Set{key: e.Spec.PodLabels[key]}); err != nil {
+			t.note("The exception %s has %q, which no pod can have as a label, so it gets no rule.", name, key+"="+e.Spec.PodLabels[key])
+			continue
+		}
+		t.exceptions = append(t.exceptions, rule)
+	}
+}
+
+func (a *aadPodIdentity) addNotes(t *oldTool) {
+	var clientIDs []string
+	for _, b := range a.Bindings {
+		identity, refusal := policy.BoundIdentity(b.AzureBinding)
+		if refusal != nil {
+			t.note("In namespace %s, %v.", b.Namespace, refusal)
+		} else if !slices.Contains(clientIDs, identity.ClientID) {
+			clientIDs = append(clientIDs, identity.ClientID)
+		}
+	}
+	if !a.managed && len(clientIDs) > 0 {
+		t.note("imds-proxy attaches no identity to a VM, and MIC detaches them. First give MIC --immutable-user-msis=%s, "+
+			"then attach each to every node pool: az vmss identity assign --resource-group GROUP --name SCALE_SET --identities RESOURCE_ID", strings.Join(clientIDs, ","))
+	}
+	if !a.namespaced {
+		t.note("Bindings reach across namespaces today. Pods that rely on that get rules; a new namespace needs its own binding or rule.")
+	}
+	t.note("/host/token is not served. Volume drivers that call it must move to workload identity or to an identity of the node.")
+	if len(a.secretProviderClasses) > 0 {
+		t.note("Whoever may write a SecretProviderClass can use any identity that is attached to the nodes, unseen by the proxy. Move the listed classes to workload identity.")
+	}
+	t.note("Whoever may write an AzureIdentityBinding can claim any identity on the VM, as today. Rules in place of bindings end that.")
+}
+
+func (a *aadPodIdentity) today(p *pod) access {
+	if a.excepted(p) || !a.managed && a.mic.runs(p) {
+		return access{node: true}
+	}
+	var today access
+	label := p.Metadata.Labels[policy.LabelBinding]
+	for _, b := range a.Bindings {
+		if b.Selector != label || label == "" && !a.managed {
+			continue
+		}
+		if b.Missing || (b.Namespaced || a.namespaced) && b.Namespace != p.Namespace() {
+			continue
+		}
+		identity, refusal := policy.BoundIdentity(b.AzureBinding)
+		if refusal != nil {
+			today.lost = append(today.lost, refusal.Error())
+		} else if !slices.ContainsFunc(today.azure, func(known policy.Azure) bool { return known.ClientID == identity.ClientID }) {
+			today.azure = append(today.azure, policy.Azure{ClientID: identity.ClientID, ResourceID: identity.ResourceID})
+		}
+	}
+	if label != "" && slices.ContainsFunc(p.Spec.Volumes, mayUseHostToken) {
+		today.lost = append(today.lost, "its Key Vault volume may get its token from /host/token, which is not served; move the driver to workload identity")
+	}
+	return today
+}
+
+func (a *aadPodIdentity) excepted(p *pod) bool {
+	for _, e := range a.exceptions {
+		for key, value := range e.Spec.PodLabels {
+			if own, found := p.Metadata.Labels[key]; found && e.Metadata.Namespace == p.Namespace() && strings.EqualFold(own, value) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func mayUseHostToken(v inventory.Volume) bool {
+	return strings.EqualFold(v.FlexVolume.Options["usepodidentity"], "true") || v.CSI.Driver == "secrets-store.csi.k8s.io"
+}

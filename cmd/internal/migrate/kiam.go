@@ -1,0 +1,118 @@
+package migrate
+
+import (
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+var (
+	kiamAgent  = kiamProgram("agent")
+	kiamServer = kiamProgram("server")
+)
+
+func kiamProgram(subcommand string) program {
+	return program{
+		name: "kiam " + subcommand,
+		runsIn: func(c *container) bool {
+			return c.is(Kiam) && slices.ContainsFunc(c.words(), func(word string) bool {
+				return !strings.HasPrefix(word, "-") && path.Base(word) == subcommand
+			})
+		},
+		switches: []string{"iptables", "iptables-remove", "json-log", "allow-ip-query", "role-base-arn-autodetect", "disable-strict-namespace-regexp"},
+		fates: map[string][]string{
+			notNeeded: {
+				"iptables", "iptables-remove", "port", "host", "host-interface", "kubeconfig", "sync", "fetchers", "prefetch-buffer-size", "allow-ip-query",
+				"bind", "cert", "key", "ca", "server-address", "server-address-refresh", "gateway-timeout-creation", "pprof-listen-addr",
+				"tls-min-version", "tls-cipher-suites", "role-base-arn-autodetect", "grpc-keepalive-time-duration", "grpc-keepalive-timeout-duration",
+				"grpc-keepalive-permit-without-stream", "grpc-max-connection-idle-duration", "grpc-max-connection-age-duration", "grpc-max-connection-age-grace-duration",
+			},
+			"not carried over; sessions last an hour and are renewed":                    {"session-duration", "session-refresh"},
+			"not carried over; sessions are named NAMESPACE@SERVICEACCOUNT":              {"session"},
+			"not carried over; the node's region is used, unless aws.stsEndpoint is set": {"region"},
+			seeLog:     {"level", "json-log"},
+			seeMetrics: {"prometheus-listen-addr", "prometheus-sync-interval", "statsd", "statsd-prefix", "statsd-interval"},
+		},
+	}
+}
+
+// kiam holds the flags that decide a pod's role.
+type kiam struct {
+	*cluster
+	server *component
+	base   string
+	// baseKnown is whether the base may be written into an expression.
+	baseKnown        bool
+	version3, strict bool
+}
+
+func readKiam(c *cluster, options Options) *oldTool {
+	agent := c.find(kiamAgent, "")
+	server := c.find(kiamServer, agent.namespace)
+	t, baseKnown := newAWSTool(c, policy.Kiam, server.flag("role-base-arn", ""), options)
+	k := &kiam{
+		cluster: c, server: server, base: t.env.BaseRoleARN, baseKnown: baseKnown,
+		version3: server.container.olderThan(4),
+		strict:   !server.enabled("disable-strict-namespace-regexp", false),
+	}
+	t.components, t.today, t.consent = []*component{agent, server}, k.today, k.consent
+
+	routes := agent.flag("allow-route-regexp", agent.flag("whitelist-route-regexp", "^$"))
+	t.allowPaths = relayedPaths(routes)
+	if !search(routes, "/latest/meta-data/instance-id") || !search(routes, "/latest/meta-data/placement/region") {
+		t.note("kiam hides the metadata that does not match %s. imds-proxy serves harmless metadata, such as the region, to every pod that is not denied.", routes)
+	}
+	if k.version3 || !k.strict {
+		t.note("This kiam searches for %s anywhere in the role; imds-proxy matches it against the whole ARN. Roles that no workload uses today may need it rewritten.", policy.AnnotationPermitted)
+	}
+	switch role := server.flag("assume-role-arn", ""); {
+	case role == "":
+		t.note("Trust policies name the role of kiam's server, and imds-proxy calls STS as each node. Set aws.intermediateRole to the server's role, and let the nodes' roles assume it.")
+	case policy.IsARN(role) || baseKnown:
+		t.values.AWS.IntermediateRole = complete(k.base, role)
+		t.note("Before installing, let the role of every node assume %s, which only kiam's server does today.", t.values.AWS.IntermediateRole)
+	default:
+		t.note("Set aws.intermediateRole to the whole ARN of the role %s, and let the role of every node assume it.", role)
+	}
+	return t
+}
+
+func (k *kiam) today(p *pod) access {
+	if k.server.runs(p) {
+		return access{node: true}
+	}
+	annotations := p.Metadata.Annotations
+	role := strings.TrimPrefix(annotations[policy.AnnotationRole], "/")
+	a := access{role: role, arn: complete(k.base, role)}
+	permitted := k.Namespaces[p.Namespace()].Annotations[policy.AnnotationPermitted]
+	if role == "" || permitted == "" {
+		return access{}
+	}
+	subject := a.arn
+	if k.version3 {
+		subject = annotations[policy.AnnotationRole]
+	} else if k.strict {
+		permitted = "^" + permitted + "$" // with no group, as kiam has it
+	}
+	if !search(permitted, subject) {
+		return access{}
+	}
+	a.externalID, a.session = annotations[policy.AnnotationExternalID], annotations[policy.AnnotationSessionName]
+	return a
+}
+
+func (k *kiam) consent(namespace string, roles []access) (key, value string, ok bool) {
+	alternatives := []string{k.Namespaces[namespace].Annotations[policy.AnnotationPermitted]}
+	for _, role := range roles {
+		if !k.baseKnown && !policy.IsARN(role.role) {
+			return "", "", false
+		}
+		alternatives = append(alternatives, regexp.QuoteMeta(role.arn))
+	}
+	// Without the group, kiam's own anchors would leave the old expression open-ended.
+	value = "(?:" + strings.Join(alternatives, "|") + ")"
+	return policy.AnnotationPermitted, value, policy.CheckRegexp(value) == nil
+}

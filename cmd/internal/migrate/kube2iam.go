@@ -1,0 +1,125 @@
+package migrate
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+var kube2iamProgram = program{
+	name:   Kube2iam,
+	runsIn: func(c *container) bool { return c.is(Kube2iam) },
+	switches: []string{
+		"auto-discover-base-arn", "auto-discover-default-role", "namespace-restrictions", "iptables", "insecure",
+		"debug", "verbose", "use-regional-sts-endpoint", "resolve-duplicate-cache-ips",
+	},
+	fates: map[string][]string{
+		notNeeded: {
+			"iptables", "node", "app-port", "host-ip", "host-interface", "kubeconfig", "api-server", "api-token", "insecure", "use-regional-sts-endpoint",
+			"iam-role-error-ttl", "cache-resync-period", "resolve-duplicate-cache-ips", "backoff-max-interval", "backoff-max-elapsed-time",
+		},
+		"not carried over; sessions last an hour and are renewed":                     {"iam-role-session-ttl"},
+		"not carried over; pass --upstream in extraArgs if it is not 169.254.169.254": {"metadata-addr"},
+		"replaced by imds-proxy explain and status":                                   {"debug"},
+		seeLog:     {"log-level", "log-format", "verbose"},
+		seeMetrics: {"metrics-port"},
+	},
+}
+
+// kube2iam holds the flags that decide a pod's role.
+type kube2iam struct {
+	*cluster
+	// base is empty where kube2iam has none, and so serves only whole ARNs.
+	base                               string
+	roleKey, externalIDKey, allowedKey string
+	restricted, byRegexp               bool
+	fallback                           access
+}
+
+func readKube2iam(c *cluster, options Options) *oldTool {
+	agent := c.find(kube2iamProgram, "")
+	t, _ := newAWSTool(c, policy.Kube2iam, agent.flag("base-role-arn", ""), options)
+	k := &kube2iam{
+		cluster:       c,
+		roleKey:       agent.flag("iam-role-key", policy.AnnotationRole),
+		externalIDKey: agent.flag("iam-external-id", policy.AnnotationExternalID),
+		allowedKey:    agent.flag("namespace-key", policy.AnnotationAllowedRoles),
+		restricted:    agent.enabled("namespace-restrictions", false),
+		byRegexp:      strings.EqualFold(agent.flag("namespace-restriction-format", "glob"), "regexp"),
+	}
+	_, baseGiven := agent.flags["base-role-arn"]
+	if agent.enabled("auto-discover-base-arn", false) || baseGiven || agent.place == "" {
+		k.base = t.env.BaseRoleARN
+	}
+	if role := agent.flag("default-role", ""); role != "" {
+		k.fallback = access{role: role, arn: complete(t.env.BaseRoleARN, role)}
+	}
+	if agent.enabled("auto-discover-default-role", false) {
+		k.fallback = access{node: true}
+	}
+	t.components, t.today, t.consent, t.fallback = []*component{agent}, k.today, k.consent, k.fallback
+	t.allowPaths = relayedPaths(".*")
+
+	switch {
+	case k.roleKey != policy.AnnotationRole:
+		t.env.Sources, t.consent = 0, nil
+		t.note("imds-proxy does not read the annotation %s, so rules stand in for it. A new workload needs a new rule.", k.roleKey)
+	case !k.restricted:
+		t.note("kube2iam lets any pod name any role. Under imds-proxy a namespace must list its roles in %s, also for new workloads.", policy.AnnotationAllowedRoles)
+	case k.byRegexp:
+		t.consent = nil // kube2iam would read an added name as a wider expression
+		t.note("imds-proxy reads %s as globs, so rules stand in for regular expressions. Once kube2iam is gone, rewrite those as globs and remove the rules.", policy.AnnotationAllowedRoles)
+	case k.allowedKey != policy.AnnotationAllowedRoles:
+		t.note("imds-proxy does not read the annotation %s. Namespaces that use a role today get a copy of it as %s; others will need one.", k.allowedKey, policy.AnnotationAllowedRoles)
+	}
+	if k.externalIDKey != policy.AnnotationExternalID {
+		t.note("imds-proxy does not read the annotation %s, so pods that have it get rules.", k.externalIDKey)
+	}
+	return t
+}
+
+func (k *kube2iam) today(p *pod) access {
+	a := k.fallback
+	if role, annotated := p.Metadata.Annotations[k.roleKey]; annotated {
+		a = access{role: role, arn: complete(k.base, role)}
+		if role == "" || !policy.IsARN(a.arn) || k.restricted && a.arn != k.fallback.arn && !k.allows(p.Namespace(), a.arn) {
+			return access{}
+		}
+	}
+	if a.arn != "" {
+		a.externalID = p.Metadata.Annotations[k.externalIDKey]
+	}
+	return a
+}
+
+func (k *kube2iam) allows(namespace, arn string) bool {
+	return slices.ContainsFunc(k.patterns(namespace, k.allowedKey), func(pattern string) bool {
+		if k.byRegexp {
+			return search(complete(k.base, pattern), arn)
+		}
+		return policy.Glob(complete(k.base, pattern), arn)
+	})
+}
+
+func (k *kube2iam) patterns(namespace, key string) []string {
+	var patterns []string
+	if json.Unmarshal([]byte(k.Namespaces[namespace].Annotations[key]), &patterns) != nil {
+		return nil
+	}
+	return patterns
+}
+
+func (k *kube2iam) consent(namespace string, roles []access) (key, value string, ok bool) {
+	patterns := k.patterns(namespace, policy.AnnotationAllowedRoles)
+	if k.restricted {
+		patterns = append(patterns, k.patterns(namespace, k.allowedKey)...)
+	}
+	for _, role := range roles {
+		patterns = append(patterns, role.role)
+	}
+	slices.Sort(patterns)
+	list, err := json.Marshal(slices.Compact(patterns))
+	return policy.AnnotationAllowedRoles, string(list), err == nil
+}

@@ -1,0 +1,36 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/cmd/internal/plan"
+	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
+)
+
+func TestPlansExitCodeSaysWhetherAnythingChanges(t *testing.T) {
+	const installed = "version: 1\nrules: [{name: r, match: {namespaces: [default]}, aws: {role: a}}]"
+	c := newCluster(t, "serve", "--provider=aws", "--policy-configmap=kube-system/policy")
+	c.PutConfigMap("kube-system", "policy", map[string]string{"policy.yaml": installed})
+	c.PutPod(apiserver.Pod{Name: "app"})
+	path := filepath.Join(t.TempDir(), "policy.yaml")
+	for text, want := range map[string]int{
+		"\ufeff" + strings.ReplaceAll(installed, "\n", "\r\n"): 0,
+		"version: 1\nrules: []":                                2,
+		"version: 1\nrulez: []":                                1,
+		"version: 1\nrules: [{include: missing.yaml, namespaces: [a], mayClaim: {aws: [a]}}]": 1,
+	} {
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		got := c.run("plan", "--policy", path, "-o", "json")
+		if code := cli.ExitCode(got.err); code != want || strings.Contains(got.stderr, "imds-proxy:") != (want == 1) {
+			t.Errorf("%q: exit %d, want %d: %s", text, code, want, got.stderr)
+		} else if want != 1 && decode[plan.Report](t, got).Changed != want/2 {
+			t.Errorf("%q: %s", text, got.stdout)
+		}
+	}
+}

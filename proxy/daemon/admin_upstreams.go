@@ -1,0 +1,117 @@
+package daemon
+
+import (
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+// What became of a call, as the outcome label spells it.
+const (
+	outcomeOK          = "ok"
+	outcomeRefused     = "refused"
+	outcomeThrottled   = "throttled"
+	outcomeError       = "error"
+	outcomeUnreachable = "unreachable"
+)
+
+// Upstreams is the providers.Observer behind the upstream metrics and status.
+type Upstreams struct {
+	logger   *zap.Logger
+	calls    *prometheus.CounterVec
+	duration *prometheus.HistogramVec
+
+	mu     sync.Mutex
+	health map[providers.Service]report.UpstreamStatus
+}
+
+// NewUpstreams registers the upstream metrics.
+func NewUpstreams(registry prometheus.Registerer, logger *zap.Logger) *Upstreams {
+	with := promauto.With(registry)
+	u := &Upstreams{
+		logger: logger,
+		health: map[providers.Service]report.UpstreamStatus{},
+		calls: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "imds_proxy_upstream_requests_total",
+			Help: "Calls to the metadata service and the token services, by outcome.",
+		}, []string{"service", "outcome"}),
+		duration: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "imds_proxy_upstream_request_duration_seconds",
+			Help:    "Time taken by calls to the metadata service and the token services.",
+			Buckets: []float64{.005, .025, .1, .25, .5, 1, 2.5, 10},
+		}, []string{"service"}),
+	}
+	for _, service := range []providers.Service{providers.ServiceIMDS, providers.ServiceSTS, providers.ServiceEntra, providers.ServiceGCPSTS, providers.ServiceGCPIAM} {
+		u.duration.WithLabelValues(string(service))
+		for _, outcome := range []string{outcomeOK, outcomeRefused, outcomeThrottled, outcomeError, outcomeUnreachable} {
+			u.calls.WithLabelValues(string(service), outcome)
+		}
+	}
+	return u
+}
+
+// Observe counts a call, and logs when a service fails or recovers.
+func (u *Upstreams) Observe(service providers.Service, status int, took time.Duration, err error) {
+	outcome := outcomeOf(status, err)
+	u.calls.WithLabelValues(string(service), outcome).Inc()
+	u.duration.WithLabelValues(string(service)).Observe(took.Seconds())
+
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	before, seen := u.health[service]
+	now := before
+	now.Service, now.Healthy = service, outcome == outcomeOK || outcome == outcomeRefused
+	now.Calls++
+	if now.Healthy {
+		now.LastSuccess = time.Now()
+	} else {
+		now.Failures++
+		now.LastFailure, now.LastError = time.Now(), fmt.Sprintf("%d %s", status, http.StatusText(status))
+		if err != nil {
+			now.LastError = err.Error()
+		}
+	}
+	u.health[service] = now
+
+	switch {
+	case !now.Healthy && (before.Healthy || !seen):
+		u.logger.Warn("upstream is failing", zap.String("service", string(service)), zap.String("error", now.LastError))
+	case now.Healthy && seen && !before.Healthy:
+		u.logger.Info("upstream answers again", zap.String("service", string(service)))
+	}
+}
+
+func outcomeOf(status int, err error) string {
+	switch {
+	case err != nil:
+		return outcomeUnreachable
+	case status == http.StatusTooManyRequests:
+		return outcomeThrottled
+	case status >= http.StatusInternalServerError, status == http.StatusGone:
+		return outcomeError
+	case status >= http.StatusMultipleChoices && status != http.StatusNotFound:
+		return outcomeRefused
+	default: // a 404 is the answer for an item that does not exist yet
+		return outcomeOK
+	}
+}
+
+// Health describes each service that has been called.
+func (u *Upstreams) Health() []report.UpstreamStatus {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	health := slices.AppendSeq([]report.UpstreamStatus{}, maps.Values(u.health))
+	slices.SortFunc(health, func(a, b report.UpstreamStatus) int { return strings.Compare(string(a.Service), string(b.Service)) })
+	return health
+}

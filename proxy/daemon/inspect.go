@@ -1,0 +1,187 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/broker"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+// Status describes the process, and every caller that it knows.
+func (d *Daemon) Status() *report.Status {
+	status := &report.Status{
+		Readiness: d.Readiness(),
+		Version:   d.cfg.Version,
+		Started:   d.started,
+		Settings:  d.cfg.Settings,
+		Listen:    append([]netip.AddrPort{}, d.cfg.Listen...),
+		Policy:    d.policies.status(),
+		Callers:   d.callersStatus(),
+		Intercept: d.fenceStatus(),
+		Upstreams: d.upstreams.Health(),
+		Pods:      d.podStatuses(),
+	}
+	if d.network != nil {
+		status.PodNetwork = d.network.status()
+	}
+	status.Node, status.Federated = d.broker.Nodes()
+	slices.SortFunc(status.Pods, func(a, b report.PodStatus) int {
+		return cmp.Or(strings.Compare(a.Namespace, b.Namespace), strings.Compare(a.Pod, b.Pod), a.Addr.Compare(b.Addr))
+	})
+	return status
+}
+
+func (d *Daemon) callersStatus() report.CallersStatus {
+	if d.pods == nil {
+		return report.CallersStatus{Mode: report.CallersStatic}
+	}
+	watches := d.pods.store.Health()
+	status := report.CallersStatus{Mode: report.CallersCNICache, Fault: watches.Fault, FaultSince: watches.Since}
+	if err := d.network.kubernetes.CacheFault(); err != nil {
+		status.CacheFault = err.Error()
+	}
+	return status
+}
+
+func (d *Daemon) podStatuses() []report.PodStatus {
+	statuses := []report.PodStatus{}
+	if d.decidable.Reached() {
+		for _, r := range d.callers() {
+			if r.Unknown == nil {
+				statuses = append(statuses, d.broker.Status(r.Caller))
+			}
+		}
+	}
+	return statuses
+}
+
+// callers lists every namespace, and then the callers that have none.
+func (d *Daemon) callers() (all []podnet.Resident) {
+	if d.network == nil {
+		for _, addr := range d.server.Addresses() {
+			all = append(all, podnet.Resident{Caller: policy.Caller{Addr: addr}})
+		}
+		return all
+	}
+	if all = d.network.Residents(); d.pods == nil {
+		return all
+	}
+	// A pod whose sandbox was made anew has two namespaces for a moment. The later counts.
+	slices.SortFunc(all, func(a, b podnet.Resident) int { return b.Since.Compare(a.Since) })
+	listed := map[string]bool{}
+	all = slices.DeleteFunc(all, func(r podnet.Resident) (again bool) {
+		if pod := r.Caller.Pod; pod != nil {
+			again, listed[pod.UID] = listed[pod.UID], true
+		}
+		return again
+	})
+	for _, pod := range d.pods.store.Pods() {
+		if !listed[pod.UID] {
+			all = append(all, podnet.Resident{Caller: policy.Caller{Pod: pod}})
+		}
+	}
+	return all
+}
+
+// Explain decides on NAMESPACE/POD or an address as a request would be decided.
+func (d *Daemon) Explain(target string) (*report.Explanation, error) {
+	if !d.decidable.Reached() {
+		return nil, d.notReady()
+	}
+	r, err := d.find(target)
+	if err != nil {
+		return nil, err
+	}
+	explanation := report.Explanation{Rules: []report.RuleStep{}}
+	if r.Unknown == nil {
+		explanation = d.broker.Explain(r.Caller)
+	}
+	explanation.Target, explanation.Recognised = target, d.recognition(r)
+	var peer broker.Peer = broker.Address(r.Caller.Addr)
+	if r.Namespace != nil {
+		peer, explanation.Reach = r.Namespace, r.Namespace.Reach(context.Background())
+	}
+	explanation.Refusals = append([]report.Refused{}, d.server.Refusals(peer)...)
+	return &explanation, nil
+}
+
+func (d *Daemon) find(target string) (podnet.Resident, error) {
+	if addr, err := netip.ParseAddr(target); err == nil {
+		return d.holder(addr.Unmap().WithZone(""))
+	}
+	namespace, name, ok := strings.Cut(target, "/")
+	switch {
+	case !ok:
+		return podnet.Resident{}, fmt.Errorf("%q is neither NAMESPACE/POD nor an IP address", target)
+	case d.pods == nil:
+		return podnet.Resident{}, errors.New("with --callers static the proxy knows no pods; give the caller's IP address")
+	}
+	for _, r := range d.callers() {
+		if pod := r.Caller.Pod; pod != nil && pod.Namespace == namespace && pod.Name == name {
+			return r, nil
+		}
+	}
+	return podnet.Resident{}, fmt.Errorf("no unfinished pod %q is on node %s; 'imds-proxy status' lists those that are, "+
+		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.pods.client.NodeName())
+}
+
+// holder returns the caller that has an address, and prefers one that is served.
+func (d *Daemon) holder(addr netip.Addr) (podnet.Resident, error) {
+	holders := slices.DeleteFunc(d.callers(), func(r podnet.Resident) bool { return !slices.Contains(r.Addrs, addr) })
+	known := slices.DeleteFunc(slices.Clone(holders), func(r podnet.Resident) bool { return r.Unknown != nil })
+	switch {
+	case len(known) > 1:
+		return podnet.Resident{}, fmt.Errorf("both %s and %s have the address %s; name the pod instead", known[0], known[1], addr)
+	case len(holders) > 0:
+		return append(known, holders...)[0], nil
+	case d.pods == nil:
+		return podnet.Resident{Caller: policy.Caller{Addr: addr}}, nil
+	}
+	return podnet.Resident{Unknown: errors.New("no CNI record gives that address to a pod whose network namespace is mounted")}, nil
+}
+
+func (d *Daemon) recognition(r podnet.Resident) []string {
+	pod := r.Caller.Pod
+	switch {
+	case r.Unknown != nil:
+		return []string{"not recognised: " + r.Unknown.Error()}
+	case d.network == nil:
+		return []string{"by its source address alone (--intercept none)"}
+	case pod == nil && r.Namespace == nil:
+		return []string{"no container has this address now; one that started with it would get the above (--callers static)"}
+	case pod == nil:
+		return []string{fmt.Sprintf("by its network namespace %s, in which this address was the first (--callers static)", r.Namespace.Path())}
+	case pod.HostNetwork:
+		return []string{"never: it uses the host's network, so it is not intercepted and gets the node's identity"}
+	case r.Namespace == nil:
+		return []string{"not yet: the pod is on this node, but " + noNamespace}
+	}
+	lines := []string{fmt.Sprintf("by its network namespace %s, which the CNI record %q gives to UID %s", r.Namespace.Path(), r.Record, pod.UID)}
+	if fault := r.Namespace.Fault(); fault != nil {
+		lines = append(lines, "but the proxy cannot enter it: "+fault.Error())
+	}
+	if pod.RuntimeClass != "" {
+		lines = append(lines, fmt.Sprintf("it has the RuntimeClass %q; if that is gVisor, Kata or another runtime with a network stack "+
+			"of its own, the pod's requests never reach the proxy, so use the sidecar", pod.RuntimeClass))
+	}
+	return lines
+}
+
+// Forget drops what is cached for an identity.
+func (d *Daemon) Forget(identity string) (*report.Forgotten, error) {
+	dropped, err := d.broker.Forget(identity)
+	if err == nil {
+		d.log.Info("forgot an identity on request", zap.String("identity", identity), zap.Int("credentials", dropped))
+	}
+	return &report.Forgotten{Identity: identity, Credentials: dropped}, err
+}

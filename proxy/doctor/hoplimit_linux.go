@@ -1,0 +1,130 @@
+package doctor
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/imds-proxy/imds-proxy/proxy/clouds"
+)
+
+func checkHopLimit(n *node) finding {
+	switch c, err := n.cloud(); {
+	case n.Provider.Upstream == nil:
+		return found(NotChecked, "the node is in no cloud")
+	case err != nil:
+		return found(NotChecked, "the metadata service did not answer")
+	case !clouds.Named(c.Cloud).Advice.HopLimit:
+		return found(NotChecked, "only AWS has a hop limit")
+	case n.Provider.Upstream.Scheme != "http":
+		return found(NotChecked, "the upstream is not plain HTTP")
+	}
+	limit, err := measureHopLimit(n.tokenArrives)
+	if err != nil {
+		return found(NotChecked, "%v", err)
+	}
+	evidence := []string{fmt.Sprintf("the token reply arrives with IP TTL %d", limit)}
+	plain, err := n.get(n.Provider.Upstream.String()+"/latest/meta-data/instance-id", false)
+	tokenless := err == nil && plain.status == 200
+	if tokenless {
+		evidence = append(evidence, "requests without a token (IMDSv1) are answered too, at any distance")
+	}
+	const install = "# Install imds-proxy, which needs no more than hop limit 1."
+	var f finding
+	switch open := limit > 1 || tokenless; {
+	case n.closed() && !open:
+		f = found(OK, "hop limit 1: pods cannot use the real service, and the proxy needs no more")
+	case n.closed():
+		f = found(OK, "hop limit %d: pods could get the node's role if the rules were absent, as early in a boot", limit).fix(
+			"# To close that gap:",
+			`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-tokens required --http-put-response-hop-limit 1`)
+	case open:
+		f = found(Warning, "hop limit %d and no proxy: every pod can get the node's role", limit).fix(install)
+	default:
+		f = found(Warning, "hop limit 1 and no proxy: a pod's token request hangs, unless it uses the host's network").fix(install)
+	}
+	return f.because(evidence...)
+}
+
+// measureHopLimit finds the highest minimum TTL at which a token still arrives.
+// It tries the usual limits first, since each try is a request.
+func measureHopLimit(arrives func(minTTL int) (bool, error)) (int, error) {
+	low, high := 1, 255
+	for low < high {
+		try := (low + high + 1) / 2
+		if low < 3 {
+			try = low + 1
+		}
+		ok, err := arrives(try)
+		switch {
+		case err != nil:
+			return 0, err
+		case ok:
+			low = try
+		default:
+			high = try - 1
+		}
+	}
+	return low, nil
+}
+
+// tokenArrives asks for a token on a socket that discards packets below a TTL.
+// That needs no capability, and the socket counts what it discards, so a slow
+// reply is not mistaken for a discarded one.
+func (n *node) tokenArrives(minTTL int) (bool, error) {
+	conn, err := n.dial(net.JoinHostPort(n.Provider.Upstream.Hostname(), cmp.Or(n.Provider.Upstream.Port(), "80")))
+	if err != nil {
+		return false, err
+	}
+	defer conn.Close()
+	tcp := conn.(*net.TCPConn)
+	_ = tcp.SetLinger(0) // a reset spares the service its retransmissions
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return false, err
+	}
+	level, option := unix.IPPROTO_IP, unix.IP_MINTTL
+	if tcp.RemoteAddr().(*net.TCPAddr).IP.To4() == nil {
+		level, option = unix.IPPROTO_IPV6, unix.IPV6_MINHOPCOUNT
+	}
+	var optionErr error
+	if err := raw.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), level, option, minTTL) }); err != nil || optionErr != nil {
+		return false, fmt.Errorf("set a minimum TTL: %w", cmp.Or(err, optionErr))
+	}
+	if _, err := fmt.Fprintf(conn, "PUT /latest/api/token HTTP/1.1\r\nHost: %s\r\n"+
+		"X-aws-ec2-metadata-token-ttl-seconds: 1\r\nContent-Length: 0\r\n\r\n", n.Provider.Upstream.Host); err != nil {
+		return false, err
+	}
+	status := make([]byte, len("HTTP/1.1 200"))
+	for discarded := false; !discarded; {
+		if n.ctx.Err() != nil {
+			return false, errors.New("the token request got no reply")
+		}
+		_ = conn.SetReadDeadline(time.Now().Add(5 * time.Millisecond)) // a closed socket fails the read
+		switch _, err := conn.Read(status); {
+		case err == nil && bytes.HasSuffix(status, []byte(" 200")):
+			return true, nil
+		case err == nil:
+			return false, fmt.Errorf("the token request got %q", status)
+		case !errors.Is(err, os.ErrDeadlineExceeded):
+			return false, fmt.Errorf("the token request failed: %w", err)
+		}
+		_ = raw.Control(func(fd uintptr) { discarded = discards(fd) > 0 })
+	}
+	return false, nil
+}
+
+func discards(fd uintptr) uint32 {
+	var counters [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(counters))
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&counters)), uintptr(unsafe.Pointer(&size)), 0)
+	return counters[unix.SK_MEMINFO_DROPS]
+}

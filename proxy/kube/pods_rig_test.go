@@ -1,0 +1,61 @@
+package kube
+
+import (
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+const roleKey = "iam.amazonaws.com/role"
+
+func role(name string) map[string]string { return map[string]string{roleKey: name} }
+
+// rig is a Store and an API server on fake time.
+type rig struct {
+	*Store
+	t   *testing.T
+	api *apiserver.Server
+}
+
+// withRig calls prepare, if given, before the Store starts.
+func withRig(t *testing.T, prepare func(*rig), test func(*testing.T, *rig)) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{t: t, api: apiserver.New()}
+		client, err := New(Config{NodeName: apiserver.NodeName, Transport: r.api})
+		if err != nil {
+			t.Fatal(err)
+		}
+		r.Store, _ = NewStore(StoreConfig{
+			Client: client, AzureBindings: true, Logger: zap.NewNop(),
+			KeepAnnotation: func(key string) bool { return strings.HasPrefix(key, "iam.amazonaws.com/") },
+			KeepVariable:   func(name string) bool { return name == "TOKEN_FILE" },
+		})
+		if prepare != nil {
+			prepare(r)
+		}
+		go func() { _ = r.Run(t.Context()) }()
+		synctest.Wait()
+		test(t, r)
+	})
+}
+
+// wantPod lets the watches catch up, but lets no time pass.
+func (r *rig) wantPod(want apiserver.Pod) *policy.Pod {
+	r.t.Helper()
+	synctest.Wait()
+	entry, _ := r.Find(want.Namespace, want.Name, want.UID)
+	if entry.Pod == nil {
+		r.t.Fatalf("%s is not known: %v", want.Name, entry.Lacking)
+	}
+	return entry.Pod
+}
+
+func (r *rig) synced() bool {
+	synctest.Wait()
+	return r.Synced.Reached()
+}

@@ -1,0 +1,183 @@
+package policy
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"regexp/syntax"
+	"strings"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+)
+
+// The annotations of kube2iam and kiam, and their sources.
+const (
+	AnnotationRole         = "iam.amazonaws.com/role"
+	AnnotationExternalID   = "iam.amazonaws.com/external-id"
+	AnnotationSessionName  = "iam.amazonaws.com/session-name"
+	AnnotationAllowedRoles = "iam.amazonaws.com/allowed-roles"
+	AnnotationPermitted    = "iam.amazonaws.com/permitted"
+
+	Kube2iam Sources = 1 << 2
+	Kiam     Sources = 1 << 3
+)
+
+const maxSessionName = 64
+
+var notInSessionName = regexp.MustCompile(`[^\w+=,.@-]`)
+
+func readPodRole(c *candidate, pod *Pod, env Env) *providers.Refusal {
+	role, refusal := readAnnotation("pod", pod.Annotations, AnnotationRole, func(text string) (string, error) {
+		return normalRole(strings.TrimPrefix(text, "/")) // as kiam does
+	})
+	if refusal != nil {
+		return refusal
+	}
+	if refusal = c.setRole(env, providers.AWSIdentity{Via: providers.ViaAssumeRole, Role: role}); refusal != nil {
+		return refusal
+	}
+	identity := c.grant.AWS
+	if pod.Annotations[AnnotationExternalID] != "" {
+		if identity.ExternalID, refusal = readAnnotation("pod", pod.Annotations, AnnotationExternalID, normalExternalID); refusal != nil {
+			return refusal
+		}
+	}
+	if pod.Annotations[AnnotationSessionName] != "" && env.Sources.Has(Kiam) {
+		if identity.SessionName, refusal = readAnnotation("pod", pod.Annotations, AnnotationSessionName, kiamSessionName); refusal != nil {
+			return refusal
+		}
+	}
+	if refusal = checkConsent(pod, identity.Role, env); refusal != nil {
+		refusal.Identity = identity.Role
+	}
+	return refusal
+}
+
+// kiamSessionName gives the name that kiam sends, which trust policies may
+// test, made fit for STS.
+func kiamSessionName(text string) (string, error) {
+	name := notInSessionName.ReplaceAllString("kiam-"+text, "-")
+	return name[:min(len(name), maxSessionName)], nil
+}
+
+// maxRegexpSize bounds the program that a namespace's regexp compiles to. A
+// list of role ARNs as long as an annotation may be fits.
+const maxRegexpSize = 20_000
+
+// checkConsent refuses a role unless the pod's namespace allows it: with both
+// annotations, if it has both.
+func checkConsent(pod *Pod, role string, env Env) *providers.Refusal {
+	_, hasGlobs := pod.NamespaceAnnotations[AnnotationAllowedRoles]
+	_, hasRegexp := pod.NamespaceAnnotations[AnnotationPermitted]
+	hasGlobs = hasGlobs && env.Sources.Has(Kube2iam)
+	hasRegexp = hasRegexp && env.Sources.Has(Kiam)
+	if !hasGlobs && !hasRegexp {
+		// A role has no character that is special between single quotes.
+		consent := fmt.Sprintf(`%s='["%s"]'`, AnnotationAllowedRoles, role)
+		if !env.Sources.Has(Kube2iam) {
+			consent = fmt.Sprintf(`%s='%s'`, AnnotationPermitted, regexp.QuoteMeta(role))
+		}
+		return noConsent("the pod asks for role %s, but namespace %s has not agreed to any role", role, quote(pod.Namespace)).
+			WithFix("to allow it, run: kubectl annotate namespace %s %s", pod.Namespace, consent)
+	}
+	if hasGlobs {
+		if refusal := checkAllowedRoles(pod, role, env); refusal != nil {
+			return refusal
+		}
+	}
+	if hasRegexp {
+		return checkPermitted(pod, role)
+	}
+	return nil
+}
+
+// checkAllowedRoles follows kube2iam: globs, each completed with the base ARN.
+func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
+	value := pod.NamespaceAnnotations[AnnotationAllowedRoles]
+	if len(value) > maxAnnotation {
+		return malformed("namespace", AnnotationAllowedRoles, value, errTooLong)
+	}
+	var globs []string
+	if json.Unmarshal([]byte(value), &globs) != nil {
+		return malformed("namespace", AnnotationAllowedRoles, value, errors.New(`is not a JSON list of strings such as ["reports", "team-a/*"]`))
+	}
+	var undecided *providers.Refusal
+	for _, glob := range globs {
+		whole, refusal := env.completeRole(glob)
+		if refusal != nil {
+			undecided = refusal
+		} else if Glob(whole, role) {
+			return nil
+		}
+	}
+	if undecided != nil {
+		return undecided
+	}
+	return noConsent("the pod asks for role %s, but %s of namespace %s allows only %s", role, AnnotationAllowedRoles, quote(pod.Namespace), brief(quoteAll(globs))).
+		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role)
+}
+
+func quoteAll(values []string) []string {
+	quoted := make([]string, len(values))
+	for i, value := range values {
+		quoted[i] = quote(value)
+	}
+	return quoted
+}
+
+// checkPermitted follows kiam 4: one regexp for the whole ARN. Unlike there,
+// the anchors hold for every alternative.
+func checkPermitted(pod *Pod, role string) *providers.Refusal {
+	value := pod.NamespaceAnnotations[AnnotationPermitted]
+	err := CheckRegexp(value)
+	var permitted *regexp.Regexp
+	if err == nil {
+		if permitted, err = regexp.Compile(`^(?:` + value + `)$`); err != nil {
+			err = errors.New("is not a regular expression")
+		}
+	}
+	if err != nil {
+		return malformed("namespace", AnnotationPermitted, value, err)
+	}
+	if permitted.MatchString(role) {
+		return nil
+	}
+	return noConsent("the pod asks for role %s, but %s of namespace %s is %s, which does not match that whole ARN", role, AnnotationPermitted, quote(pod.Namespace), quote(value)).
+		WithFix("correct the pod's annotation %s, or add |%s to that expression", AnnotationRole, regexp.QuoteMeta(role))
+}
+
+// CheckRegexp says why an expression from an annotation must not be compiled. A
+// few kilobytes of counted repeats or Unicode classes would otherwise cost the
+// whole node seconds and hundreds of megabytes.
+func CheckRegexp(expression string) error {
+	if len(expression) > maxAnnotation {
+		return errTooLong
+	}
+	if strings.ContainsFunc(expression, func(c rune) bool { return c > '~' }) ||
+		strings.Contains(expression, `\p`) || strings.Contains(expression, `\P`) || strings.Contains(expression, `\x{`) {
+		return errors.New("names Unicode characters or classes, which no role ARN has")
+	}
+	tree, err := syntax.Parse(expression, syntax.Perl)
+	if invalid := (*syntax.Error)(nil); errors.As(err, &invalid) {
+		return fmt.Errorf("is not a regular expression: %s", invalid.Code)
+	}
+	if err != nil || regexpSize(tree) > maxRegexpSize {
+		return fmt.Errorf("expands past the limit of %d steps; use fewer counted repeats", maxRegexpSize)
+	}
+	return nil
+}
+
+func regexpSize(tree *syntax.Regexp) int {
+	size := 1
+	if tree.Op == syntax.OpLiteral {
+		size = len(tree.Rune)
+	}
+	for _, sub := range tree.Sub {
+		size += regexpSize(sub)
+	}
+	if tree.Op == syntax.OpRepeat {
+		size *= max(tree.Min, tree.Max, 1)
+	}
+	return min(size, maxRegexpSize+1)
+}

@@ -1,0 +1,224 @@
+package policy
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+)
+
+// Env is what a decision depends on besides the policy and the caller.
+type Env struct {
+	// Cloud is the one that the decision is for.
+	Cloud providers.CloudName
+	// Federated is set if that is not the node's own cloud.
+	Federated bool
+	// BaseRoleARN ends in a slash. It is empty until the node is discovered.
+	BaseRoleARN string
+	Sources     Sources
+	// Tokenless is --tokenless-credentials.
+	Tokenless bool
+}
+
+// Decision is what a caller may have. The zero value refuses.
+type Decision struct {
+	// Refusal is set when the caller may have nothing, not even metadata.
+	Refusal *providers.Refusal
+	Grant   providers.Grant
+	// Source says where the identity, or the refusal of one, came from.
+	Source string
+	// Identities names what was granted: role ARNs, client ids, or "node".
+	Identities []string
+	// Named is set if a rule or an annotation names an identity in the cloud, even
+	// one that is refused. A federated cloud answers no other caller.
+	Named bool
+	// HasTokenFile is set on a pod that exchanges its own token in this cloud, and
+	// so is not expected to call.
+	HasTokenFile bool
+	// Overridden describes each annotation whose identity the rule replaces with its own.
+	Overridden []string
+
+	admitted bool
+}
+
+// Access returns the grant, or why there is none at all.
+func (d Decision) Access() (providers.Grant, *providers.Refusal) {
+	switch {
+	case d.Refusal != nil:
+		return providers.Grant{Rule: d.Grant.Rule}, d.Refusal
+	case !d.admitted:
+		return providers.Grant{}, notReady("no decision has been made for this caller")
+	}
+	return d.Grant, nil
+}
+
+// Step is one rule that was tried.
+type Step struct {
+	Rule    string `json:"rule"`
+	Outcome string `json:"outcome"`
+	Matched bool   `json:"matched"`
+}
+
+// Explain is Decide, with each rule that was tried and why it did not match.
+func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
+	var steps []Step
+	found := p.firstMatch(caller, func(rule *Rule, result miss) {
+		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(result, caller), Matched: result == noMiss}
+		switch {
+		case step.Matched && rule.refusal != nil:
+			step.Outcome = "matches, but has a fault, so its pods are refused"
+		case step.Matched && rule.Include != "":
+			step.Outcome, step.Matched = "it is included for this namespace, so its rules are tried and its mayClaim applies", false
+		}
+		steps = append(steps, step)
+	})
+	return p.decide(found, caller, env), steps
+}
+
+// Decide says what a caller may have. It depends on its arguments alone.
+func (p *Policy) Decide(caller Caller, env Env) Decision {
+	return p.decide(p.firstMatch(caller, func(*Rule, miss) {}), caller, env)
+}
+
+// RuleOf returns the caller's rule, if it has one.
+func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
+	rule := p.firstMatch(caller, func(*Rule, miss) {}).rule
+	return *rule, rule.Name != ""
+}
+
+// matched is a caller's place in the policy.
+type matched struct {
+	// rule is an empty one if none matches.
+	rule *Rule
+	// include is that of the rule's file, if it is an included one.
+	include *Rule
+	// caps are the other rules and includes that limit the caller's annotations.
+	caps []*Rule
+}
+
+func (p *Policy) firstMatch(caller Caller, tried func(*Rule, miss)) matched {
+	matches := func(rule *Rule) bool {
+		result := rule.Match.test(caller)
+		tried(rule, result)
+		return result == noMiss
+	}
+	// A team cannot lift its cap by leaving a pod out of its file.
+	var includes []*Rule
+	for i, rule := range p.rules {
+		if !matches(rule) {
+			continue
+		}
+		if rule.Include == "" || rule.refusal != nil {
+			return matched{rule, nil, append(includes, capsBehind(rule, p.rules[i+1:], caller)...)}
+		}
+		includes = append(includes, rule)
+		if j := slices.IndexFunc(rule.inner(), matches); j >= 0 {
+			return matched{rule.inner()[j], rule, includes}
+		}
+	}
+	return matched{&Rule{}, nil, includes}
+}
+
+func (p *Policy) decide(found matched, caller Caller, env Env) Decision {
+	rule, refusal := found.rule, found.rule.refusal
+	if rule.Deny {
+		refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "rule %q denies this caller the metadata service", rule.Name).
+			WithFix("to allow it, put a rule that matches it before that one in the policy")
+	}
+	if refusal != nil {
+		return Decision{Refusal: new(*refusal), Grant: providers.Grant{Rule: rule.label()}, Source: rule.title()}
+	}
+	d := Decision{admitted: true}
+	switch c := cloudNamed(env.Cloud); {
+	case c != nil:
+		d = p.identify(c, found, caller, env)
+	case env.Cloud == "":
+		d.Grant.NoIdentity = notReady("the node's cloud is not known yet")
+	case env.Cloud == providers.None:
+		d.Grant.RelayPaths = rule.RelayPaths
+		d.Grant.NoIdentity = noIdentity("the node is in no cloud").WithFix("give the pod an identity in a cloud that --federate lists")
+	default:
+		d.Grant.NoIdentity = noIdentity("the policy has no identities for the cloud %q", env.Cloud).WithFix("use one of %s", strings.Join(cloudNames(), ", "))
+	}
+	d.Grant.Rule, d.Grant.Tokenless = rule.Name, rule.Tokenless || env.Tokenless
+	for _, entry := range rule.AllowPaths {
+		if strings.HasPrefix(entry, "/") {
+			d.Grant.AllowPaths = append(d.Grant.AllowPaths, entry)
+		} else {
+			d.Grant.AllowGroups = append(d.Grant.AllowGroups, providers.PathGroup(entry))
+		}
+	}
+	return d
+}
+
+// candidate is the identities that a rule or an annotation names in one cloud, before any cap.
+type candidate struct {
+	source     string
+	identities []Identity
+	// grant has the same identities in the cloud's own form, and nothing else.
+	grant providers.Grant
+	// refusal, if set, voids the identities.
+	refusal *providers.Refusal
+	// withheld is set on an annotation for which the cloud's webhook would give nothing.
+	withheld bool
+}
+
+// identify makes the part of a decision that depends on the cloud.
+func (p *Policy) identify(in cloud, found matched, caller Caller, env Env) Decision {
+	v, rule, pod := in.vocabulary(), found.rule, caller.Pod
+	named := len(in.identities(rule)) > 0
+	d := Decision{admitted: true}
+	d.HasTokenFile = pod != nil && slices.ContainsFunc(pod.TokenVariables, func(name string) bool { return slices.Contains(v.tokenVariables, name) })
+
+	var c *candidate
+	if pod != nil && (!named || rule.Fallback) {
+		c = v.annotated(pod, env)
+	}
+	switch {
+	case c != nil:
+		for _, by := range append(found.caps, rule) {
+			c.applyCap(by, v, pod, env)
+		}
+	case named:
+		if c = p.ruleCandidate(in, rule, pod, env); pod != nil {
+			d.Overridden = v.overridden(c, pod, env)
+		}
+		if found.include != nil {
+			c.applyCap(found.include, v, pod, env)
+		}
+	default:
+		d.Grant.NoIdentity = p.whyNone(v, rule, caller, env)
+		return d
+	}
+	d.Source, d.Named, d.Grant.NoIdentity = c.source, true, c.refusal
+	if c.refusal == nil {
+		d.Grant = c.grant
+		for _, id := range c.identities {
+			d.Identities = append(d.Identities, id.label())
+		}
+	}
+	return d
+}
+
+func (p *Policy) ruleCandidate(in cloud, rule *Rule, pod *Pod, env Env) *candidate {
+	c := &candidate{source: fmt.Sprintf("rule %q", rule.Name)}
+	if rule.Fallback {
+		c.source = "fallback " + c.source
+	}
+	// One such identity refuses them all: leaving it out could change the default.
+	for _, id := range in.identities(rule) {
+		if env.Federated && !ExchangesToken(id.Via) {
+			c.refusal = noIdentity("rule %q reaches %s by via: %s, which works only on a node in that cloud", rule.Name, env.Cloud, id.Via).
+				WithFix("write via: %s in that rule, and have the identity trust the pod's service account", in.vocabulary().exchanges[0])
+			return c
+		}
+	}
+	c.refusal = in.grant(c, p, rule, pod, env)
+	return c
+}
+
+func notReady(message string) *providers.Refusal {
+	return providers.Refuse(providers.ReasonNotReady, http.StatusServiceUnavailable, "%s", message).WithFix("try again shortly")
+}

@@ -1,0 +1,70 @@
+package report
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+)
+
+// Page lays a report out in columns. No cell can end its line or its column.
+type Page struct {
+	columns *tabwriter.Writer
+	now     time.Time
+}
+
+// NewPage returns a page that gives times as their distance from now.
+func NewPage(w io.Writer, now time.Time) *Page {
+	return &Page{columns: tabwriter.NewWriter(w, 0, 0, 2, ' ', 0), now: now}
+}
+
+// Row writes one line.
+func (p *Page) Row(cells ...string) {
+	escaped := make([]string, len(cells))
+	for i, cell := range cells {
+		escaped[i] = EscapeLine(cell)
+	}
+	fmt.Fprintln(p.columns, strings.Join(escaped, "\t"))
+}
+
+// RowIf writes a row only if there is text for it.
+func (p *Page) RowIf(label, prefix, text string) {
+	if text != "" {
+		p.Row(label, prefix+text)
+	}
+}
+
+// Heading starts a new table.
+func (p *Page) Heading(cells ...string) {
+	p.Row()
+	p.Row(cells...)
+}
+
+// Section writes lines with one label beside the first.
+func (p *Page) Section(label string, lines []string) {
+	for _, line := range lines {
+		p.Row(label, line)
+		label = ""
+	}
+}
+
+// Flush writes the page. Reports are laid out in memory, where no write fails.
+func (p *Page) Flush() { _ = p.columns.Flush() }
+
+// When words a time, such as "5s ago".
+func (p *Page) When(at time.Time) string {
+	distance := at.Sub(p.now).Round(time.Second)
+	if distance > 0 {
+		return "in " + distance.String()
+	}
+	return (-distance).String() + " ago"
+}
+
+// Count gives a number with its noun, such as "2 rules".
+func Count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
