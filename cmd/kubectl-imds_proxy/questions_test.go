@@ -1,10 +1,8 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -24,7 +22,7 @@ func healthy(pods ...report.PodStatus) report.Status {
 }
 
 func holder(namespace, pod, role string) report.PodStatus {
-	return report.PodStatus{Caller: providers.Caller{Namespace: namespace, Pod: pod, ServiceAccount: "api"}, Identities: []string{roles + role}, Source: `rule "r"`}
+	return report.PodStatus{Caller: providers.Caller{Namespace: namespace, Pod: pod, ServiceAccount: "api"}, Clouds: []report.CloudStatus{{Identities: []string{roles + role}, Source: `rule "r"`}}}
 }
 
 // fiveHundredNodes has trouble on the first twenty.
@@ -206,22 +204,4 @@ func TestForgetNamesTheNodesThatMayStillServeTheIdentity(t *testing.T) {
 	}
 	c.run("forget", "api").want(t, "no answer from 1 node", "2 credentials for api (1 node: has)", "delete the proxy's pod to empty its cache (1 node: released)")
 	c.run("forget", "api", "--node=lacks").want(t, "", "Dropped nothing")
-}
-
-// The files hold what the first release printed for the plugin's exact commands.
-func TestANodeOfTheFirstReleaseIsRead(t *testing.T) {
-	c := newCluster(t)
-	c.addServedNode(apiserver.NodeName, nil)
-	c.PutPod(apiserver.Pod{Namespace: "red", Name: "api"})
-	c.exec = func(_ string, words []string) reply {
-		printed, err := os.ReadFile("testdata/released/" + words[1] + ".json")
-		if err != nil {
-			t.Error(err)
-		}
-		return reply{stdout: json.RawMessage(printed)}
-	}
-	c.run("status").want(t, "", "Policy f380d00f9dcb07f8", "1 have an identity", "rules in place")
-	c.run("doctor").want(t, "", "Passed upstream")
-	c.run("identities", "red").want(t, "", roles+`red red default rule "red" 1 api`)
-	c.run("explain", "red/api").want(t, "", roles+"red via assume-role")
 }

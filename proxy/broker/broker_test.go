@@ -173,7 +173,7 @@ func TestAThirdCloudIsServedBesideAWSAndOnlyToPodsThatHaveAnIdentityInIt(t *test
 		n.want("with both identities", roleListing, "first")
 		n.want("with both identities", "/toy/mine", "secret of both")
 		limited := n.Refuse(httptest.NewRequest(http.MethodGet, "/toy/mine", nil), n, providers.Refuse(providers.ReasonLimit, 429, "slow down"))
-		if got := n.Status(policy.Caller{Pod: n.pod}).Identities; len(got) != 2 || got[1] != "player" || string(limited.Reply.Body) != "toy: limit" {
+		if got := n.Status(policy.Caller{Pod: n.pod}).Identities(); len(got) != 2 || got[1] != "player" || string(limited.Reply.Body) != "toy: limit" {
 			t.Errorf("its identities are %q, and a limit is worded %q", got, limited.Reply.Body)
 		}
 

@@ -13,14 +13,12 @@ func (b *Broker) Status(caller policy.Caller) report.PodStatus {
 	verdict := b.decide(caller)
 	own := verdict.Clouds[home]
 	status := report.PodStatus{
-		Caller:     own.Access.Caller,
-		Rule:       own.Access.Grant.Rule,
-		Identities: verdict.Identities(),
+		Caller: own.Access.Caller,
+		Rule:   own.Access.Grant.Rule,
 	}
 	if caller.Pod != nil {
 		status.HostNetwork, status.RuntimeClass = caller.Pod.HostNetwork, caller.Pod.RuntimeClass
 	}
-	var named *report.CloudStatus // the first cloud in which an identity is named
 	for index, in := range verdict.Clouds {
 		if index != home && !in.Decision.Named {
 			continue
@@ -29,19 +27,11 @@ func (b *Broker) Status(caller policy.Caller) report.PodStatus {
 			Cloud: in.Cloud, Federated: index != home, Identities: in.Decision.Identities, Source: in.Decision.Source,
 			HasTokenFile: in.Decision.HasTokenFile, Refusal: cmp.Or(in.Refusal, in.Access.Grant.NoIdentity),
 		}
-		if named == nil && in.Decision.Named {
-			named = &cloud
-		}
 		status.Clouds = append(status.Clouds, cloud)
 		status.Overridden = append(status.Overridden, in.Decision.Overridden...)
 		if in.Refusal == nil && !status.HostNetwork {
 			status.Credentials = append(status.Credentials, b.clouds[index].Credentials(&in.Access)...)
 		}
-	}
-	first := cmp.Or(named, &status.Clouds[home])
-	status.Source, status.HasTokenFile = first.Source, first.HasTokenFile
-	if len(status.Identities) == 0 {
-		status.Refusal = first.Refusal
 	}
 	return status
 }

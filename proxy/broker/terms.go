@@ -60,14 +60,6 @@ func (t *Terms) decideIn(env policy.Env, caller policy.Caller) *CloudVerdict {
 	return v
 }
 
-// Identities names what was granted in all clouds.
-func (v *Verdict) Identities() (names []string) {
-	for _, in := range v.Clouds {
-		names = append(names, in.Decision.Identities...)
-	}
-	return names
-}
-
 // at is the verdict on a pod, for one of its addresses.
 func (v *Verdict) at(addr netip.Addr) *Verdict {
 	placed := &Verdict{terms: v.terms}

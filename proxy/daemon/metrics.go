@@ -93,7 +93,7 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 	statuses := d.podStatuses()
 	counted := map[providers.CredentialStatus]bool{}
 	for _, status := range statuses {
-		if len(status.Identities) > 0 {
+		if len(status.Identities()) > 0 {
 			withIdentity++
 		}
 		for _, credential := range status.Credentials {

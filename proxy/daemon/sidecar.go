@@ -120,7 +120,7 @@ func (s *Sidecar) Run(ctx context.Context) error {
 	parts.Go(func() error {
 		defer end()
 		log.Info("serving", zap.Stringer("listen", s.cfg.Listen), zap.String("provider", string(s.cfg.Cloud.Name)),
-			zap.Strings("identities", s.broker.Status(pod).Identities))
+			zap.Strings("identities", s.broker.Status(pod).Identities()))
 		pods.Serve(listener, broker.Address(pod.Addr))
 		pods.Drain()
 		return nil

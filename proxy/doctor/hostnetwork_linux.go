@@ -18,9 +18,9 @@ func checkHostNetwork(n *node) finding {
 	switch {
 	case n.Proxy != nil && n.Proxy.Ready:
 		for _, pod := range n.Proxy.Pods {
-			identities := slices.DeleteFunc(slices.Clone(pod.Identities), func(name string) bool { return name == string(providers.ViaNode) })
-			if pod.HostNetwork && len(identities) > 0 && !pod.HasTokenFile {
-				named = append(named, fmt.Sprintf("%s/%s is given %s by %s", pod.Namespace, pod.Pod, strings.Join(identities, ", "), pod.Source))
+			identities := slices.DeleteFunc(pod.Identities(), func(name string) bool { return name == string(providers.ViaNode) })
+			if cloud := pod.MainCloud(); pod.HostNetwork && len(identities) > 0 && !cloud.HasTokenFile {
+				named = append(named, fmt.Sprintf("%s/%s is given %s by %s", pod.Namespace, pod.Pod, strings.Join(identities, ", "), cloud.Source))
 			}
 		}
 	case err != nil:

@@ -83,7 +83,7 @@ func (s RuleStep) nearMiss() bool {
 
 func identityLines(e *Explanation) (lines []string) {
 	if len(e.Clouds) < 2 {
-		return homeLines(CloudStatus{Identities: e.Identities, Source: e.Source, Refusal: e.Refusal}, e.Grant)
+		return homeLines(e.MainCloud(), e.Grant)
 	}
 	// With an identity named elsewhere, having none at home needs no remark.
 	if own := e.Clouds[0]; own.Source != "" {
@@ -154,7 +154,7 @@ func credentialLines(p *Page, e *Explanation) (lines []string) {
 			lines = append(lines, causeAndFix("failed "+p.When(c.FailedAt)+": ", c.Failure)...)
 		}
 	}
-	if len(lines) == 0 && len(e.Identities) > 0 && !e.HostNetwork {
+	if len(lines) == 0 && len(e.Identities()) > 0 && !e.HostNetwork {
 		return []string{"not fetched yet"}
 	}
 	return lines
@@ -163,8 +163,8 @@ func credentialLines(p *Page, e *Explanation) (lines []string) {
 func refusalLines(p *Page, e *Explanation) (lines []string) {
 	// What the page has said above is not said again.
 	said := map[string]bool{}
-	if e.Refusal != nil {
-		said[e.Refusal.Message] = true
+	if refusal := e.MainCloud().Refusal; refusal != nil && len(e.Identities()) == 0 {
+		said[refusal.Message] = true
 	}
 	for _, c := range e.Credentials {
 		if c.Failure != nil {

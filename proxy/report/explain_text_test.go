@@ -27,7 +27,7 @@ func TestExplainLeadsWithTheAnswerAndKeepsOnlyTheNearMissesOf500Rules(t *testing
 	decision, steps := rules.Explain(caller, policy.Env{Cloud: providers.AWS, BaseRoleARN: "arn:aws:iam::111122223333:role/"})
 	explanation := report.Explanation{
 		Known: true, Grant: &decision.Grant,
-		PodStatus: report.PodStatus{Caller: caller.Identity(), Identities: decision.Identities, Source: decision.Source},
+		PodStatus: report.PodStatus{Caller: caller.Identity(), Clouds: []report.CloudStatus{{Identities: decision.Identities, Source: decision.Source}}},
 	}
 	for _, step := range steps {
 		explanation.Rules = append(explanation.Rules, report.RuleStep{Rule: step.Rule, Matched: step.Matched, Outcome: step.Outcome})

@@ -144,30 +144,47 @@ type PodStatus struct {
 	providers.Caller
 	HostNetwork bool `json:"hostNetwork,omitempty"`
 	// RuntimeClass may name a runtime with a network stack of its own, such as gVisor or Kata.
-	RuntimeClass string `json:"runtimeClass,omitempty"`
-	// HasTokenFile is set on a pod that exchanges its own token, and need not call.
-	HasTokenFile bool   `json:"hasTokenFile,omitempty"`
-	Rule         string `json:"rule,omitempty"`
-	// Identities are those of every cloud: role ARNs, client ids, "node" and the like.
-	Identities []string `json:"identities,omitempty"`
-	// Source says where the identities came from.
-	Source string `json:"source,omitempty"`
-	// Refusal is why the caller has no identity.
-	Refusal     *providers.Refusal           `json:"refusal,omitempty"`
-	Credentials []providers.CredentialStatus `json:"credentials,omitempty"`
+	RuntimeClass string                       `json:"runtimeClass,omitempty"`
+	Rule         string                       `json:"rule,omitempty"`
+	Credentials  []providers.CredentialStatus `json:"credentials,omitempty"`
 	// Clouds has the home cloud, then each federated one in which an identity is named.
 	Clouds []CloudStatus `json:"clouds,omitempty"`
 	// Overridden describes each annotation that names an identity in vain.
 	Overridden []string `json:"overridden,omitempty"`
 }
 
+// Identities lists the caller's identities in every cloud.
+func (p PodStatus) Identities() (names []string) {
+	for _, cloud := range p.Clouds {
+		names = append(names, cloud.Identities...)
+	}
+	return names
+}
+
+// MainCloud is the cloud that a one-line summary describes: the first in which a
+// rule or an annotation applies to the caller, or else the home cloud.
+func (p PodStatus) MainCloud() CloudStatus {
+	for _, cloud := range p.Clouds {
+		if cloud.Source != "" {
+			return cloud
+		}
+	}
+	if len(p.Clouds) == 0 {
+		return CloudStatus{}
+	}
+	return p.Clouds[0]
+}
+
 // CloudStatus is a caller's identity in one cloud.
 type CloudStatus struct {
-	Cloud        providers.CloudName `json:"cloud"`
-	Federated    bool                `json:"federated,omitempty"`
-	Identities   []string            `json:"identities,omitempty"`
-	Source       string              `json:"source,omitempty"`
-	HasTokenFile bool                `json:"hasTokenFile,omitempty"`
+	Cloud     providers.CloudName `json:"cloud"`
+	Federated bool                `json:"federated,omitempty"`
+	// Identities are role ARNs, client ids, "node" and the like.
+	Identities []string `json:"identities,omitempty"`
+	// Source says where the identities, or their refusal, came from.
+	Source string `json:"source,omitempty"`
+	// HasTokenFile is set on a pod that exchanges its own token, and need not call.
+	HasTokenFile bool `json:"hasTokenFile,omitempty"`
 	// Refusal is why the caller has no identity there.
 	Refusal *providers.Refusal `json:"refusal,omitempty"`
 }

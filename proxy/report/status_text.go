@@ -85,13 +85,14 @@ func (s *Status) Print(w io.Writer) {
 }
 
 func identityOf(pod PodStatus) string {
+	identities, refusal := pod.Identities(), pod.MainCloud().Refusal
 	switch {
 	case pod.HostNetwork:
 		return "the node's (hostNetwork)"
-	case len(pod.Identities) > 0:
-		return strings.Join(pod.Identities, ", ")
-	case pod.Refusal != nil:
-		return "none (" + string(pod.Refusal.Reason) + ")"
+	case len(identities) > 0:
+		return strings.Join(identities, ", ")
+	case refusal != nil:
+		return "none (" + string(refusal.Reason) + ")"
 	}
 	return "none"
 }

@@ -70,8 +70,7 @@ func heldBy(pod report.PodStatus) map[string]string {
 		return map[string]string{string(providers.ViaNode): "hostNetwork"}
 	}
 	held := map[string]string{}
-	// A release that serves one cloud does not list the clouds.
-	for _, cloud := range append([]report.CloudStatus{{Identities: pod.Identities, Source: pod.Source}}, pod.Clouds...) {
+	for _, cloud := range pod.Clouds {
 		for _, identity := range cloud.Identities {
 			held[identity] = cloud.Source
 		}

@@ -45,7 +45,7 @@ func (f *Fleet) Status(ctx context.Context) (*Status, error) {
 		status.Statuses[a.node.name()] = a.value
 		status.Pods += len(a.value.Pods)
 		for _, pod := range a.value.Pods {
-			if len(pod.Identities) > 0 && !pod.HostNetwork {
+			if len(pod.Identities()) > 0 && !pod.HostNetwork {
 				status.PodsWithIdentity++
 			}
 		}
