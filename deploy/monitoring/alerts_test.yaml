@@ -1,5 +1,5 @@
-# promtool test rules alerts_test.yaml
-# Each test shows an alert silent at first, then firing for its cause and for nothing beside it.
+# Run these tests with: promtool test rules alerts_test.yaml
+# Each test shows that an alert is silent at first, and then fires for its own cause and no other.
 rule_files: [alerts.yaml]
 evaluation_interval: 1m
 tests:

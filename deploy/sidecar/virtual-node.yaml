@@ -1,7 +1,8 @@
-# A pod on an AKS virtual node (the classic add-on), which has no DaemonSets, init
-# containers, hooks, downward API, managed identities or workload identity.
+# An example of the sidecar on an AKS virtual node (the classic add-on). Those nodes have no
+# DaemonSets, init containers, hooks, downward API, managed identities or workload identity,
+# so the sidecar is an ordinary container that signs in with a client secret.
 #
-# Replace the two images and the two ids, then create the Secret:
+# Replace the two images, the client id and the tenant id. Then create the Secret:
 #
 #   kubectl create secret generic worker-identity --from-file=client-secret=./client-secret
 #
@@ -32,12 +33,12 @@ spec:
             - --azure-client-id=11111111-2222-3333-4444-555555555555
             - --azure-tenant-id=66666666-7777-8888-9999-000000000000
             - --azure-client-secret-file=/identity/client-secret
-            # All containers are told to stop at once, and the worker may need a token yet.
+            # Both containers get SIGTERM together, and the worker may need a token while it stops.
             - --shutdown-delay=20s
           volumeMounts:
             - {name: identity, mountPath: /identity, readOnly: true}
           resources:
-            # Container Instances counts memory in steps of 0.1 GB.
+            # Azure Container Instances counts memory in steps of 0.1 GB.
             requests: {cpu: 10m, memory: 100M}
             limits: {memory: 100M}
           securityContext:
@@ -49,7 +50,7 @@ spec:
 
         - name: worker
           image: registry.example/worker:latest
-          # What `imds-proxy sidecar --provider azure --print-env` prints.
+          # These point SDKs at the sidecar. `imds-proxy sidecar --provider azure --print-env` prints them.
           env:
             - {name: IDENTITY_ENDPOINT, value: "http://127.0.0.1:8169/msi/token"}
             - {name: IDENTITY_HEADER, value: imds-proxy}

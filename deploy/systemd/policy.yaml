@@ -1,5 +1,6 @@
 version: 1
-# One rule for each Docker network. A container on any other gets harmless metadata and no credentials.
+# Write one rule for each Docker network. A container on any other network gets harmless metadata
+# and no credentials.
 rules:
   - name: reports
     match: {cidrs: [172.30.1.0/24]}
