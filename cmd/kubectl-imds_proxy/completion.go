@@ -13,11 +13,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 )
 
-// completionTimeout keeps a shell from hanging on a cluster that is away.
+// completionTimeout keeps the shell from hanging if the cluster does not answer.
 const completionTimeout = 5 * time.Second
 
 func completeKubectlFlags(root *cobra.Command, kubectl *genericclioptions.ConfigFlags) {
-	// These fail only for a flag that is missing or registered already.
+	// Registering fails only if the flag is missing or already has a completion.
 	_ = root.RegisterFlagCompletionFunc("namespace", completeNames(kubectl, "namespaces", false))
 	_ = root.RegisterFlagCompletionFunc("context", func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 		config, err := kubectl.ToRawKubeConfigLoader().RawConfig()
@@ -25,7 +25,7 @@ func completeKubectlFlags(root *cobra.Command, kubectl *genericclioptions.Config
 	})
 }
 
-// completeNames offers the objects of a core resource, such as "pods".
+// completeNames offers the names of a core resource, such as "pods".
 func completeNames(kubectl *genericclioptions.ConfigFlags, resource string, namespaced bool) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 		names, err := listNames(cmd.Context(), kubectl, resource, namespaced)
@@ -41,24 +41,16 @@ func completions(names []string, typed string, err error) ([]string, cobra.Shell
 }
 
 func listNames(ctx context.Context, kubectl *genericclioptions.ConfigFlags, resource string, namespaced bool) (names []string, err error) {
+	var f fleet
+	if err := f.connect(kubectl); err != nil {
+		return nil, err
+	}
 	if namespaced {
-		namespace, err := namespaceOf(kubectl)
-		if err != nil {
-			return nil, err
-		}
-		resource = "namespaces/" + namespace + "/" + resource
-	}
-	config, err := kubectl.ToRESTConfig()
-	if err != nil {
-		return nil, err
-	}
-	client, err := kube.New(kube.Config{REST: config})
-	if err != nil {
-		return nil, err
+		resource = "namespaces/" + f.namespace + "/" + resource
 	}
 	ctx, cancel := context.WithTimeout(ctx, completionTimeout)
 	defer cancel()
-	objects, err := kube.List[kube.Object](ctx, client, "/api/v1/"+resource, nil)
+	objects, err := kube.List[kube.Object](ctx, f.client, "/api/v1/"+resource, nil)
 	for _, object := range objects {
 		names = append(names, object.Metadata.Name)
 	}

@@ -3,12 +3,16 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/imds-proxy/imds-proxy/cmd/internal/fleet"
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 func newForgetCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
@@ -25,7 +29,42 @@ since that node may still serve the old ones.`,
 			}
 			return nil
 		},
-	}, kubectl, answerTimeout, func(ctx context.Context, f *fleet.Fleet, args []string) (result, error) {
-		return f.Forget(ctx, strings.TrimSpace(args[0]))
+	}, kubectl, answerTimeout, askForget)
+}
+
+// forgetReport says what the nodes dropped of one identity.
+type forgetReport struct {
+	coverage
+	report.Forgotten
+	// From names the nodes that had credentials to drop.
+	From []string `json:"from"`
+}
+
+func askForget(ctx context.Context, f *fleet, args []string) (result, error) {
+	identity := strings.TrimSpace(args[0])
+	answers, covered, err := askProxies(ctx, f, func(proxy *inventory.Pod) (*report.Forgotten, error) {
+		return runInProxy[report.Forgotten](ctx, f, proxy, "forget", identity)
 	})
+	if err != nil {
+		return nil, err
+	}
+	all := &forgetReport{coverage: covered, Forgotten: report.Forgotten{Identity: identity}, From: []string{}}
+	for _, a := range answers {
+		if all.Credentials += a.value.Credentials; a.value.Credentials > 0 {
+			all.From = append(all.From, a.node.Name)
+		}
+	}
+	return all, nil
+}
+
+// Print says what was dropped, and which nodes may still have it.
+func (r *forgetReport) Print(w io.Writer) {
+	p := report.NewPage(w, time.Now())
+	defer p.Flush()
+	if r.Credentials == 0 {
+		p.Row("Dropped", "nothing: no node that answered had credentials for "+r.Identity+"; 'kubectl imds-proxy identities' lists the names")
+	} else {
+		p.Row("Dropped", fmt.Sprintf("%s for %s (%s)", report.Count(r.Credentials, "credential"), r.Identity, nodeList(r.From)))
+	}
+	r.printCoverage(p)
 }

@@ -1,13 +1,19 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/imds-proxy/imds-proxy/cmd/internal/fleet"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // podTimeout leaves time to pull the image.
@@ -28,15 +34,145 @@ credentials, and discards them.`,
   kubectl imds-proxy verify -n payments --service-account api --all-nodes`,
 		Args: cobra.NoArgs,
 	}
-	var options fleet.VerifyOptions
-	cmd.Flags().StringVar(&options.ServiceAccount, "service-account", "default", "`NAME` of the pods' service account")
-	cmd.Flags().StringVar(&options.Image, "image", "", "`IMAGE` of the pods (default: that of each node's proxy)")
-	cmd.Flags().BoolVar(&options.AllNodes, "all-nodes", false, "try every node, not one of each kind")
+	var flags verifyFlags
+	cmd.Flags().StringVar(&flags.serviceAccount, "service-account", "default", "`NAME` of the pods' service account")
+	cmd.Flags().StringVar(&flags.image, "image", "", "`IMAGE` of the pods (default: that of each node's proxy)")
+	cmd.Flags().BoolVar(&flags.allNodes, "all-nodes", false, "try every node, not one of each kind")
 	_ = cmd.RegisterFlagCompletionFunc("service-account", completeNames(kubectl, "serviceaccounts", true)) // the flag exists
-	return askNodes(cmd, kubectl, podTimeout, func(ctx context.Context, f *fleet.Fleet, _ []string) (_ result, err error) {
-		if options.Namespace, err = namespaceOf(kubectl); err != nil {
-			return nil, err
+	return askNodes(cmd, kubectl, podTimeout, flags.verify)
+}
+
+type verifyFlags struct {
+	serviceAccount, image string
+	allNodes              bool
+}
+
+// verifyReport is what the pods found, on one node of each kind.
+type verifyReport struct {
+	Trials []*trial `json:"trials"`
+	// Skipped nodes cannot run the pod.
+	Skipped groups[string] `json:"skipped"`
+}
+
+// A trial is one pod's run on one node.
+type trial struct {
+	Node string `json:"node"`
+	Kind string `json:"kind"`
+	// StandsFor names the nodes that this trial represents.
+	StandsFor []string `json:"standsFor"`
+	// Probe is nil if the pod did not report.
+	*report.Probe
+	// Error says why the pod did not report, or why it was not deleted.
+	Error string `json:"error,omitempty"`
+}
+
+// verify runs a pod on one node of each kind. It deletes the pods even if ctx ends.
+func (flags *verifyFlags) verify(ctx context.Context, f *fleet, _ []string) (result, error) {
+	var kinds groups[*node]
+	var skipped groups[string]
+	// The first node of each kind is tried, so nodes that accept pods go first.
+	slices.SortStableFunc(f.nodes, func(a, b *node) int { return cmp.Compare(b.fitness(), a.fitness()) })
+	for _, n := range f.nodes {
+		switch why := n.unsupported(); {
+		case why != "":
+			skipped.add(why, n, why)
+		case flags.allNodes || len(f.nodeNames) > 0:
+			kinds.add(n.Name, n, n)
+		default:
+			kinds.add(n.kind(), n, n)
 		}
-		return f.Verify(ctx, options)
+	}
+	f.progress.Show(fmt.Sprintf("starting %s in namespace %s", report.Count(len(kinds), "pod"), f.namespace))
+	trials, errs := make([]*trial, len(kinds)), make([]error, len(kinds))
+	f.inParallel(ctx, "tried", len(kinds), func(i int) {
+		n := kinds[i].Value
+		trials[i] = &trial{Node: n.Name, Kind: n.kind(), StandsFor: kinds[i].Nodes}
+		if trials[i].Probe, errs[i] = f.runProbe(ctx, n, flags); errs[i] != nil {
+			trials[i].Error = oneLine(errs[i].Error())
+		}
 	})
+	if cause := context.Cause(ctx); cause != nil {
+		leftovers := slices.DeleteFunc(errs, func(err error) bool { return !errors.Is(err, errLeftBehind) })
+		return nil, errors.Join(cause, errors.Join(leftovers...))
+	}
+	return &verifyReport{trials, skipped.largestFirst()}, nil
+}
+
+// fitness is higher for a node that is more likely to start a pod.
+func (n *node) fitness() int {
+	switch {
+	case !n.ready():
+		return 0
+	case n.Spec.Unschedulable:
+		return 1
+	}
+	return 2
+}
+
+// poolLabels name a node's pool. The nodes of a pool share their boot settings.
+var poolLabels = []string{
+	"eks.amazonaws.com/nodegroup", "alpha.eksctl.io/nodegroup-name", "karpenter.sh/nodepool", "kubernetes.azure.com/agentpool", "kops.k8s.io/instancegroup",
+}
+
+// kind describes a node. On nodes of the same kind, a pod's packets should take the same path.
+func (n *node) kind() string {
+	var parts []string
+	for _, label := range poolLabels {
+		if pool := n.Labels[label]; pool != "" {
+			parts = []string{"pool " + pool}
+		}
+	}
+	info := n.Status.NodeInfo
+	parts = append(parts, info.OSImage, info.KernelVersion, info.Architecture, info.ContainerRuntimeVersion)
+	if n.proxy == nil {
+		parts = append(parts, "NO PROXY")
+	} else {
+		parts = append(parts, n.installation.Name+" at "+n.proxy.Proxy().Image)
+	}
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), ", ")
+}
+
+// Err is nil only if every trial ran and passed.
+func (v *verifyReport) Err() error {
+	var bypassed, failed []string
+	for _, trial := range v.Trials {
+		switch {
+		case trial.Probe != nil && trial.Outcome == report.Bypass:
+			bypassed = append(bypassed, trial.Node)
+		case trial.Error != "" || len(trial.Failed()) > 0:
+			failed = append(failed, trial.Node)
+		}
+	}
+	switch {
+	case len(bypassed) > 0:
+		return fmt.Errorf("pods bypass the proxy on %s", nodeList(bypassed))
+	case len(failed) > 0:
+		return fmt.Errorf("not verified on %s", nodeList(failed))
+	case len(v.Trials) == 0:
+		return errors.New("no node can run the pod, so nothing was verified")
+	}
+	return nil
+}
+
+// Print writes each trial's findings.
+func (v *verifyReport) Print(w io.Writer) {
+	for i, trial := range v.Trials {
+		if i > 0 {
+			fmt.Fprintln(w)
+		}
+		outcome := "not run"
+		if trial.Probe != nil {
+			outcome = string(trial.Outcome)
+		}
+		fmt.Fprintf(w, "%s: %s, for %s (%s)\n", trial.Node, strings.ToUpper(outcome), report.Count(len(trial.StandsFor), "node"), oneLine(trial.Kind))
+		if trial.Probe != nil {
+			trial.Print(w)
+		}
+		if trial.Error != "" {
+			report.Finding{Check: "pod", Result: report.Failure, Summary: trial.Error}.Print(w)
+		}
+	}
+	for _, line := range v.Skipped.lines() {
+		fmt.Fprintln(w, "\nSkipped:", line)
+	}
 }

@@ -72,14 +72,12 @@ func TestVerifyTriesANodeOfEachKind(t *testing.T) {
 
 func TestVerifyFailsWhereItLearnsNothing(t *testing.T) {
 	c := newCluster(t)
-	for _, name := range []string{"hanging", "old", "unpullable", "crashed"} {
+	for _, name := range []string{"hanging", "unpullable", "crashed"} {
 		c.addServedNode(name, nil)
 	}
 	c.runPods(func(pod *corev1.Pod) (corev1.ContainerState, string) {
 		state, log := ended(report.Hanging, report.Failure)
 		switch pod.Spec.NodeName {
-		case "old":
-			log = `imds-proxy: unknown command "probe" for "imds-proxy"`
 		case "crashed":
 			log = "{}"
 		case "unpullable":
@@ -87,7 +85,7 @@ func TestVerifyFailsWhereItLearnsNothing(t *testing.T) {
 		}
 		return state, log
 	})
-	c.run("verify", "--all-nodes").want(t, "not verified on 4 nodes", "hanging: HANGING", "too old to have the probe", "ErrImagePull", "made no report")
+	c.run("verify", "--all-nodes").want(t, "not verified on 3 nodes", "hanging: HANGING", "ErrImagePull", "made no report")
 }
 
 func TestVerifyRemovesItsPodsWhenInterrupted(t *testing.T) {

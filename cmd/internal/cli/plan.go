@@ -65,7 +65,7 @@ new policy has the settings in those files, so give all that helm gets.`,
 			return err
 		}
 		progress := NewProgress(cmd.ErrOrStderr())
-		options.Progress, options.DescribeNode = progress.Show, cluster.DescribeNode
+		options.Progress, options.ProxyStatus = progress.Show, cluster.ProxyStatus
 		report, err := plan.Make(cmd.Context(), client, options)
 		progress.Clear()
 		if err != nil {

@@ -6,16 +6,17 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/rest"
 
-	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // Cluster is how the kubectl plugin reaches one, once its flags have been parsed.
 // With the zero value, commands take --kubeconfig and --context.
 type Cluster struct {
 	REST func() (*rest.Config, error)
-	// DescribeNode asks the proxy on a node what it has discovered.
-	DescribeNode func(ctx context.Context, proxyNamespace, node string) (*providers.Node, error)
+	// ProxyStatus asks the proxy in a pod for its status.
+	ProxyStatus func(ctx context.Context, proxy *inventory.Pod) (*report.Status, error)
 }
 
 // PortableCommands returns the commands that need no node, which the plugin has too.

@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // Options say what to compare.
@@ -27,8 +27,8 @@ type Options struct {
 	// ProxyNamespace and DaemonSet choose among several installations.
 	ProxyNamespace, DaemonSet string
 	Progress                  func(text string)
-	// DescribeNode, if set, asks the proxy on a node what it has discovered.
-	DescribeNode func(ctx context.Context, proxyNamespace, node string) (*providers.Node, error)
+	// ProxyStatus, if set, asks the proxy in a pod for its status.
+	ProxyStatus func(ctx context.Context, proxy *inventory.Pod) (*report.Status, error)
 }
 
 // Make reads the cluster, and changes nothing.

@@ -34,15 +34,15 @@ func bothTerms(ctx context.Context, r *inventory.Reader, installation *inventory
 // fails, as for a user who may only list: the report then says what it assumed.
 func discoverBase(ctx context.Context, installation *inventory.Installation, options Options) string {
 	ready := slices.IndexFunc(installation.Pods, func(p *inventory.Pod) bool { return p.Status.Conditions.Has("Ready") })
-	if options.DescribeNode == nil || ready < 0 || cmp.Or(options.Settings.BaseRoleARN, installation.Settings.BaseRoleARN) != "" {
+	if options.ProxyStatus == nil || ready < 0 || cmp.Or(options.Settings.BaseRoleARN, installation.Settings.BaseRoleARN) != "" {
 		return ""
 	}
 	options.Progress("asking a node for its account")
-	node, err := options.DescribeNode(ctx, installation.Namespace, installation.Pods[ready].Spec.NodeName)
-	if err != nil {
+	status, err := options.ProxyStatus(ctx, installation.Pods[ready])
+	if err != nil || status.Node == nil {
 		return ""
 	}
-	return node.BaseRoleARN
+	return status.Node.BaseRoleARN
 }
 
 // termsOf lets the settings that were given replace the installed ones.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
@@ -9,7 +10,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/imds-proxy/imds-proxy/cmd/internal/fleet"
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -22,7 +22,10 @@ func healthy(pods ...report.PodStatus) report.Status {
 }
 
 func holder(namespace, pod, role string) report.PodStatus {
-	return report.PodStatus{Caller: providers.Caller{Namespace: namespace, Pod: pod, ServiceAccount: "api"}, Clouds: []report.CloudStatus{{Identities: []string{roles + role}, Source: `rule "r"`}}}
+	return report.PodStatus{
+		Caller: providers.Caller{Namespace: namespace, Pod: pod, ServiceAccount: "api"},
+		Clouds: []report.CloudStatus{{Cloud: providers.AWS, Identities: []string{roles + role}, Source: `rule "r"`}},
+	}
 }
 
 // fiveHundredNodes has trouble on the first twenty.
@@ -67,7 +70,7 @@ func fiveHundredNodes(t *testing.T) *cluster {
 }
 
 func TestFiveHundredNodesSomeOfThemSilent(t *testing.T) {
-	const patience, incomplete = "--timeout=5s", "no answer from 9 nodes"
+	const timeout, incomplete = "--timeout=5s", "no answer from 9 nodes"
 	common := []string{
 		"500: 489 answered, 9 did not, 2 without a proxy", "no answer within 5s (7 nodes: n003, n004, n005, n006, n007 and 2 more)",
 		"its proxy's pod is Pending (1 node: n002)", "no proxy is running (1 node: n010)", "node's identity (1 node: n000)", "a Windows node (1 node: n001)",
@@ -85,7 +88,7 @@ func TestFiveHundredNodesSomeOfThemSilent(t *testing.T) {
 		t.Run(test.args[0], func(t *testing.T) {
 			t.Parallel()
 			c := fiveHundredNodes(t)
-			got := c.run(append(test.args, patience, "--parallel=16")...).want(t, test.failure, test.want...)
+			got := c.run(append(test.args, timeout, "--parallel=16")...).want(t, test.failure, test.want...)
 			if lines := strings.Count(got.stdout, "\n"); lines > 25 || !strings.Contains(got.stderr, " of 500 nodes") {
 				t.Errorf("%d lines, and this progress:\n%s", lines, got.stderr)
 			}
@@ -125,7 +128,7 @@ func TestIdentitiesAnswersWhoHasARole(t *testing.T) {
 		"node --node=b": "kube-system/agent-b", "-n shop -l pool=x": "shop/web-a", "ments": "",
 	} {
 		var got []string
-		for _, h := range decode[fleet.Identities](t, c.run(strings.Fields("identities -o json "+args)...).want(t, "")).Holders {
+		for _, h := range decode[identitiesReport](t, c.run(strings.Fields("identities -o json "+args)...).want(t, "")).Holders {
 			for _, pod := range h.Pods {
 				got = append(got, h.Namespace+"/"+pod.Name)
 			}
@@ -190,18 +193,36 @@ func TestMistakesAreNamed(t *testing.T) {
 
 func TestForgetNamesTheNodesThatMayStillServeTheIdentity(t *testing.T) {
 	c := newCluster(t)
-	for _, name := range []string{"has", "lacks", "released"} {
+	for _, name := range []string{"has", "lacks", "down"} {
 		c.addServedNode(name, nil)
 	}
 	c.exec = func(node string, words []string) reply {
-		if node == "released" {
-			return reply{stderr: `imds-proxy: unknown command "forget" for "imds-proxy"`, exit: 1}
+		if node == "down" {
+			return reply{stderr: "imds-proxy: no proxy is running", exit: 1}
 		}
 		if got := strings.Join(words[1:], " "); got != "forget --output=json -- api" {
 			t.Errorf("ran %s", got)
 		}
 		return reply{stdout: report.Forgotten{Credentials: strings.Count(node, "has") * 2}}
 	}
-	c.run("forget", "api").want(t, "no answer from 1 node", "2 credentials for api (1 node: has)", "delete the proxy's pod to empty its cache (1 node: released)")
+	c.run("forget", "api").want(t, "no answer from 1 node", "2 credentials for api (1 node: has)", "no proxy is running (1 node: down)")
 	c.run("forget", "api", "--node=lacks").want(t, "", "Dropped nothing")
+}
+
+// The identities of such a proxy would otherwise be reported as none.
+func TestAnAnswerInAnotherFormatIsAnError(t *testing.T) {
+	c := newCluster(t)
+	c.addServedNode(apiserver.NodeName, nil)
+	c.PutPod(apiserver.Pod{Namespace: "red", Name: "api"})
+	c.exec = func(_ string, words []string) reply {
+		const pod = `{"known": true, "namespace": "red", "pod": "api", "role": "red"}`
+		if words[1] == "explain" {
+			return reply{stdout: json.RawMessage(pod)}
+		}
+		return reply{stdout: json.RawMessage(`{"ready": true, "pods": [` + pod + `]}`)}
+	}
+	const fix = "use a plugin of the proxy's version"
+	c.run("status").want(t, "no answer from 1 node", fix)
+	c.run("identities").want(t, "no answer from 1 node", fix)
+	c.run("explain", "red/api").want(t, fix)
 }

@@ -1,4 +1,4 @@
-package fleet
+package main
 
 import (
 	"cmp"
@@ -21,7 +21,7 @@ import (
 
 const (
 	probeName = "imds-proxy-verify"
-	// writeTimeout bounds the two calls that an interrupt does not end.
+	// writeTimeout limits the calls that create and delete the pod, which an interrupt does not cancel.
 	writeTimeout = 15 * time.Second
 	pollInterval = 500 * time.Millisecond
 	nobody       = int64(65534)
@@ -29,13 +29,13 @@ const (
 
 var errLeftBehind = errors.New("a pod was left behind")
 
-// probe runs one pod on a node, and removes it.
-func (f *Fleet) probe(ctx context.Context, n *node, options VerifyOptions) (_ *report.Probe, err error) {
-	if !n.Status.Conditions.Has("Ready") {
+// runProbe runs one pod on a node, reads its report, and deletes it.
+func (f *fleet) runProbe(ctx context.Context, n *node, flags *verifyFlags) (_ *report.Probe, err error) {
+	if !n.ready() {
 		return nil, errors.New("the node is not ready")
 	}
-	pod, pods := f.probePod(n, options), f.core.Pods(options.Namespace)
-	// A create that is given up may still take effect, after the delete.
+	pod, pods := f.probePod(n, flags), f.core.Pods(f.namespace)
+	// An interrupt does not cancel the create, which could then take effect after the delete.
 	creating, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 	defer cancel()
 	_, err = pods.Create(creating, pod, metav1.CreateOptions{})
@@ -52,9 +52,9 @@ func (f *Fleet) probe(ctx context.Context, n *node, options VerifyOptions) (_ *r
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel = context.WithTimeout(ctx, f.cfg.Timeout)
+	ctx, cancel = context.WithTimeout(ctx, f.timeout)
 	defer cancel()
-	if err := f.awaitEnd(ctx, pod); err != nil {
+	if err := f.waitForProbe(ctx, pod); err != nil {
 		return nil, err
 	}
 	output, err := pods.GetLogs(pod.Name, &corev1.PodLogOptions{Container: probeName, LimitBytes: new(int64(1 << 20))}).Do(ctx).Raw()
@@ -65,14 +65,11 @@ func (f *Fleet) probe(ctx context.Context, n *node, options VerifyOptions) (_ *r
 	if json.Unmarshal(output, &probe) == nil && probe.Outcome != "" {
 		return &probe, nil
 	}
-	if strings.Contains(string(output), "unknown command") {
-		return nil, fmt.Errorf("the image %s is too old to have the probe; give a newer one with --image", pod.Spec.Containers[0].Image)
-	}
 	return nil, fmt.Errorf("the pod made no report: %s", output)
 }
 
-// awaitEnd returns once the probe has run, or is seen never to start.
-func (f *Fleet) awaitEnd(ctx context.Context, pod *corev1.Pod) error {
+// waitForProbe returns once the probe has run, or once it is clear that it will not start.
+func (f *fleet) waitForProbe(ctx context.Context, pod *corev1.Pod) error {
 	state := "its node has not reported on it"
 	err := wait.PollUntilContextCancel(ctx, pollInterval, true, func(ctx context.Context) (bool, error) {
 		now, err := f.core.Pods(pod.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
@@ -98,29 +95,29 @@ func (f *Fleet) awaitEnd(ctx context.Context, pod *corev1.Pod) error {
 		return false, nil
 	})
 	if err != nil && ctx.Err() != nil {
-		return fmt.Errorf("the pod did not end within %s: %s", f.cfg.Timeout, state)
+		return fmt.Errorf("the pod did not end within %s: %s", f.timeout, state)
 	}
 	return err
 }
 
-// probePod fits the restricted Pod Security level, and has no token for the API server.
-func (f *Fleet) probePod(n *node, options VerifyOptions) *corev1.Pod {
+// probePod returns a pod that meets the restricted Pod Security level, and has no token for the API server.
+func (f *fleet) probePod(n *node, flags *verifyFlags) *corev1.Pod {
 	installation := cmp.Or(n.installation, f.installations[0])
-	model := cmp.Or(n.proxy, installation.Template)
+	proxy := cmp.Or(n.proxy, installation.Template)
 	pod := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{
-			Namespace: options.Namespace, Name: probeName + "-" + rand.String(8),
-			// A mesh's sidecar would answer in the network's place.
+			Namespace: f.namespace, Name: probeName + "-" + rand.String(8),
+			// A service mesh's sidecar would answer the probe itself, and hide what the network does.
 			Labels:      map[string]string{"app.kubernetes.io/name": probeName, "sidecar.istio.io/inject": "false"},
 			Annotations: map[string]string{"linkerd.io/inject": "disabled"},
 		},
 		Spec: corev1.PodSpec{
-			NodeName: n.name(), ServiceAccountName: options.ServiceAccount, RestartPolicy: corev1.RestartPolicyNever,
+			NodeName: n.Name, ServiceAccountName: flags.serviceAccount, RestartPolicy: corev1.RestartPolicyNever,
 			AutomountServiceAccountToken: new(false), EnableServiceLinks: new(false),
-			ActiveDeadlineSeconds: new(int64(f.cfg.Timeout/time.Second) + 1), TerminationGracePeriodSeconds: new(int64(1)),
+			ActiveDeadlineSeconds: new(int64(f.timeout/time.Second) + 1), TerminationGracePeriodSeconds: new(int64(1)),
 			Containers: []corev1.Container{{
-				Name: probeName, Image: cmp.Or(options.Image, model.Proxy().Image), ImagePullPolicy: corev1.PullIfNotPresent,
-				Command: []string{program, "probe", "--output=json", "--pod-uid=$(POD_UID)", "--federate=" + strings.Join(installation.Settings.Federate, ",")},
+				Name: probeName, Image: cmp.Or(flags.image, proxy.Proxy().Image), ImagePullPolicy: corev1.PullIfNotPresent,
+				Command: []string{proxyPath, "probe", "--output=json", "--pod-uid=$(POD_UID)", "--federate=" + strings.Join(installation.Settings.Federate, ",")},
 				Env:     []corev1.EnvVar{{Name: "POD_UID", ValueFrom: &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: "metadata.uid"}}}},
 				Resources: corev1.ResourceRequirements{
 					Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10m"), corev1.ResourceMemory: resource.MustParse("32Mi")},
@@ -135,14 +132,14 @@ func (f *Fleet) probePod(n *node, options VerifyOptions) *corev1.Pod {
 			}},
 		},
 	}
-	// Some clusters refuse a toleration of everything.
+	// Each taint is named, because some clusters refuse a pod that tolerates all taints.
 	for _, taint := range n.Spec.Taints {
-		if taint.Effect == string(corev1.TaintEffectNoExecute) {
+		if taint.Effect == corev1.TaintEffectNoExecute {
 			pod.Spec.Tolerations = append(pod.Spec.Tolerations, corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpExists})
 		}
 	}
-	if options.Namespace == installation.Namespace {
-		for _, secret := range model.Spec.ImagePullSecrets {
+	if f.namespace == installation.Namespace {
+		for _, secret := range proxy.Spec.ImagePullSecrets {
 			pod.Spec.ImagePullSecrets = append(pod.Spec.ImagePullSecrets, corev1.LocalObjectReference{Name: secret.Name})
 		}
 	}

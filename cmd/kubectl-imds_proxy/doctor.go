@@ -1,0 +1,129 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/cli-runtime/pkg/genericclioptions"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+func newDoctorCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
+	return askNodes(&cobra.Command{
+		Use:   "doctor",
+		Short: "Check every node for what keeps pods from their identities",
+		Long: `Doctor runs each node's checks, and prints like findings once, with their nodes.
+It changes nothing, and exits 1 if a check fails or a proxy does not answer.`,
+		Example: `  kubectl imds-proxy doctor
+  kubectl imds-proxy doctor --context prod -o json`,
+		Args: cobra.NoArgs,
+	}, kubectl, answerTimeout, askDoctor)
+}
+
+// doctorReport is what doctor found on every node.
+type doctorReport struct {
+	coverage
+	rollout
+	// Checks has the worst findings first.
+	Checks []sharedFinding `json:"checks"`
+}
+
+// A sharedFinding is a finding of one or more nodes, in the first node's words.
+type sharedFinding struct {
+	report.Finding
+	Nodes []string `json:"nodes"`
+}
+
+var worstFirst = []report.Result{report.Failure, report.Warning, report.NotChecked, report.OK}
+
+func askDoctor(ctx context.Context, f *fleet, _ []string) (result, error) {
+	type checkup struct {
+		diagnosis *report.Diagnosis
+		status    *report.Status
+	}
+	answers, covered, err := askProxies(ctx, f, func(proxy *inventory.Pod) (*checkup, error) {
+		diagnosis, err := runInProxy[report.Diagnosis](ctx, f, proxy, "doctor")
+		if err != nil {
+			return nil, err
+		}
+		// If the proxy gives no status, one of doctor's checks already says so.
+		status, _ := runInProxy[report.Status](ctx, f, proxy, "status")
+		return &checkup{diagnosis, status}, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	var findings groups[report.Finding]
+	var statuses []answer[report.Status]
+	for _, a := range answers {
+		if a.value.status != nil {
+			statuses = append(statuses, answer[report.Status]{a.node, a.value.status})
+		}
+		for _, finding := range a.value.diagnosis.Checks {
+			key := finding.Check + " " + string(finding.Result)
+			if finding.Result != report.OK {
+				key += generalize(a.node, finding.Summary)
+			}
+			findings.add(key, a.node, finding)
+		}
+	}
+	d := &doctorReport{coverage: covered, rollout: rolloutOf(statuses), Checks: []sharedFinding{}}
+	for _, g := range findings {
+		d.Checks = append(d.Checks, sharedFinding{g.Value, g.Nodes})
+	}
+	slices.SortStableFunc(d.Checks, func(a, b sharedFinding) int {
+		return cmp.Compare(slices.Index(worstFirst, a.Result), slices.Index(worstFirst, b.Result))
+	})
+	return d, nil
+}
+
+// Err is not nil if a check failed, or a proxy's answer is missing.
+func (d *doctorReport) Err() (err error) {
+	var failed []string
+	for _, finding := range d.Checks {
+		if finding.Result == report.Failure && !slices.Contains(failed, finding.Check) {
+			failed = append(failed, finding.Check)
+		}
+	}
+	if len(failed) > 0 {
+		err = fmt.Errorf("failed: %s", oneLine(strings.Join(failed, ", ")))
+	}
+	return errors.Join(err, d.coverage.Err())
+}
+
+// Print writes each finding once. Of the checks that passed on every node, it gives only the names.
+func (d *doctorReport) Print(w io.Writer) {
+	p := report.NewPage(w, time.Now())
+	d.printCoverage(p)
+	d.printRollout(p)
+	var passed []string
+	for _, finding := range d.Checks {
+		if finding.Result == report.OK && len(finding.Nodes) == d.Answered {
+			passed = append(passed, finding.Check)
+		}
+	}
+	p.RowIf("Passed", "", strings.Join(passed, ", "))
+	p.Flush()
+	for _, finding := range d.Checks {
+		if finding.Result == report.OK {
+			continue
+		}
+		where := "on " + nodeList(finding.Nodes)
+		if len(finding.Nodes) > 1 {
+			where += "; the details are the first one's"
+		}
+		shown := finding.Finding
+		shown.Evidence = append([]string{where}, shown.Evidence...)
+		fmt.Fprintln(w)
+		shown.Print(w)
+	}
+}
