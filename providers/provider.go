@@ -22,16 +22,6 @@ const (
 	None CloudName = "none"
 )
 
-// Cloud is what a cloud's package hands to the command line.
-type Cloud struct {
-	Name CloudName
-	// Probe reports whether the metadata service at upstream is this cloud's.
-	// An error means that the service gave no answer to judge by.
-	Probe func(ctx context.Context, upstream *url.URL) (bool, error)
-	// New validates the settings. It calls nothing over the network.
-	New func(Config) (Provider, error)
-}
-
 // Provider answers pods as one cloud's metadata service would.
 type Provider interface {
 	// Run renews credentials in the background until ctx ends.

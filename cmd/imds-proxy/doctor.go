@@ -10,14 +10,12 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
-	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/doctor"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-func newDoctorCommand(built []providers.Cloud) *cobra.Command {
+func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this node for what keeps pods from their identities",
@@ -36,17 +34,15 @@ are those of serve; one that is not given takes the running proxy's value.`,
 	f.add(all)
 	cmd.Flags().SortFlags = false
 	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
-	for _, cloud := range clouds.All() {
-		names = append(names, cloud.Advice.EndpointFlag, cloud.AudienceFlag)
+	for _, cloud := range allClouds() {
+		names = append(names, cloud.doctorFlags...)
 	}
 	for _, name := range names {
-		if name != "" {
-			cmd.Flags().AddFlag(all.Flags().Lookup(name))
-		}
+		cmd.Flags().AddFlag(all.Flags().Lookup(name))
 	}
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		cfg, err := doctorConfig(cmd, &f, built)
+		cfg, err := doctorConfig(cmd, &f)
 		if err != nil {
 			return err
 		}
@@ -62,7 +58,7 @@ are those of serve; one that is not given takes the running proxy's value.`,
 	return cmd
 }
 
-func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (doctor.Config, error) {
+func doctorConfig(cmd *cobra.Command, f *serveFlags) (doctor.Config, error) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)
 	defer cancel()
 	status, statusErr := daemon.FetchStatus(ctx, f.stateDir)
@@ -76,7 +72,7 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (d
 	if err := f.settleUpstream(cmd); err != nil {
 		return doctor.Config{}, err
 	}
-	federated, err := clouds.Federated(built, f.federate)
+	federated, err := federatedClouds(f.federate)
 	if err != nil {
 		return doctor.Config{}, fmt.Errorf("--federate: %w", err)
 	}
@@ -85,7 +81,7 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags, built []providers.Cloud) (d
 		Explain: func(ctx context.Context, target string) (*report.Explanation, error) {
 			return daemon.FetchExplanation(ctx, f.stateDir, target)
 		},
-		Clouds: clouds.Homes(built, f.provider), Federated: federated, Provider: f.settings,
+		Clouds: homeClouds(f.provider), Federated: federated, AllClouds: allProviders(), Provider: f.settings,
 		Intercept: f.intercept != "none", NetnsDirs: f.netnsDirs,
 		StaticCallers: f.callers == "static",
 		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,

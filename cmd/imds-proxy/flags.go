@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 )
 
@@ -21,7 +20,12 @@ const (
 // addUpstreamFlag adds --upstream.
 func addUpstreamFlag(cmd *cobra.Command, target **url.URL) {
 	*target = &url.URL{Scheme: "http", Host: metadataHost}
-	clouds.URLFlag(cmd.Flags(), target, "upstream", "`URL` of the real metadata service")
+	cmd.Flags().Var(urlValue{target}, "upstream", "`URL` of the real metadata service")
+}
+
+func addTokenlessFlag(cmd *cobra.Command, target *bool) {
+	cmd.Flags().BoolVar(target, "tokenless-credentials", false,
+		"also serve credentials to requests that lack the IMDSv2 session token or the Metadata header")
 }
 
 // addNetnsDirFlag adds --netns-dir.
@@ -85,12 +89,12 @@ func (v *listenValue) Set(value string) error {
 }
 
 // addrValue is one address with a port.
-type addrValue struct{ netip.AddrPort }
+type addrValue struct{ *netip.AddrPort }
 
-func (v *addrValue) Type() string { return "address" }
+func (v addrValue) Type() string { return "address" }
 
-func (v *addrValue) Set(value string) (err error) {
-	v.AddrPort, err = parseListenAddr(value)
+func (v addrValue) Set(value string) (err error) {
+	*v.AddrPort, err = parseListenAddr(value)
 	return err
 }
 
@@ -115,4 +119,32 @@ func parseListenAddr(text string) (netip.AddrPort, error) {
 // addStateDirFlag adds --state-dir to a command that talks to a running proxy.
 func addStateDirFlag(cmd *cobra.Command, target *string) {
 	cmd.Flags().StringVar(target, "state-dir", defaultStateDir, "`DIR` of the token key and the control socket")
+}
+
+// urlValue is an http or https URL. An empty value makes it nil.
+type urlValue struct{ target **url.URL }
+
+func (urlValue) Type() string { return "URL" }
+
+func (v urlValue) String() string {
+	if *v.target == nil {
+		return ""
+	}
+	return (*v.target).String()
+}
+
+func (v urlValue) Set(value string) error {
+	if value == "" {
+		*v.target = nil
+		return nil
+	}
+	parsed, err := url.Parse(strings.TrimRight(value, "/"))
+	switch {
+	case err != nil || parsed.Hostname() == "" || (parsed.Scheme != "http" && parsed.Scheme != "https"):
+		return errors.New("use a URL that starts with http:// or https:// and names a host")
+	case parsed.User != nil || parsed.RawQuery != "" || parsed.Fragment != "":
+		return errors.New("use a URL without a user, query or fragment")
+	}
+	*v.target = parsed
+	return nil
 }

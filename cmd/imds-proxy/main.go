@@ -8,14 +8,10 @@ import (
 	"syscall"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
-	"github.com/imds-proxy/imds-proxy/providers/aws"
-	"github.com/imds-proxy/imds-proxy/providers/azure"
-	"github.com/imds-proxy/imds-proxy/providers/gcp"
-	"github.com/imds-proxy/imds-proxy/providers/relay"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	context.AfterFunc(ctx, stop) // so that a second signal ends the process at once
-	os.Exit(cli.ExitCode(newCommand(aws.Cloud(), azure.Cloud(), gcp.Cloud(), relay.Cloud()).ExecuteContext(ctx)))
+	os.Exit(cli.ExitCode(newCommand().ExecuteContext(ctx)))
 }

@@ -4,12 +4,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
-	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// newCommand returns the imds-proxy command for the given clouds. Commands that
+// newCommand returns the imds-proxy command. Commands that
 // run until stopped end with the context of ExecuteContext.
-func newCommand(clouds ...providers.Cloud) *cobra.Command {
+func newCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "imds-proxy",
 		Short: "Give each pod its own cloud identity at the metadata address",
@@ -25,12 +24,12 @@ The flag wins.`,
 	root.SetErrPrefix("imds-proxy:")
 	root.SetFlagErrorFunc(cli.ExplainFlagError)
 
-	root.AddCommand(newServeCommand(clouds))
-	root.AddCommand(newSidecarCommand(clouds))
+	root.AddCommand(newServeCommand())
+	root.AddCommand(newSidecarCommand(allClouds()))
 	root.AddCommand(newStatusCommand())
 	root.AddCommand(newExplainCommand())
 	root.AddCommand(newForgetCommand())
-	root.AddCommand(newDoctorCommand(clouds))
+	root.AddCommand(newDoctorCommand())
 	root.AddCommand(newInterceptCommand())
 	root.AddCommand(newReadyCommand())
 	root.AddCommand(newProbeCommand())

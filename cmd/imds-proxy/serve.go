@@ -11,7 +11,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
@@ -22,7 +21,7 @@ type serveFlags struct {
 	policyFile, policyConfigMap      string
 	annotations, federate, netnsDirs []string
 	listen                           listenValue
-	adminListen                      addrValue
+	adminListen                      netip.AddrPort
 	stateDir, instance               string
 	kubernetes                       daemon.KubernetesConfig
 	settings                         providers.Config
@@ -31,7 +30,7 @@ type serveFlags struct {
 	log                              logFlags
 }
 
-func newServeCommand(built []providers.Cloud) *cobra.Command {
+func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Answer pods' requests to the metadata address",
@@ -59,7 +58,7 @@ proxy, it takes over from that one once it is ready.`,
 		if f.intercept == "none" && !cmd.Flags().Changed("uplink-guard") {
 			f.uplinkGuard = false
 		}
-		cfg, err := f.config(cmd, built)
+		cfg, err := f.config(cmd)
 		if err != nil {
 			return err
 		}
@@ -78,9 +77,9 @@ proxy, it takes over from that one once it is ready.`,
 func (f *serveFlags) add(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the node's cloud", clouds.HomeChoices()...)
+	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the node's cloud", homeChoices()...)
 	flags.StringSliceVar(&f.federate, "federate", nil,
-		"`LIST` of other clouds whose identities pods may have, for their service account tokens: "+strings.Join(clouds.Names(), ", "))
+		"`LIST` of other clouds whose identities pods may have, for their service account tokens: "+strings.Join(cloudNames(allProviders()), ", "))
 	cli.ChoiceFlag(cmd, &f.callers, "callers", "", "what callers are", "kubernetes", "static")
 	flags.StringVar(&f.policyFile, "policy", "", "policy `FILE`, reloaded when it changes")
 	flags.StringVar(&f.policyConfigMap, "policy-configmap", "", "`NS/NAME` of a ConfigMap whose key policy.yaml is the policy")
@@ -91,16 +90,16 @@ func (f *serveFlags) add(cmd *cobra.Command) {
 	addNetnsDirFlag(cmd, &f.netnsDirs)
 	flags.Var(&f.listen, "listen", "`ADDR`:PORT of a plain listener, for --intercept none; repeatable")
 	addUpstreamFlag(cmd, &f.settings.Upstream)
-	f.adminListen.AddrPort = netip.MustParseAddrPort("127.0.0.1:9169")
-	flags.Var(&f.adminListen, "admin-listen", "`ADDR`:PORT of /healthz, /readyz and /metrics")
+	f.adminListen = netip.MustParseAddrPort("127.0.0.1:9169")
+	flags.Var(addrValue{&f.adminListen}, "admin-listen", "`ADDR`:PORT of /healthz, /readyz and /metrics")
 	addStateDirFlag(cmd, &f.stateDir)
 	addInstanceFlag(cmd, &f.instance)
 	addNodeFlags(cmd, &f.kubernetes)
 	flags.StringVar(&f.kubernetes.CNICacheDir, "cni-cache-dir", "/var/lib/cni", "`DIR` of the container runtime's CNI cache")
-	for _, cloud := range clouds.All() {
-		cloud.ServeFlags(flags, &f.settings)
+	for _, cloud := range allClouds() {
+		cloud.addServeFlags(flags, &f.settings)
 	}
-	flags.BoolVar(&f.tokenless, "tokenless-credentials", false, "serve credentials without the session token or the Metadata header")
+	addTokenlessFlag(cmd, &f.tokenless)
 	flags.IntVar(&f.rateLimit, "pod-rate-limit", 1000, "requests a second that one pod may send; 0 is no limit")
 	addLogFlags(cmd, &f.log)
 }
@@ -120,7 +119,7 @@ func addNodeFlags(cmd *cobra.Command, target *daemon.KubernetesConfig) {
 // was given: there, any neighbour could answer at the metadata address.
 func (f *serveFlags) settleUpstream(cmd *cobra.Command) error {
 	switch upstream := f.settings.Upstream; {
-	case f.provider == clouds.None && (upstream == nil || !cmd.Flags().Changed("upstream")):
+	case f.provider == string(providers.None) && (upstream == nil || !cmd.Flags().Changed("upstream")):
 		f.settings.Upstream = nil
 	case upstream == nil:
 		return errors.New("--upstream is empty; give the metadata service's URL, or leave the flag out")
@@ -131,7 +130,7 @@ func (f *serveFlags) settleUpstream(cmd *cobra.Command) error {
 }
 
 // config reports all that is wrong with the flags at once.
-func (f *serveFlags) config(cmd *cobra.Command, built []providers.Cloud) (daemon.Config, error) {
+func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
 	faults := []error{f.settleUpstream(cmd)}
 	refuseIf := func(wrong bool, format string, args ...any) {
 		if wrong {
@@ -139,22 +138,21 @@ func (f *serveFlags) config(cmd *cobra.Command, built []providers.Cloud) (daemon
 		}
 	}
 	cfg := daemon.Config{
-		Clouds: clouds.Homes(built, f.provider), Provider: f.settings,
+		Clouds: homeClouds(f.provider), Provider: f.settings,
 		PolicyFile: f.policyFile, Tokenless: f.tokenless, RateLimit: f.rateLimit,
 		Intercept: f.intercept != "none", UplinkGuard: f.uplinkGuard, NetnsDirs: f.netnsDirs,
-		Listen: f.listen.addrs, AdminListen: f.adminListen.AddrPort,
+		Listen: f.listen.addrs, AdminListen: f.adminListen,
 		StateDir: upgrade.Dir(f.stateDir), Instance: f.instance, Version: cli.Version(),
 	}
 
 	var err error
 	cfg.Sources, err = policy.ParseSources(f.annotations)
 	refuseIf(err != nil, "--annotations: %w", err)
-	refuseIf(len(cfg.Clouds) == 0, "--provider %s is not built into this program", f.provider)
-	cfg.Federated, err = clouds.Federated(built, f.federate)
+	cfg.Federated, err = federatedClouds(f.federate)
 	refuseIf(err != nil, "--federate: %w", err)
 	refuseIf(slices.ContainsFunc(cfg.Federated, func(c providers.Cloud) bool { return string(c.Name) == f.provider }),
 		"--federate lists %s, which is the node's own cloud; leave it out", f.provider)
-	faults = append(faults, clouds.CheckMachine(cfg.Provider.Upstream))
+	faults = append(faults, allProviders().CheckMachine(cfg.Provider.Upstream))
 	refuseIf(f.stateDir == "", "--state-dir is empty; give a directory, or leave the flag out")
 	refuseIf(f.rateLimit < 0, "--pod-rate-limit %d is negative; 0 turns the limit off", f.rateLimit)
 	refuseIf(cfg.Intercept && len(cfg.Listen) > 0,

@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
@@ -22,7 +21,7 @@ func parseServe(t *testing.T, env map[string]string, args ...string) (status rep
 
 	var f serveFlags
 	dry := &cobra.Command{Use: "serve", RunE: func(cmd *cobra.Command, _ []string) error {
-		_, err := f.config(cmd, []providers.Cloud{{Name: providers.AWS}, {Name: providers.Azure}, {Name: providers.None}})
+		_, err := f.config(cmd)
 		status.Settings = settingsInForce(cmd)
 		return err
 	}}

@@ -1,38 +1,44 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-const sidecarWait = 30 * time.Second
+// These limit --wait.
+const (
+	waitTimeout  = 30 * time.Second
+	waitInterval = 20 * time.Millisecond
+)
 
 type sidecarFlags struct {
 	*pflag.FlagSet
-	config         daemon.SidecarConfig
-	clouds         []clouds.Sidecar
+	cfg            daemon.SidecarConfig
+	clouds         []cloud
 	provider       string
-	listen         addrValue
 	printEnv, wait bool
 	log            logFlags
 }
 
-func newSidecarCommand(built []providers.Cloud) *cobra.Command {
+func newSidecarCommand(clouds []cloud) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "sidecar",
 		Short: "Answer one pod on its own loopback, where no proxy can run on the node",
@@ -54,152 +60,213 @@ certificate file is given. Then the metadata service is used only with --upstrea
   export $(imds-proxy sidecar --provider azure --print-env)`,
 		Args: cobra.NoArgs,
 	}
-	var f sidecarFlags
+	f := sidecarFlags{FlagSet: cmd.Flags(), clouds: clouds}
 	f.add(cmd)
 	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log processLog) error {
-		if err := daemon.CheckListen(f.listen.AddrPort); err != nil {
-			return err
-		}
-		switch {
+		switch addr := f.cfg.Listen; {
+		case !addr.Addr().IsLoopback():
+			return fmt.Errorf("--listen %s is not on loopback, and whoever reaches a sidecar gets its identity; use 127.0.0.1:%d", addr, addr.Port())
+		case addr.Port() == 0:
+			return fmt.Errorf("--listen %s has no port for the pod's SDKs to be pointed at", addr)
 		case f.wait:
-			ctx, cancel := context.WithTimeout(cmd.Context(), sidecarWait)
-			defer cancel()
-			return daemon.Wait(ctx, f.listen.AddrPort)
+			return waitForSidecar(cmd.Context(), addr)
 		case f.printEnv:
-			return f.printEnvironment(cmd)
+			return f.printEnvironment(cmd.OutOrStdout())
 		}
-		cfg, err := f.resolve(built, log.Logger)
+		if err := f.completeConfig(); err != nil {
+			return err
+		}
+		f.cfg.Version, f.cfg.Logger = cli.Version(), log.Logger
+		sidecar, err := daemon.NewSidecar(f.cfg)
 		if err != nil {
 			return err
 		}
-		proxy, err := daemon.NewSidecar(cfg)
-		if err != nil {
-			return err
-		}
-		return proxy.Run(cmd.Context())
+		return sidecar.Run(cmd.Context())
 	})
 	return cmd
 }
 
 func (f *sidecarFlags) add(cmd *cobra.Command) {
-	flags, cfg := cmd.Flags(), &f.config
-	f.FlagSet, flags.SortFlags = flags, false
-	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud; auto goes by the identity", append([]string{clouds.Auto}, clouds.Names()...)...)
-	f.listen.AddrPort = netip.MustParseAddrPort("127.0.0.1:8169")
-	flags.Var(&f.listen, "listen", "loopback `ADDR`:PORT at which the pod is answered")
-	for _, cloud := range clouds.All() {
-		f.clouds = append(f.clouds, cloud.SidecarFlags(flags, &cfg.Provider))
+	cfg := &f.cfg
+	f.SortFlags = false
+	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud to serve, where auto means the cloud of the identity",
+		append([]string{auto}, cloudNames(allProviders())...)...)
+	cfg.Listen = netip.MustParseAddrPort("127.0.0.1:8169")
+	f.Var(addrValue{&cfg.Listen}, "listen", "loopback `ADDR`:PORT at which the sidecar answers the pod")
+	for _, cloud := range f.clouds {
+		cloud.addSidecarFlags(f.FlagSet, &cfg.Provider)
 	}
-	flags.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE`, in place of an identity's flags; its rule for 127.0.0.1 applies")
-	flags.StringVar(&cfg.TokenFile, "token-file", "", "`FILE` of a token to exchange, such as a projected service account token")
+	f.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE` whose rule for 127.0.0.1 gives the identity, in place of the flags above")
+	f.StringVar(&cfg.TokenFile, "token-file", "", "`FILE` that holds a token to exchange for credentials, such as a projected service account token")
 	addUpstreamFlag(cmd, &cfg.Provider.Upstream)
-	flags.BoolVar(&cfg.Tokenless, "tokenless-credentials", false, "serve credentials without the session token or the Metadata header")
-	flags.DurationVar(&cfg.ShutdownDelay, "shutdown-delay", 0, "how long to go on serving after SIGTERM, while the pod's other containers stop")
-	flags.BoolVar(&f.printEnv, "print-env", false, "print the variables that point SDKs at the sidecar, and exit")
-	flags.BoolVar(&f.wait, "wait", false, "wait up to 30 s for a sidecar to listen, and exit; for a probe or a hook")
+	addTokenlessFlag(cmd, &cfg.Tokenless)
+	f.DurationVar(&cfg.ShutdownDelay, "shutdown-delay", 0, "how long to keep serving after SIGTERM, while the pod's other containers stop")
+	f.BoolVar(&f.printEnv, "print-env", false, "print the environment variables that point SDKs at the sidecar, and exit")
+	f.BoolVar(&f.wait, "wait", false, "wait up to 30 seconds until a sidecar listens, and exit; use it in a probe or a hook")
 	addLogFlags(cmd, &f.log)
 	cmd.MarkFlagsMutuallyExclusive("print-env", "wait")
 }
 
+func waitForSidecar(ctx context.Context, addr netip.AddrPort) error {
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
+	defer cancel()
+	for ; ctx.Err() == nil; lifecycle.Sleep(ctx, waitInterval) {
+		if conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr.String()); err == nil {
+			return conn.Close()
+		}
+	}
+	return fmt.Errorf("no sidecar listens on %s; its log says why", addr)
+}
+
 // printEnvironment reads no secret and calls nothing, so it works on a laptop.
-func (f *sidecarFlags) printEnvironment(cmd *cobra.Command) error {
-	granted, err := f.policy()
-	if err != nil && f.provider == clouds.Auto {
+func (f *sidecarFlags) printEnvironment(out io.Writer) error {
+	rules, err := f.policy()
+	if err != nil && f.provider == auto {
 		return fmt.Errorf("%w; for --print-env, --provider is enough", err)
 	}
-	cloud, err := f.cloud(granted)
+	cloud, err := f.chooseCloud(rules)
 	if err != nil {
 		return err
 	}
-	variables, err := cloud.Variables("http://" + f.listen.String())
+	variables, err := cloud.variables("http://"+f.cfg.Listen.String(), f.cfg.Provider)
 	if err == nil {
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), strings.Join(variables, "\n"))
+		_, err = fmt.Fprintln(out, strings.Join(variables, "\n"))
 	}
 	return err
 }
 
-// given picks the flags that have a value.
-func (f *sidecarFlags) given(names ...string) []string {
-	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return strings.Trim(f.Lookup(name).Value.String(), "[]") == "" })
+// completeConfig checks the flags, and fills in the settings that follow from them.
+func (f *sidecarFlags) completeConfig() (err error) {
+	cfg, files := &f.cfg, f.credentialFiles()
+	if len(files) > 0 && !f.Changed("upstream") {
+		cfg.Provider.Upstream = nil
+	}
+	upstream := cfg.Provider.Upstream
+	if upstream == nil {
+		cfg.Provider.AWS.Region = cmp.Or(cfg.Provider.AWS.Region, os.Getenv("AWS_REGION"))
+	}
+	if cfg.Policy, err = f.policy(); err != nil {
+		return err
+	}
+	cloud, err := f.chooseCloud(cfg.Policy)
+	switch {
+	case err != nil:
+		return err
+	case cfg.PolicyFile == "" && len(f.given(cloud.identityFlags[0])) == 0:
+		return fmt.Errorf("--provider is %s, and the identity is on another cloud", cloud.Name)
+	case len(files) > 1:
+		return fmt.Errorf("give only one of --%s", strings.Join(files, " and --"))
+	case upstream != nil && (upstream.Path != "" || upstream.Host == cfg.Listen.String()):
+		return fmt.Errorf("--upstream %s must be the platform's metadata service, as a scheme and host", upstream)
+	case cfg.ShutdownDelay < 0:
+		return fmt.Errorf("--shutdown-delay %s is negative", cfg.ShutdownDelay)
+	}
+	cfg.Cloud = cloud.Cloud
+	cfg.Check = func(rules *policy.Policy) error { return f.checkPolicy(cloud, rules) }
+	_, err = sidecarRule(cfg.Policy)
+	return err
 }
 
-// proofs lists the flags of the sources of credentials that are not the metadata service.
-func (f *sidecarFlags) proofs() []string {
+// policy loads --policy, or else makes a policy of one rule from the identity's flags.
+func (f *sidecarFlags) policy() (*policy.Policy, error) {
+	var required, given []string
+	for _, cloud := range f.clouds {
+		required = append(required, cloud.identityFlags[0])
+		given = append(given, f.given(cloud.identityFlags...)...)
+	}
+	switch file := f.cfg.PolicyFile; {
+	case file != "" && len(given) > 0:
+		return nil, fmt.Errorf("--policy is set beside --%s; give the identity in one place", given[0])
+	case file != "":
+		return policy.Load(file)
+	case len(f.given(required...)) == 0:
+		return nil, fmt.Errorf("no identity is given; use --%s or --policy", strings.Join(required, ", --"))
+	}
+	// The rule's name becomes the AWS session's name, and a pod's host name is the pod's name.
+	host, _ := os.Hostname()
+	rule := policy.Rule{Name: cmp.Or(host, "sidecar"), Match: policy.Match{CIDRs: []string{daemon.SidecarCaller.Addr.String()}}}
+	for _, cloud := range f.clouds {
+		if len(f.given(cloud.identityFlags[0])) > 0 {
+			cloud.grant(&rule, len(f.credentialFiles()) > 0)
+		}
+	}
+	return policyOf(rule)
+}
+
+// policyOf writes a rule out and parses it, so that flags are checked as a file would be.
+func policyOf(rule policy.Rule) (*policy.Policy, error) {
+	text, err := policy.Document{Version: policy.Version, Rules: []policy.Rule{rule}}.YAML()
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := policy.Parse("flags", text)
+	if faults, ok := errors.AsType[policy.Faults](err); ok {
+		var causes []error
+		for _, fault := range faults {
+			causes = append(causes, fmt.Errorf("in the identity's flags: %s", fault.Cause))
+		}
+		return nil, errors.Join(causes...)
+	}
+	return parsed, err
+}
+
+// chooseCloud returns the cloud of --provider, or else the only cloud in which the pod has an identity.
+func (f *sidecarFlags) chooseCloud(rules *policy.Policy) (cloud, error) {
+	names := []providers.CloudName{providers.CloudName(f.provider)}
+	if f.provider == auto {
+		rule, err := sidecarRule(rules)
+		if err != nil {
+			return cloud{}, err
+		}
+		names = rule.Clouds()
+	}
+	for _, cloud := range f.clouds {
+		if len(names) == 1 && cloud.Name == names[0] {
+			return cloud, nil
+		}
+	}
+	return cloud{}, errors.New("the identity does not show which cloud this is; set --provider")
+}
+
+func sidecarRule(rules *policy.Policy) (policy.Rule, error) {
+	rule, ok := rules.RuleOf(daemon.SidecarCaller)
+	if !ok {
+		return rule, fmt.Errorf("no rule of the policy matches a sidecar's only caller; give one match: {cidrs: [%s]}", daemon.SidecarCaller.Addr)
+	}
+	return rule, nil
+}
+
+// checkPolicy checks that each identity of the pod has a source of credentials. A policy
+// with no rule for the pod passes, since a reload may revoke the identity that way.
+func (f *sidecarFlags) checkPolicy(cloud cloud, rules *policy.Policy) error {
+	rule, _ := sidecarRule(rules)
+	var problems []error
+	if cloud.checkSidecar != nil {
+		problems = append(problems, cloud.checkSidecar(rule, f.cfg.Provider))
+	}
+	files := append([]string{"token-file"}, cloud.credentialFlags...)
+	for _, id := range rule.Identities(cloud.Name) {
+		switch needsFile := policy.ExchangesToken(id.Via); {
+		case needsFile && len(f.given(files...)) == 0:
+			problems = append(problems, fmt.Errorf("rule %q: via: %s needs --%s", rule.Name, id.Via, strings.Join(files, " or --")))
+		case !needsFile && f.cfg.Provider.Upstream == nil:
+			problems = append(problems, fmt.Errorf("rule %q: via: %s needs the metadata service; "+
+				"give --upstream, which a token, secret or certificate file otherwise turns off", rule.Name, id.Via))
+		}
+	}
+	return errors.Join(problems...)
+}
+
+// credentialFiles lists the given flags that name a token, secret or certificate file.
+func (f *sidecarFlags) credentialFiles() []string {
 	names := []string{"token-file"}
 	for _, cloud := range f.clouds {
-		names = append(names, cloud.ProofFlags...)
+		names = append(names, cloud.credentialFlags...)
 	}
 	return f.given(names...)
 }
 
-func (f *sidecarFlags) policy() (*policy.Policy, error) {
-	var naming, describing []string
-	for _, cloud := range f.clouds {
-		naming, describing = append(naming, cloud.IdentityFlags[0]), append(describing, f.given(cloud.IdentityFlags...)...)
-	}
-	switch file := f.config.PolicyFile; {
-	case file != "" && len(describing) > 0:
-		return nil, fmt.Errorf("--policy is set beside --%s; give the identity in one place", describing[0])
-	case file != "":
-		return policy.Load(file)
-	case len(f.given(naming...)) == 0:
-		return nil, fmt.Errorf("no identity is given; use --%s or --policy", strings.Join(naming, ", --"))
-	}
-	return daemon.PolicyOf(func(rule *policy.Rule) {
-		for _, cloud := range f.clouds {
-			if len(f.given(cloud.IdentityFlags[0])) > 0 {
-				cloud.Grant(rule, len(f.proofs()) > 0)
-			}
-		}
-	})
-}
-
-// cloud is that of --provider, or else the only one in which the pod has an identity.
-func (f *sidecarFlags) cloud(granted *policy.Policy) (clouds.Sidecar, error) {
-	names := []providers.CloudName{providers.CloudName(f.provider)}
-	if f.provider == clouds.Auto {
-		var err error
-		if names, err = daemon.CloudsOf(granted); err != nil {
-			return clouds.Sidecar{}, err
-		}
-	}
-	for _, cloud := range f.clouds {
-		if len(names) == 1 && cloud.Cloud == names[0] {
-			return cloud, nil
-		}
-	}
-	return clouds.Sidecar{}, errors.New("the identity does not show which cloud this is; set --provider")
-}
-
-func (f *sidecarFlags) resolve(built []providers.Cloud, log *zap.Logger) (_ daemon.SidecarConfig, err error) {
-	cfg, proofs := &f.config, f.proofs()
-	cfg.Listen, cfg.Version, cfg.Logger = f.listen.AddrPort, cli.Version(), log
-	if len(proofs) > 0 && !f.Changed("upstream") {
-		cfg.Provider.Upstream = nil
-	}
-	if cfg.Policy, err = f.policy(); err != nil {
-		return *cfg, err
-	}
-	if cfg.Flags, err = f.cloud(cfg.Policy); err != nil {
-		return *cfg, err
-	}
-	name, upstream := cfg.Flags.Cloud, cfg.Provider.Upstream
-	candidates := clouds.Homes(built, string(name))
-	switch {
-	case len(candidates) == 0:
-		return *cfg, fmt.Errorf("--provider %s is not built into this program", name)
-	case cfg.PolicyFile == "" && len(f.given(cfg.Flags.IdentityFlags[0])) == 0:
-		return *cfg, fmt.Errorf("--provider is %s, and the identity is on another cloud", name)
-	case len(proofs) > 1:
-		return *cfg, fmt.Errorf("give only one of --%s", strings.Join(proofs, " and --"))
-	case upstream != nil && (upstream.Path != "" || upstream.Host == cfg.Listen.String()):
-		return *cfg, fmt.Errorf("--upstream %s must be the platform's metadata service, as a scheme and host", upstream)
-	case cfg.ShutdownDelay < 0:
-		return *cfg, fmt.Errorf("--shutdown-delay %s is negative", cfg.ShutdownDelay)
-	}
-	cfg.Cloud, cfg.HasProof = candidates[0], cfg.TokenFile != "" || len(f.given(cfg.Flags.ProofFlags...)) > 0
-	if cfg.Flags.Complete != nil {
-		cfg.Flags.Complete()
-	}
-	return *cfg, nil
+// given returns the names of those flags that have a value.
+func (f *sidecarFlags) given(names ...string) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return strings.Trim(f.Lookup(name).Value.String(), "[]") == "" })
 }

@@ -26,8 +26,14 @@ func runSidecar(ctx context.Context, args ...string) (stdout string, settings pr
 		return nil, errWouldServe
 	}
 	var out bytes.Buffer
-	cmd := newCommand(providers.Cloud{Name: providers.AWS, New: stop}, providers.Cloud{Name: providers.Azure, New: stop})
-	cmd.SetArgs(append([]string{"sidecar"}, args...))
+	clouds := allClouds()
+	for i := range clouds {
+		clouds[i].New = stop
+	}
+	cmd := newSidecarCommand(clouds)
+	tidyFlags(cmd)
+	cmd.SilenceUsage = true
+	cmd.SetArgs(append([]string{}, args...)) // with nil, cobra would read the test's own arguments
 	cmd.SetOut(&out)
 	cmd.SetErr(&bytes.Buffer{})
 	err = cmd.ExecuteContext(ctx)

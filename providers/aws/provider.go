@@ -34,6 +34,18 @@ func Cloud() providers.Cloud {
 			}
 			return p, nil
 		},
+
+		Firmware: map[string]string{
+			"sys_vendor":   "amazon ec2",
+			"bios_version": "amazon", // instance types before Nitro
+		},
+		Audiences: func(cfg providers.Config) []string {
+			return []string{cmp.Or(cfg.AWS.TokenAudience, "sts.amazonaws.com")}
+		},
+		Advice: providers.Advice{
+			Service: "STS", HopLimit: true,
+			Fix: "Allow the node to reach it, or add a VPC endpoint for STS, or set HTTPS_PROXY or --aws-sts-endpoint.",
+		},
 	}
 }
 

@@ -31,6 +31,18 @@ func Cloud() providers.Cloud {
 				entra:    upstream.Credentials(providers.ServiceEntra, cfg.Observer),
 			}), nil
 		},
+
+		// The vendor's name would not do, because every Hyper-V guest has it.
+		Firmware: map[string]string{"chassis_asset_tag": "7783-7084-3265-9085-8269-3286-77"},
+		// Which audience a node uses is not known until it has read its description.
+		Audiences: func(providers.Config) []string {
+			return []string{providers.AzureAudience, providers.AzureUSGovAudience, providers.AzureChinaAudience}
+		},
+		Advice: providers.Advice{
+			Service: "Entra", Algorithms: []string{"RS256"},
+			WithoutService: "federated identities fail; managed identities do not need it",
+			Fix:            "Allow the node to reach it (service tag AzureActiveDirectory), or set HTTPS_PROXY or --azure-authority-host.",
+		},
 	}
 }
 

@@ -35,6 +35,15 @@ func Cloud() providers.Cloud {
 		New: func(cfg providers.Config) (providers.Provider, error) {
 			return newProvider(cfg, upstream.Credentials(providers.ServiceGCPSTS, cfg.Observer), upstream.Credentials(providers.ServiceGCPIAM, cfg.Observer))
 		},
+
+		// The vendor's name would not do, because a Chromebook has it too.
+		Firmware:      map[string]string{"product_name": "google compute engine"},
+		FederatedOnly: "Google Compute Engine",
+		Audiences:     func(cfg providers.Config) []string { return []string{cfg.GCP.Audience()} },
+		Advice: providers.Advice{
+			Service: "Google's STS", Algorithms: []string{"RS256", "ES256"}, TakesUploadedKeys: true,
+			Fix: "Allow the node to reach it and iamcredentials.googleapis.com, or set HTTPS_PROXY or --gcp-sts-endpoint.",
+		},
 	}
 }
 

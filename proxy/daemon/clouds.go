@@ -10,7 +10,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 )
 
 const detectionPause = 5 * time.Second
@@ -28,7 +27,7 @@ func (d *Daemon) providerSettings(tokenKey []byte, warmUp time.Duration) provide
 func (d *Daemon) runClouds(ctx context.Context, settings providers.Config) error {
 	var home providers.Cloud
 	if !lifecycle.Retry(ctx, detectionPause, func() (err error) {
-		home, err = clouds.Detect(ctx, d.cfg.Clouds, settings.Upstream)
+		home, err = d.cfg.Clouds.Detect(ctx, settings.Upstream)
 		return err
 	}, func(err error) { d.log.Warn("cannot tell which cloud this is; trying again", zap.Error(err)) }) {
 		return nil
@@ -45,7 +44,7 @@ func (d *Daemon) runClouds(ctx context.Context, settings providers.Config) error
 		ctx, stop := context.WithCancel(ctx)
 		defer stop()
 		check.Go(func() {
-			d.pods.warnOfAudiences(ctx, clouds.Audiences(settings, append([]providers.Cloud{home}, federated...)...))
+			d.pods.warnOfAudiences(ctx, append(providers.Clouds{home}, federated...).Audiences(settings))
 		})
 	}
 	return d.broker.Run(ctx, func(cloud providers.CloudName, err error) {

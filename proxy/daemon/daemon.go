@@ -36,7 +36,7 @@ const stuckAfter = time.Minute
 // Config holds the settings of serve.
 type Config struct {
 	// Clouds are those that the node may be on, and Federated those to serve beside it.
-	Clouds, Federated []providers.Cloud
+	Clouds, Federated providers.Clouds
 	// Provider has the providers' settings, as far as flags give them.
 	Provider providers.Config
 

@@ -17,7 +17,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/server"
 )
@@ -34,12 +33,10 @@ type SidecarConfig struct {
 	// Provider has the settings that flags give. Its upstream is nil where the
 	// platform has no metadata service.
 	Provider providers.Config
-	// Flags is the cloud's part of the command line.
-	Flags clouds.Sidecar
+	// Check refuses a policy that the settings cannot serve.
+	Check func(*policy.Policy) error
 	// TokenFile, if set, holds a token to exchange for credentials.
 	TokenFile string
-	// HasProof is whether that file, or another that the cloud takes, was given.
-	HasProof bool
 
 	// ShutdownDelay is how long to go on serving once told to stop.
 	ShutdownDelay time.Duration
@@ -53,19 +50,13 @@ type Sidecar struct {
 	broker *broker.Broker
 }
 
-// pod is the only caller. Its containers share loopback, so whichever of those
+// SidecarCaller is the only caller. Its containers share loopback, so whichever of those
 // addresses a request comes from tells nothing.
-var pod = policy.Caller{Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1})}
+var SidecarCaller = policy.Caller{Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1})}
 
 // NewSidecar validates the settings, the files and the policy.
 func NewSidecar(cfg SidecarConfig) (*Sidecar, error) {
-	if err := CheckListen(cfg.Listen); err != nil {
-		return nil, err
-	}
-	if _, err := CloudsOf(cfg.Policy); err != nil {
-		return nil, err
-	}
-	if err := cfg.serves(cfg.Policy); err != nil {
+	if err := cfg.Check(cfg.Policy); err != nil {
 		return nil, err
 	}
 	settings := cfg.Provider
@@ -83,19 +74,8 @@ func NewSidecar(cfg SidecarConfig) (*Sidecar, error) {
 	defer ready.Reach()
 	b := broker.New(broker.Config{Env: policy.Env{Tokenless: cfg.Tokenless}, Ready: ready, Logger: cfg.Logger})
 	b.SetPolicy(cfg.Policy)
-	b.Retain([]policy.Caller{pod})
+	b.Retain([]policy.Caller{SidecarCaller})
 	return &Sidecar{cfg: cfg, broker: b}, b.Open(cfg.Cloud, nil, settings)
-}
-
-// CheckListen refuses an address that anything but the pod could reach.
-func CheckListen(addr netip.AddrPort) error {
-	switch {
-	case !addr.Addr().IsLoopback():
-		return fmt.Errorf("--listen %s is not on loopback, and whoever reaches a sidecar gets its identity; use 127.0.0.1:%d", addr, addr.Port())
-	case addr.Port() == 0:
-		return fmt.Errorf("--listen %s has no port for the pod's SDKs to be pointed at", addr)
-	}
-	return nil
 }
 
 // Run serves until ctx ends and the shutdown delay has passed, and then drains.
@@ -120,8 +100,8 @@ func (s *Sidecar) Run(ctx context.Context) error {
 	parts.Go(func() error {
 		defer end()
 		log.Info("serving", zap.Stringer("listen", s.cfg.Listen), zap.String("provider", string(s.cfg.Cloud.Name)),
-			zap.Strings("identities", s.broker.Status(pod).Identities()))
-		pods.Serve(listener, broker.Address(pod.Addr))
+			zap.Strings("identities", s.broker.Status(SidecarCaller).Identities()))
+		pods.Serve(listener, broker.Address(SidecarCaller.Addr))
 		pods.Drain()
 		return nil
 	})
@@ -144,7 +124,7 @@ func (s *Sidecar) undiscovered(_ providers.CloudName, err error) {
 
 func (s *Sidecar) reload(loaded *policy.Policy, err error) {
 	if err == nil {
-		err = s.cfg.serves(loaded)
+		err = s.cfg.Check(loaded)
 	}
 	if err != nil {
 		s.cfg.Logger.Error("policy rejected; the last good one stays in force", zap.Error(err))

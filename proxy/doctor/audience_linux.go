@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 )
 
 func checkAudience(n *node) finding {
@@ -34,7 +33,7 @@ func checkAudience(n *node) finding {
 }
 
 func (n *node) audiences() []string {
-	return clouds.Audiences(n.Provider, append(n.homes(), n.Federated...)...)
+	return append(n.homes(), n.Federated...).Audiences(n.Provider)
 }
 
 // anyPod is one that a token can be bound to. It is zero if the node has none.
@@ -50,7 +49,7 @@ func (c cluster) anyPod() (pod providers.Caller) {
 const mirrorPod = "kubernetes.io/config.mirror"
 
 // homes is the node's cloud or, if that cannot be learnt, every candidate.
-func (n *node) homes() []providers.Cloud {
+func (n *node) homes() providers.Clouds {
 	var known providers.CloudName
 	if n.Proxy != nil && n.Proxy.Node != nil {
 		known = n.Proxy.Node.Cloud

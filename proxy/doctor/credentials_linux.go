@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
@@ -47,7 +46,7 @@ func (n *node) callIssuers() []issuer {
 func checkCredentialService(n *node) finding {
 	var findings []finding
 	for _, i := range n.issuers() {
-		findings = append(findings, i.judge())
+		findings = append(findings, i.judge(n.AllClouds.Named(i.cloud).Advice))
 	}
 	switch {
 	case len(findings) == 0 && n.Provider.Upstream == nil:
@@ -64,8 +63,7 @@ func checkCredentialService(n *node) finding {
 	return worst
 }
 
-func (i issuer) judge() finding {
-	advice := clouds.Named(i.cloud).Advice
+func (i issuer) judge(advice providers.Advice) finding {
 	name, harm, result, fix := cmp.Or(advice.Service, string(i.cloud)), "pods get no new credentials", Failure, advice.Fix
 	if advice.WithoutService != "" && !i.federated {
 		harm, result = advice.WithoutService, Warning

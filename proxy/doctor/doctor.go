@@ -20,7 +20,9 @@ type Config struct {
 	Explain func(ctx context.Context, target string) (*report.Explanation, error)
 
 	// Clouds are the candidates for the node's cloud, and Federated those that are served beside it.
-	Clouds, Federated []providers.Cloud
+	Clouds, Federated providers.Clouds
+	// AllClouds has every cloud, since a running proxy may serve others than the flags say.
+	AllClouds providers.Clouds
 	// Provider has no upstream on a node that is in no cloud.
 	Provider providers.Config
 

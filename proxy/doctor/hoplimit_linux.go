@@ -11,8 +11,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 )
 
 func checkHopLimit(n *node) finding {
@@ -21,7 +19,7 @@ func checkHopLimit(n *node) finding {
 		return found(NotChecked, "the node is in no cloud")
 	case err != nil:
 		return found(NotChecked, "the metadata service did not answer")
-	case !clouds.Named(c.Cloud).Advice.HopLimit:
+	case !n.AllClouds.Named(c.Cloud).Advice.HopLimit:
 		return found(NotChecked, "only AWS has a hop limit")
 	case n.Provider.Upstream.Scheme != "http":
 		return found(NotChecked, "the upstream is not plain HTTP")

@@ -12,7 +12,6 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -35,7 +34,7 @@ func checkIssuer(n *node) finding {
 	}
 	uploadsOnly := len(n.Federated) > 0
 	for _, cloud := range n.Federated {
-		advice := clouds.Named(cloud.Name).Advice
+		advice := cloud.Advice
 		if !advice.TakesUploadedKeys {
 			wrong, uploadsOnly = Failure, false
 		}

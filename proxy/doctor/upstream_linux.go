@@ -8,7 +8,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/clouds"
 )
 
 // cloud is what the metadata service says now.
@@ -28,7 +27,7 @@ func (n *node) findCloud() (cloud, error) {
 	}
 	ctx, cancel := context.WithTimeout(n.ctx, patience)
 	defer cancel()
-	detected, err := clouds.Detect(ctx, n.Clouds, n.Provider.Upstream)
+	detected, err := n.Clouds.Detect(ctx, n.Provider.Upstream)
 	if err != nil {
 		return c, err
 	}

@@ -1,4 +1,4 @@
-package clouds
+package providers_test
 
 import (
 	"context"
@@ -9,6 +9,9 @@ import (
 	"testing/fstest"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/aws"
+	"github.com/imds-proxy/imds-proxy/providers/azure"
+	"github.com/imds-proxy/imds-proxy/providers/gcp"
 )
 
 // The probes are stand-ins: nothing here opens a connection.
@@ -30,17 +33,16 @@ func TestTheCloudIsReadFromDMIAndElseAskedOfTheUpstream(t *testing.T) {
 		"an upstream that is not there": {silence: errors.New("no route"), want: "no route; check --upstream"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			var candidates []providers.Cloud
-			for _, name := range []providers.CloudName{providers.AWS, providers.Azure} {
-				candidates = append(candidates, providers.Cloud{Name: name, Probe: func(context.Context, *url.URL) (bool, error) {
-					return tc.answers == name, tc.silence
-				}})
+			providers.SetFirmware(t, tc.dmi)
+			candidates := providers.Clouds{aws.Cloud(), azure.Cloud()}
+			for i, cloud := range candidates {
+				candidates[i].Probe = func(context.Context, *url.URL) (bool, error) { return tc.answers == cloud.Name, tc.silence }
 			}
 			upstream := &url.URL{Scheme: "http", Host: "169.254.169.254"}
 			if tc.upstream != "" {
 				upstream.Host = tc.upstream
 			}
-			found, err := detect(t.Context(), candidates, upstream, tc.dmi)
+			found, err := candidates.Detect(t.Context(), upstream)
 			if string(found.Name) != tc.want && (err == nil || !strings.Contains(err.Error(), tc.want)) {
 				t.Errorf("got %q, %v; want %q", found.Name, err, tc.want)
 			}
@@ -48,21 +50,16 @@ func TestTheCloudIsReadFromDMIAndElseAskedOfTheUpstream(t *testing.T) {
 	}
 }
 
-func TestAutoNeverGuessesThatThereIsNoCloud(t *testing.T) {
-	built := []providers.Cloud{{Name: providers.AWS}, {Name: providers.None}, {Name: "another program's"}}
-	if auto, none := Homes(built, Auto), Homes(built, None); len(auto) != 2 || auto[1].Name == providers.None || len(none) != 1 || none[0].Name != providers.None {
-		t.Errorf("auto gives %v, and none %v", auto, none)
-	}
-}
-
 func TestAComputeEngineMachineIsRefused(t *testing.T) {
-	gce := fstest.MapFS{"product_name": {Data: []byte("Google Compute Engine\n")}}
+	clouds := providers.Clouds{aws.Cloud(), gcp.Cloud()}
+	providers.SetFirmware(t, fstest.MapFS{"product_name": {Data: []byte("Google Compute Engine\n")}})
 	for _, upstream := range []*url.URL{nil, {Scheme: "http", Host: "169.254.169.254"}} {
-		if err := checkMachine(upstream, gce); err == nil || !strings.Contains(err.Error(), "Google Compute Engine") {
+		if err := clouds.CheckMachine(upstream); err == nil || !strings.Contains(err.Error(), "Google Compute Engine") {
 			t.Errorf("with the upstream %v: %v", upstream, err)
 		}
 	}
-	if err := checkMachine(nil, fstest.MapFS{"sys_vendor": {Data: []byte("Google\n")}, "product_name": {Data: []byte("Eve\n")}}); err != nil {
+	providers.SetFirmware(t, fstest.MapFS{"sys_vendor": {Data: []byte("Google\n")}, "product_name": {Data: []byte("Eve\n")}})
+	if err := clouds.CheckMachine(nil); err != nil {
 		t.Errorf("a Chromebook: %v", err)
 	}
 }
