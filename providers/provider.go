@@ -24,22 +24,45 @@ const (
 
 // Provider answers pods as one cloud's metadata service would.
 type Provider interface {
-	// Run renews credentials in the background until ctx ends.
-	Run(ctx context.Context) error
 	// Discover asks the upstream about the node. It makes one attempt, and
 	// remembers a success.
 	Discover(ctx context.Context) (Node, error)
-	// Answer returns a reply or a refusal, never both.
-	Answer(r *http.Request, client Client) (*Reply, *Refusal)
+
+	// Owns reports whether a request is meant for this cloud. Only federated
+	// clouds are asked, since the home cloud gets all other requests.
+	Owns(r *http.Request) bool
+	// AnswerAnonymous answers the requests that must not wait until the caller is
+	// known, such as a request for a session token or an SDK's probe. For any
+	// other request it returns neither a reply nor a refusal.
+	AnswerAnonymous(r *http.Request, peer Peer) (*Reply, *Refusal)
+	// Answer serves a request that AnswerAnonymous has passed over, for a caller
+	// that is known and not denied. It returns a reply or a refusal, never both.
+	Answer(r *http.Request, peer Peer, access *Access) (*Reply, *Refusal)
 	// Render words a refusal as this cloud's clients expect it.
 	Render(r *http.Request, refusal *Refusal) *Reply
-	// Retain declares every pod on the node, without blocking. Their credentials
-	// are fetched ahead and kept fresh; those that no pod needs any more are
-	// forgotten a few minutes later. It is never called for static callers, whose credentials are
-	// renewed while in use.
+
+	// Retain declares every pod on the node, without blocking. The pods'
+	// credentials are prefetched and renewed, and a credential that no pod needs
+	// any more is evicted a few minutes later. Static callers are never declared;
+	// their credentials are renewed while in use.
 	Retain(pods []*Access)
 	// Credentials describes what is cached for a caller. It fetches nothing.
 	Credentials(access *Access) []CredentialStatus
+	// Forget drops an identity's credentials and returns their number. Those that
+	// pods need are fetched again. The identity is named as in CredentialStatus,
+	// or by the part after a slash, such as a role's name.
+	Forget(identity string) int
+
+	// Snapshot returns the unexpired credentials, for the new process in an
+	// upgrade. It holds secrets, and must never be stored or logged.
+	Snapshot() []byte
+	// Restore takes in the credentials of a snapshot that were made under the same
+	// settings, and returns their number. The first call comes after Discover and
+	// before Retain. A later call adds what is still missing.
+	Restore(snapshot []byte) (int, error)
+
+	// Close stops all renewal, and waits for the fetches in flight.
+	Close()
 }
 
 // Config holds a provider's settings. A provider ignores the other clouds'.
@@ -83,8 +106,9 @@ type Node struct {
 // TokenSource supplies service account tokens to exchange for credentials.
 type TokenSource interface {
 	// Token returns a short-lived token of the service account, bound to one of
-	// its pods on this node. The error's text is shown to that account's pods.
-	Token(ctx context.Context, namespace, serviceAccount, audience string) (string, error)
+	// its pods on this node. A lifetime of zero asks for the shortest. The error's
+	// text is shown to that service account's pods.
+	Token(ctx context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error)
 }
 
 // Service names something that the proxy calls.

@@ -2,6 +2,7 @@ package providers
 
 import (
 	"fmt"
+	"net/http"
 	"time"
 )
 
@@ -97,4 +98,14 @@ func (r *Refusal) Error() string {
 		return r.Message
 	}
 	return r.Message + "; " + r.Fix
+}
+
+// TextReply words the refusal as plain text.
+func (r *Refusal) TextReply() *Reply {
+	body := "imds-proxy: " + r.Message + "\n"
+	if r.Fix != "" {
+		body += "fix: " + r.Fix + "\n"
+	}
+	header := http.Header{"Content-Type": {"text/plain"}, "X-Content-Type-Options": {"nosniff"}}
+	return &Reply{Status: r.Status, Header: header, Body: []byte(body)}
 }

@@ -1,22 +1,33 @@
 package providers
 
 import (
-	"context"
 	"net/http"
 	"net/netip"
+	"strings"
 )
 
-// Client is the sender of one request.
-type Client interface {
-	// ID tells this sender from every other, before it is known who it is. It stays
-	// the same across restarts of the proxy.
+// Peer is the far end of a connection: a pod's network namespace, or an address.
+// The peer is known from the start, even when the caller behind it is not.
+type Peer interface {
+	// ID tells this peer from every other. It survives restarts of the proxy.
 	ID() string
-	// Has reports whether an address is one of the sender's own.
+	// Has reports whether an address is one of the peer's own.
 	Has(addr netip.Addr) bool
-	// Identify says who is calling and what it may have. It refuses a denied
-	// caller, and waits briefly for an unknown one, so a provider calls it for
-	// everything but what must be answered at once.
-	Identify(ctx context.Context) (*Access, *Refusal)
+}
+
+// IsForwarded reports whether the peer relays a request for somebody else, which
+// is so if X-Forwarded-For names any other address. A mesh's sidecar names only
+// the pod itself, or loopback.
+func IsForwarded(r *http.Request, peer Peer) bool {
+	for _, value := range r.Header["X-Forwarded-For"] {
+		for hop := range strings.SplitSeq(value, ",") {
+			addr, err := netip.ParseAddr(strings.TrimSpace(hop))
+			if err != nil || !addr.IsLoopback() && !peer.Has(addr.Unmap()) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // Reply is an answer to a pod. It never changes once made, so a provider may

@@ -96,7 +96,7 @@ func TestAFileOfCredentialsTurnsTheMetadataServiceOffUnlessItIsNamed(t *testing.
 	if !errors.Is(err, errWouldServe) || settings.Upstream != nil || settings.AWS.Region != "eu-north-1" {
 		t.Fatalf("got %v, with the upstream %v and the region %q", err, settings.Upstream, settings.AWS.Region)
 	}
-	if got, err := settings.Tokens.Token(t.Context(), "", "", ""); got != "a.b.c" {
+	if got, err := settings.Tokens.Token(t.Context(), "", "", "", 0); got != "a.b.c" {
 		t.Errorf("the token is %q, %v", got, err)
 	}
 	for _, args := range [][]string{{sidecarRole}, {sidecarRole, token, "--upstream=http://192.0.2.1"}} {

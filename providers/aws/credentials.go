@@ -10,7 +10,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 )
 
 // nodeIdentity stands for the node's role in refusals and the audit log.
@@ -21,8 +20,8 @@ type credential struct {
 	// role is an ARN; for the node it is the name that IMDS lists.
 	role             string
 	accessKeyID      string
-	secretKey        secret.Value
-	token            secret.Value
+	secretKey        providers.Secret
+	token            providers.Secret
 	updated, expires time.Time
 	account          string
 

@@ -14,7 +14,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func TestAPodGetsItsRoleInEveryPartition(t *testing.T) {
@@ -205,7 +204,7 @@ func TestAScheduledPodsFirstRequestDoesNotWaitForASlowSTS(t *testing.T) {
 		want(t, "wait", time.Since(start), 0)
 
 		f.Retain(nil)
-		time.Sleep(cache.LingerTime + time.Second)
+		time.Sleep(cache.UnusedTTL + time.Second)
 		want(t, "cached once the pod is gone", f.Credentials(p.Access)[0].Cached, false)
 		time.Sleep(24 * time.Hour)
 		want(t, "calls", f.sts.Count(""), 1)
@@ -271,9 +270,9 @@ func TestASuccessorKeepsTheIntermediateRoleAndTheNodesCredentials(t *testing.T) 
 		f.podAs(providers.AWSIdentity{Role: "api"}).credentials()
 		asNode := f.podAs(providers.AWSIdentity{Via: providers.ViaNode})
 		before := asNode.read(latestPrefix+extendedDir+emulator.AWSNodeRole, asNode.token())
-		snapshot, _ := f.Snapshot()
+		snapshot := f.Snapshot()
 		f.provider, _ = newProvider(f.cfg, f.clients[0], f.clients[1])
-		providertest.Run(t, f.provider)
+		t.Cleanup(f.provider.Close)
 		restored, err := f.Restore(snapshot)
 		want(t, "restored", fmt.Sprint(restored, err), "4 <nil>")
 

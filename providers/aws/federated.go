@@ -4,7 +4,6 @@ import (
 	"net/http"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -51,7 +50,7 @@ func (p *provider) regionOnly(t target) (*providers.Reply, *providers.Refusal) {
 // refuseMachine answers an agent that asks a federated AWS about the instance.
 func refuseMachine(r *http.Request, t target) *providers.Refusal {
 	refusal := providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
-		"this node is not on AWS, so only credentials and the region are served, and not %q", describe.Clip(r.URL.Path))
+		"this node is not on AWS, so only credentials and the region are served, and not %q", providers.Clip(r.URL.Path))
 	if t.name == documentPath {
 		refusal.Fix = "for an SDK that reads its region there, set AWS_REGION in the pod, or --aws-identity-document on the proxy"
 	}

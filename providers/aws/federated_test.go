@@ -12,8 +12,8 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
 	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 func federate(s *setup) {
@@ -85,7 +85,7 @@ func TestTheTrustCommandAddsItsStatementAndKeepsTheOthers(t *testing.T) {
 	if err := os.WriteFile(filepath.Join(dir, "stand-in"), []byte(script), 0o700); err != nil {
 		t.Fatal(err)
 	}
-	claims := assertion.Claims{Issuer: "https://oidc.example.com/a b", Subject: `it's "$(echo x)" \(1) ` + "`echo y`", Audience: stsAudience}
+	claims := upstream.Claims{Issuer: "https://oidc.example.com/a b", Subject: `it's "$(echo x)" \(1) ` + "`echo y`", Audience: stsAudience}
 	_, command, _ := strings.Cut(webIdentityAdvice(session{Role: "arn:aws:iam::111122223333:role/team/api"}, claims), "aws iam ")
 	command = strings.ReplaceAll("aws iam "+command, "aws iam ", "./stand-in iam ")
 	for _, before := range []string{`{"Effect":"Deny"}`, `[{"Effect":"Deny"}]`} {

@@ -65,7 +65,7 @@ func newFixture(t testing.TB, changes ...func(*setup)) *fixture {
 	if err != nil {
 		t.Fatal(err)
 	}
-	providertest.Run(t, f.provider)
+	t.Cleanup(f.provider.Close)
 	return f
 }
 

@@ -8,7 +8,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
@@ -26,13 +25,13 @@ func (p *provider) newMetadataCache() *cache.Cache[string, *providers.Reply] {
 		Fetch:      p.fetchMetadata,
 		Wait:       holdTime,
 		FailureTTL: 500 * time.Millisecond,
-		PerOwner:   512, // over the number of static paths
+		PerCaller:  512, // over the number of static paths
 		// A quarter of the node's budget. A pod that asks for one thing after
 		// another is slowed to this, never refused.
-		OwnerRate:  10,
-		OwnerBurst: 15,
+		CallerRate:  10,
+		CallerBurst: 15,
 		// Once several pods have spent the budget, they queue with the rest.
-		OwnerFlights: 2,
+		CallerInFlight: 2,
 	})
 }
 
@@ -47,7 +46,7 @@ func (p *provider) metadata(ctx context.Context, t target, asker *providers.Call
 	}
 	reply, err := from.Get(ctx, t.upstream, asker)
 	if err != nil {
-		return nil, describe.Failure(err, providers.ReasonUpstreamUnavailable, t.upstream)
+		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, t.upstream)
 	}
 	return reply, nil
 }

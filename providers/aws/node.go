@@ -11,8 +11,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -78,13 +76,13 @@ func (p *provider) readNodeCredential(ctx context.Context) (*credential, error) 
 		return nil, fmt.Errorf("the reply for the role %s is not a credentials document", role)
 	}
 	if !strings.EqualFold(document.Code, "Success") {
-		return nil, fmt.Errorf("EC2 has none for the role %s: %s", role, describe.Excerpt(document.Code+": "+document.Message))
+		return nil, fmt.Errorf("EC2 has none for the role %s: %s", role, upstream.Excerpt(document.Code+": "+document.Message))
 	}
 	c := &credential{
 		role:        role,
 		accessKeyID: document.AccessKeyID,
-		secretKey:   secret.New(document.SecretAccessKey),
-		token:       secret.New(document.Token),
+		secretKey:   providers.NewSecret(document.SecretAccessKey),
+		token:       providers.NewSecret(document.Token),
 	}
 	if c.expires, err = time.Parse(time.RFC3339, document.Expiration); err != nil || !c.usable() {
 		return nil, fmt.Errorf("the reply for the role %s lacks a key or the expiry", role)

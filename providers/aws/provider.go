@@ -4,7 +4,6 @@ package aws
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -18,7 +17,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -64,8 +62,8 @@ type provider struct {
 	// static has a bounded set of keys, so no flood of others can evict them.
 	static, changing *cache.Cache[string, *providers.Reply]
 	// The store holds the sessions of pods. Signers are the proxy's own, for AssumeRole.
-	*store.Store[session, *credential]
-	signers *store.Store[session, *credential]
+	*cache.Store[session, *credential]
+	signers *cache.Store[session, *credential]
 }
 
 func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*provider, error) {
@@ -91,8 +89,8 @@ func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*pro
 		p.imds = newMetadataService(cfg.Upstream, imdsClient)
 	}
 	p.static, p.changing = p.newMetadataCache(), p.newMetadataCache()
-	p.Store = store.New(cfg, granted, codec("aws sessions", cfg), cache.Config[session, *credential]{Fetch: p.fetchSession, Wait: holdTime, FailureTTL: time.Second})
-	p.signers = store.New(cfg, nil, codec("aws signers", cfg), cache.Config[session, *credential]{Fetch: p.fetchSigner, FailureTTL: 500 * time.Millisecond})
+	p.Store = cache.NewStore(cfg, granted, codec("aws sessions", cfg), cache.Config[session, *credential]{Fetch: p.fetchSession, Wait: holdTime, FailureTTL: time.Second})
+	p.signers = cache.NewStore(cfg, nil, codec("aws signers", cfg), cache.Config[session, *credential]{Fetch: p.fetchSigner, FailureTTL: 500 * time.Millisecond})
 	return p, nil
 }
 
@@ -127,7 +125,13 @@ func validate(cfg providers.Config) error {
 	return errors.Join(faults...)
 }
 
-// Run renews credentials until ctx ends.
-func (p *provider) Run(ctx context.Context) error {
-	return store.Run(ctx, p.clients, p.Close, p.signers.Close, p.static.Close, p.changing.Close)
+// Close stops all renewal.
+func (p *provider) Close() {
+	p.Store.Close()
+	p.signers.Close()
+	p.static.Close()
+	p.changing.Close()
+	for _, client := range p.clients {
+		client.CloseIdleConnections()
+	}
 }

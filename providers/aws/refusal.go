@@ -6,13 +6,12 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
 // Render words a refusal as plain text, which is all that IMDS ever sends.
 func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
-	reply := describe.Text(refusal)
+	reply := refusal.TextReply()
 	reply.Header.Set("Server", "EC2ws")
 	return reply
 }
@@ -61,14 +60,14 @@ func refusePath(r *http.Request, t target, access *providers.Access) *providers.
 			return &refusal
 		}
 		return providers.Refuse(providers.ReasonNoIdentity, http.StatusNotFound, "%s has no AWS role", access.Caller).
-			WithFix("add aws: {role: ROLE} to %s", describe.Rule(access))
+			WithFix("add aws: {role: ROLE} to %s", access.DescribeRule())
 	case paths.Sensitive:
 		refusal := providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s is sensitive, and closed to %s", t.upstream, access.Caller)
 		if t.group == providers.GroupUnlisted {
 			refusal.Message = fmt.Sprintf("%s is not a path that is known to be harmless, so it is closed to %s", t.upstream, access.Caller)
-			return refusal.WithFix("check its spelling, or add allowPaths: [%q] to %s", t.upstream, describe.Rule(access))
+			return refusal.WithFix("check its spelling, or add allowPaths: [%q] to %s", t.upstream, access.DescribeRule())
 		}
-		return refusal.WithFix("add allowPaths: [%s] to %s", t.group, describe.Rule(access))
+		return refusal.WithFix("add allowPaths: [%s] to %s", t.group, access.DescribeRule())
 	}
 	return providers.Refuse(providers.ReasonForbiddenPath, http.StatusNotFound,
 		"%.200q could hold the node's own credentials, and is never served", r.URL.Path)
@@ -95,11 +94,11 @@ func refuseTokenless(r *http.Request, t target, access *providers.Access) *provi
 	}
 	refusal := providers.Refuse(providers.ReasonTokenRequired, http.StatusUnauthorized, "credentials need an IMDSv2 session token").
 		WithFix(`for a client too old to send one, add tokenlessCredentials: true to %s; otherwise run curl -H "X-aws-ec2-metadata-token: $(%s)" %s`,
-			describe.Rule(access), tokenCommand(r), describe.URL(r, path))
+			access.DescribeRule(), tokenCommand(r), providers.ShellURL(r, path))
 	refusal.Identity, _ = sessionOf(access).Names()
 	return refusal
 }
 
 func tokenCommand(r *http.Request) string {
-	return "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 300' " + describe.URL(r, latestPrefix+tokenPath)
+	return "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 300' " + providers.ShellURL(r, latestPrefix+tokenPath)
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/forwarded"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -20,41 +19,36 @@ const (
 
 const maxTokenSeconds = 21600
 
-// Anonymous picks the requests whose answer is the same for every caller: those
-// for a session token, and those that are refused whoever sends them.
-func (p *provider) Anonymous(r *http.Request) bool {
-	if token := r.Header.Get(tokenHeader); token != "" && len(token) != tokenChars {
-		return true
-	}
-	t, fault := p.table.resolve(r.URL.Path)
-	return t.name == tokenPath || refuseAtSight(r, t, fault) != nil
-}
-
-// Answer serves one request of a pod.
-func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+// AnswerAnonymous issues session tokens, and refuses what no caller is served.
+func (p *provider) AnswerAnonymous(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
 	t, fault := p.table.resolve(r.URL.Path)
 	if t.name == tokenPath && r.Method == http.MethodPut {
-		return p.issueToken(r, client)
+		return p.issueToken(r, peer)
+	}
+	refusal := refuseAtSight(r, t, fault)
+	if p.cfg.Federated && !p.Owns(r) {
+		refusal = refuseMachine(r, t)
 	}
 	// A bad token is 401 even where none is needed: fluent-bit sends one to "/",
 	// and on any other status never uses tokens.
-	token := r.Header.Get(tokenHeader)
-	if token != "" {
-		if err := p.tokens.check(token, client.ID(), time.Now()); err != nil {
+	if token := r.Header.Get(tokenHeader); token != "" && (refusal != nil || len(token) != tokenChars) {
+		if err := p.tokens.check(token, peer.ID(), time.Now()); err != nil {
 			return nil, refuseToken(r, err)
 		}
 	}
-	if p.cfg.Federated && !p.Owns(r) {
-		return nil, refuseMachine(r, t)
-	}
-	if refusal := refuseAtSight(r, t, fault); refusal != nil {
-		return nil, refusal
-	}
+	return nil, refusal
+}
 
-	access, refusal := client.Identify(r.Context())
+// Answer serves one request of a pod.
+func (p *provider) Answer(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
+	token := r.Header.Get(tokenHeader)
+	if token != "" {
+		if err := p.tokens.check(token, peer.ID(), time.Now()); err != nil {
+			return nil, refuseToken(r, err)
+		}
+	}
+	t, _ := p.table.resolve(r.URL.Path)
 	switch {
-	case refusal != nil:
-		return nil, refusal
 	case !p.table.readable(t, &access.Grant):
 		return nil, refusePath(r, t, access)
 	case t.class != paths.Identity:
@@ -67,12 +61,12 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 
 // issueToken waits for nothing: a token shows that its holder can send a PUT,
 // never who it is.
-func (p *provider) issueToken(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (p *provider) issueToken(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
 	if version, _ := paths.Next(r.URL.Path); !strings.EqualFold(version, "latest") {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden, "tokens are issued under /latest only").
 			WithFix("get one with %s", tokenCommand(r))
 	}
-	if forwarded.ForAnother(r.Header, client) {
+	if providers.IsForwarded(r, peer) {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
 			"X-Forwarded-For names another address, and as on EC2 a forwarded request gets no token").
 			WithFix("send the request from the pod itself, not through a reverse proxy")
@@ -84,7 +78,7 @@ func (p *provider) issueToken(r *http.Request, client providers.Client) (*provid
 			"the header X-aws-ec2-metadata-token-ttl-seconds must be a number from 1 to %d, not %.40q", maxTokenSeconds, ttl).
 			WithFix("get a token with %s", tokenCommand(r))
 	}
-	reply := textReply(http.StatusOK, p.tokens.issue(client.ID(), time.Now().Add(time.Duration(seconds)*time.Second)))
+	reply := textReply(http.StatusOK, p.tokens.issue(peer.ID(), time.Now().Add(time.Duration(seconds)*time.Second)))
 	reply.Header[ttlHeader] = []string{strconv.Itoa(seconds)} // Go and Rust reject a token without it
 	return reply, nil
 }

@@ -3,8 +3,6 @@ package aws
 import (
 	"net/http"
 	"testing"
-
-	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // cachedRequests are the requests that pods repeat, already answered once.
@@ -28,7 +26,7 @@ func TestCachedAnswersAllocateNothing(t *testing.T) {
 	for name, r := range requests {
 		least := 100.0
 		for range 20 {
-			least = min(least, testing.AllocsPerRun(1, func() { _, _ = p.f.Answer(r, p) }))
+			least = min(least, testing.AllocsPerRun(1, func() { _, _ = p.Ask(p.f, r) }))
 		}
 		want(t, name, least, 0)
 	}
@@ -36,12 +34,11 @@ func TestCachedAnswersAllocateNothing(t *testing.T) {
 
 func BenchmarkCachedAnswer(b *testing.B) {
 	p, requests := cachedRequests(b)
-	var client providers.Client = p
 	for name, r := range requests {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
-				_, _ = p.f.Answer(r, client)
+				_, _ = p.Ask(p.f, r)
 			}
 		})
 	}

@@ -7,8 +7,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
 // savedCredential is a credential in a snapshot.
@@ -18,8 +17,8 @@ type savedCredential struct {
 	Updated, Expires              time.Time
 }
 
-func codec(name string, cfg providers.Config) store.Codec[session, *credential] {
-	return store.Codec[session, *credential]{
+func codec(name string, cfg providers.Config) cache.Codec[session, *credential] {
+	return cache.Codec[session, *credential]{
 		Settings: []string{
 			name, "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.AWS.STSEndpoint), cfg.AWS.Region,
 			cfg.AWS.BaseRoleARN, cfg.AWS.IntermediateRole, cfg.AWS.TokenAudience, cfg.AWS.ClusterARN,
@@ -34,7 +33,7 @@ func codec(name string, cfg providers.Config) store.Codec[session, *credential] 
 			var saved savedCredential
 			err := json.Unmarshal(encoded, &saved)
 			c := &credential{
-				role: saved.Role, accessKeyID: saved.AccessKeyID, secretKey: secret.New(saved.SecretKey), token: secret.New(saved.Token),
+				role: saved.Role, accessKeyID: saved.AccessKeyID, secretKey: providers.NewSecret(saved.SecretKey), token: providers.NewSecret(saved.Token),
 				updated: saved.Updated, expires: saved.Expires,
 			}
 			identity, _ := s.Names()
@@ -45,11 +44,7 @@ func codec(name string, cfg providers.Config) store.Codec[session, *credential] 
 }
 
 // Snapshot includes the proxy's own credentials: the node's, and the intermediate role's.
-func (p *provider) Snapshot() ([]byte, error) {
-	sessions, err := p.Store.Snapshot()
-	signers, signersErr := p.signers.Snapshot()
-	return append(sessions, signers...), cmp.Or(err, signersErr)
-}
+func (p *provider) Snapshot() []byte { return append(p.Store.Snapshot(), p.signers.Snapshot()...) }
 
 // Restore takes in what Snapshot returned.
 func (p *provider) Restore(snapshot []byte) (int, error) {

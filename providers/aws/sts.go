@@ -12,9 +12,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sts/types"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 const (
@@ -63,8 +62,8 @@ func (p *provider) startSession(ctx context.Context, s session, call stsCall) (c
 	c := &credential{
 		role:        s.Role,
 		accessKeyID: awssdk.ToString(keys.AccessKeyId),
-		secretKey:   secret.New(awssdk.ToString(keys.SecretAccessKey)),
-		token:       secret.New(awssdk.ToString(keys.SessionToken)),
+		secretKey:   providers.NewSecret(awssdk.ToString(keys.SecretAccessKey)),
+		token:       providers.NewSecret(awssdk.ToString(keys.SessionToken)),
 		expires:     awssdk.ToTime(keys.Expiration),
 	}
 	if !c.usable() {
@@ -135,7 +134,7 @@ func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s ses
 			"%s is to be assumed with a service account token, and there are no service accounts here", s.Role).
 			WithFix("run the proxy in a cluster, or on EC2 use via: assume-role")
 	}
-	token, err := p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience)
+	token, err := p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -147,7 +146,7 @@ func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s ses
 		WebIdentityToken: &token,
 	}, func(o *sts.Options) { o.Region = n.stsRegion })
 	if err != nil {
-		claims := assertion.Read(token, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience)
+		claims := upstream.ReadClaims(token, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience)
 		return nil, stsFailure{
 			session: s, node: n, denied: webIdentityAdvice(s, claims), badToken: issuerAdvice(s, claims, err),
 			secrets: []string{token},

@@ -13,7 +13,6 @@ import (
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -99,14 +98,14 @@ func (f stsFailure) cause(err error) string {
 	case reply != nil:
 		text = fmt.Sprintf("a reply with status %d that is not in the format of STS", reply.StatusCode)
 		if page, kept := reply.Body.(errorBody); kept && !bytes.Contains(page.whole, []byte("<Credentials>")) {
-			text = strings.TrimSuffix(text+": "+describe.Page(page.whole, f.secrets...), ": ")
+			text = strings.TrimSuffix(text+": "+upstream.PageText(page.whole, f.secrets...), ": ")
 		}
 	case errors.Is(err, context.DeadlineExceeded):
 		text = "no reply in time"
 	default:
 		text = upstream.Cause(err).Error()
 	}
-	return describe.Excerpt(describe.Redact(text, f.secrets...))
+	return upstream.Excerpt(upstream.Redact(text, f.secrets...))
 }
 
 // errorBody is the body of an error, which is still there once the SDK has read it.

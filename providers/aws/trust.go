@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // statement is one statement of a role's trust policy.
@@ -45,7 +45,7 @@ func assumeRoleAdvice(s session, principal string) string {
 }
 
 // webIdentityAdvice says what would let the token's subject start the session.
-func webIdentityAdvice(s session, claims assertion.Claims) string {
+func webIdentityAdvice(s session, claims upstream.Claims) string {
 	issuer := strings.TrimPrefix(claims.Issuer, "https://")
 	role, _ := parseRoleARN(s.Role)
 	trust := statement{
@@ -58,17 +58,17 @@ func webIdentityAdvice(s session, claims assertion.Claims) string {
 }
 
 // issuerAdvice says what would make STS believe the cluster's tokens.
-func issuerAdvice(s session, claims assertion.Claims, err error) string {
+func issuerAdvice(s session, claims upstream.Claims, err error) string {
 	role, _ := parseRoleARN(s.Role)
 	if strings.Contains(err.Error(), "Incorrect token audience") {
 		return fmt.Sprintf("set --aws-token-audience to one that account %s accepts, or add this one: aws iam add-client-id-to-open-id-connect-provider --open-id-connect-provider-arn %s --client-id %s",
-			role.account, describe.Quote(providerARN(role, claims)), describe.Quote(claims.Audience))
+			role.account, providers.ShellQuote(providerARN(role, claims)), providers.ShellQuote(claims.Audience))
 	}
 	return fmt.Sprintf("account %s needs an IAM OIDC provider for the issuer %q, whose current keys must be public: aws iam create-open-id-connect-provider --url %s --client-id-list %s",
-		role.account, claims.Issuer, describe.Quote(claims.Issuer), describe.Quote(claims.Audience))
+		role.account, claims.Issuer, providers.ShellQuote(claims.Issuer), providers.ShellQuote(claims.Audience))
 }
 
-func providerARN(role roleARN, claims assertion.Claims) string {
+func providerARN(role roleARN, claims upstream.Claims) string {
 	return iamARN(role.partition, role.account, "oidc-provider/"+strings.TrimPrefix(claims.Issuer, "https://"))
 }
 
@@ -76,5 +76,5 @@ func providerARN(role roleARN, claims assertion.Claims) string {
 // the whole policy, so the command reads it first.
 func trustCommand(role roleARN, trust statement) string {
 	return fmt.Sprintf(`aws iam update-assume-role-policy --role-name %[1]s --policy-document "$(aws iam get-role --role-name %[1]s --query Role.AssumeRolePolicyDocument --output json | jq -c %[2]s)"`,
-		describe.Quote(role.name), describe.Quote(".Statement |= ([., "+trust.String()+"] | flatten)"))
+		providers.ShellQuote(role.name), providers.ShellQuote(".Statement |= ([., "+trust.String()+"] | flatten)"))
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 )
 
 // withFile signs in with a client secret or certificate, for platforms that
@@ -42,16 +41,16 @@ func (c *entraCall) fileCredential() (azcore.TokenCredential, error) {
 		&azidentity.ClientCertificateCredentialOptions{ClientOptions: c.options(), DisableInstanceDiscovery: true})
 }
 
-func readClientSecret(file string) (secret.Value, error) {
+func readClientSecret(file string) (providers.Secret, error) {
 	data, err := os.ReadFile(file)
 	if err != nil {
-		return secret.Value{}, fmt.Errorf("reading the client secret: %w", err)
+		return providers.Secret{}, fmt.Errorf("reading the client secret: %w", err)
 	}
 	text := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
 	if text == "" {
-		return secret.Value{}, fmt.Errorf("the client secret file %s is empty", file)
+		return providers.Secret{}, fmt.Errorf("the client secret file %s is empty", file)
 	}
-	return secret.New(text), nil
+	return providers.NewSecret(text), nil
 }
 
 func readClientCertificate(file string) ([]*x509.Certificate, crypto.PrivateKey, error) {

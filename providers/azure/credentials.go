@@ -8,8 +8,7 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/semaphore"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 const (
@@ -60,7 +59,7 @@ func (k tokenKey) Identities() []tokenKey {
 
 // credentials fetches, caches and renews tokens.
 type credentials struct {
-	*store.Store[tokenKey, *token]
+	*cache.Store[tokenKey, *token]
 	managed *managedIdentities
 	entra   *entra
 	tenant  string
@@ -68,20 +67,20 @@ type credentials struct {
 
 func newCredentials(cfg providers.Config, c clients, meta *metadata) *credentials {
 	creds := &credentials{
-		managed: &managedIdentities{service: &imds{base: cfg.Upstream, client: c.identity}, metadata: meta, calls: semaphore.Keyed[string]{Slots: callsPerIdentity}},
+		managed: &managedIdentities{service: &imds{base: cfg.Upstream, client: c.identity}, metadata: meta, calls: upstream.Semaphore[string]{Slots: callsPerIdentity}},
 		entra:   newEntra(cfg, c.entra, meta),
 		tenant:  strings.ToLower(cfg.Azure.TenantID),
 	}
-	creds.Store = store.New(cfg, creds.granted, codec(cfg), cache.Config[tokenKey, *token]{
-		Fetch:        creds.fetch,
-		Timeout:      30 * time.Second,
-		Wait:         10 * time.Second,
-		TransientTTL: transientTTL,
-		Size:         2048,
-		PerOwner:     tokensPerCaller,
-		OwnerRate:    2,
-		OwnerBurst:   10,
-		OwnerFlights: 2 * callsPerIdentity,
+	creds.Store = cache.NewStore(cfg, creds.granted, codec(cfg), cache.Config[tokenKey, *token]{
+		Fetch:          creds.fetch,
+		Timeout:        30 * time.Second,
+		Wait:           10 * time.Second,
+		TransientTTL:   transientTTL,
+		Size:           2048,
+		PerCaller:      tokensPerCaller,
+		CallerRate:     2,
+		CallerBurst:    10,
+		CallerInFlight: 2 * callsPerIdentity,
 	})
 	return creds
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 // sources are the ways to a token, each with the service that issues it.
@@ -152,7 +151,7 @@ func TestListedResourcesArePrefetchedAndForgottenWithTheLastPod(t *testing.T) {
 
 		unlisted.get(tokenFor+storage, header).ok()
 		n.Retain([]*providers.Access{n.pod(managed(batch)).Access})
-		time.Sleep(cache.LingerTime + time.Second)
+		time.Sleep(cache.UnusedTTL + time.Second)
 		if statuses := n.Credentials(unlisted.Access); len(statuses) != 1 || statuses[0].Cached || statuses[0].Identity == "" {
 			t.Errorf("after its last pod, the credentials are %+v", statuses)
 		}
@@ -241,10 +240,10 @@ func TestATokenThatNoRuleListsOutlivesItsPodAndTheProcess(t *testing.T) {
 		time.Sleep(time.Minute)
 		n.Retain(pods)
 
-		snapshot, _ := n.Snapshot()
+		snapshot := n.Snapshot()
 		n.Close()
 		n.provider = newProvider(n.config, n.clients)
-		providertest.Run(t, n.provider)
+		t.Cleanup(n.provider.Close)
 		if restored, err := n.Restore(snapshot); restored != 1 || err != nil {
 			t.Fatalf("restored %d, %v", restored, err)
 		}

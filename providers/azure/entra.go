@@ -14,9 +14,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -66,7 +64,7 @@ func (e *entra) token(ctx context.Context, key tokenKey) (rawToken, *providers.R
 	case key.Tenant == "":
 		return rawToken{}, noTenant()
 	case !validTenant(key.Tenant):
-		return rawToken{}, refused("the tenant %q is neither a GUID nor a domain", describe.Clip(key.Tenant))
+		return rawToken{}, refused("the tenant %q is neither a GUID nor a domain", providers.Clip(key.Tenant))
 	}
 	authority := e.cfg.AuthorityHost
 	if authority == nil {
@@ -109,7 +107,7 @@ type entraCall struct {
 	key       tokenKey
 	authority *url.URL
 	// shown is the assertion or secret that the call proves itself with.
-	shown secret.Value
+	shown providers.Secret
 
 	// The outcome of the latest exchange.
 	got     *upstream.Reply
@@ -132,7 +130,7 @@ func (c *entraCall) Do(r *http.Request) (*http.Response, error) {
 		return nil, errors.New("not the authority")
 	}
 	if known, ok := c.endpoints.Get(r.URL.String()); ok && r.Method == http.MethodGet {
-		return replay(known, r), nil
+		return known.Response(r), nil
 	}
 	if c.got, c.err = upstream.Read(c.client.Do(r)); c.err != nil {
 		return nil, c.err
@@ -140,7 +138,7 @@ func (c *entraCall) Do(r *http.Request) (*http.Response, error) {
 	if r.Method == http.MethodGet && c.got.Status == http.StatusOK {
 		c.endpoints.Add(r.URL.String(), c.got)
 	}
-	return replay(c.got, r), nil
+	return c.got.Response(r), nil
 }
 
 func (c *entraCall) withAssertion(ctx context.Context, audience string) (rawToken, *providers.Refusal) {
@@ -148,11 +146,11 @@ func (c *entraCall) withAssertion(ctx context.Context, audience string) (rawToke
 		return rawToken{}, refused("a federated identity needs a service account token, and this caller has no service account").
 			WithFix("use via: managed-identity")
 	}
-	minted, err := c.tokens.Token(ctx, c.key.Namespace, c.key.ServiceAccount, audience)
+	minted, err := c.tokens.Token(ctx, c.key.Namespace, c.key.ServiceAccount, audience, 0)
 	if err != nil {
-		return rawToken{}, describe.Failure(err, providers.ReasonCredentialUnavailable, "a service account token to exchange")
+		return rawToken{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a service account token to exchange")
 	}
-	c.shown = secret.New(minted)
+	c.shown = providers.NewSecret(minted)
 	credential, err := azidentity.NewClientAssertionCredential(c.key.Tenant, c.key.Selector.ID,
 		func(context.Context) (string, error) { return minted, nil },
 		&azidentity.ClientAssertionCredentialOptions{ClientOptions: c.options(), DisableInstanceDiscovery: true})
@@ -168,7 +166,7 @@ func (c *entraCall) redeem(ctx context.Context, credential azcore.TokenCredentia
 	issued, err := credential.GetToken(ctx, policy.TokenRequestOptions{Scopes: []string{c.key.Resource + defaultScope}})
 	switch {
 	case err == nil && issued.Token != "":
-		return rawToken{value: secret.New(issued.Token), expires: issued.ExpiresOn}, nil
+		return rawToken{value: providers.NewSecret(issued.Token), expires: issued.ExpiresOn}, nil
 	case c.err != nil:
 		return rawToken{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, entraName, c.err).
 			WithFix("the node must reach %s; set HTTPS_PROXY if it needs a proxy", c.authority.Host)
@@ -184,7 +182,7 @@ func (c *entraCall) redeem(ctx context.Context, credential azcore.TokenCredentia
 		}
 	}
 	if c.strayed != "" {
-		return rawToken{}, refused("the call for %s was redirected to %q, and not sent", c.authority.Host, describe.Clip(c.strayed)).
+		return rawToken{}, refused("the call for %s was redirected to %q, and not sent", c.authority.Host, providers.Clip(c.strayed)).
 			WithFix("unset AZURE_REGIONAL_AUTHORITY_NAME and MSAL_FORCE_REGION for imds-proxy, or set --azure-authority-host")
 	}
 	return rawToken{}, malformedReply(entraName)

@@ -31,7 +31,7 @@ func FuzzPath(f *testing.F) {
 		defer n.imds.ResetCalls()
 		p := n.pod(managed(web))
 		p.Grant.AllowGroups = []providers.PathGroup{providers.GroupUnlisted}
-		reply, refusal := n.Answer(r, p)
+		reply, refusal := p.Ask(n, r)
 		if refusal != nil {
 			if reply = n.Render(r, refusal); !json.Valid(reply.Body) {
 				t.Errorf("the refusal is not JSON: %s", reply.Body)

@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
-	"github.com/imds-proxy/imds-proxy/providers/internal/semaphore"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -20,7 +18,7 @@ import (
 type managedIdentities struct {
 	service  *imds
 	metadata *metadata
-	calls    semaphore.Keyed[string]
+	calls    upstream.Semaphore[string]
 }
 
 func (m *managedIdentities) token(ctx context.Context, key tokenKey) (rawToken, *providers.Refusal) {
@@ -77,7 +75,7 @@ func readToken(got *upstream.Reply) (rawToken, *providers.Refusal) {
 		seconds += time.Now().Unix()
 	}
 	return rawToken{
-		value:   secret.New(reply.AccessToken),
+		value:   providers.NewSecret(reply.AccessToken),
 		expires: time.Unix(seconds, 0),
 		echoed:  ids{byClientID: reply.ClientID, byObjectID: reply.ObjectID, byResourceID: reply.ResourceID},
 	}, nil

@@ -12,7 +12,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
@@ -66,11 +65,11 @@ func newMetadata(service *imds) *metadata {
 		FailureTTL:   time.Second,
 		TransientTTL: transientTTL,
 		Size:         1024,
-		PerOwner:     16,
-		OwnerRate:    2,
-		OwnerBurst:   3,
+		PerCaller:    16,
+		CallerRate:   2,
+		CallerBurst:  3,
 		// One may be the first call for events, which takes minutes.
-		OwnerFlights: 2,
+		CallerInFlight: 2,
 	})
 	return m
 }
@@ -82,7 +81,7 @@ func (m *metadata) get(ctx context.Context, call read, asker *providers.Caller) 
 	}
 	result, err := m.cache.Get(ctx, call, asker)
 	if err != nil {
-		return fetched{}, describe.Failure(err, providers.ReasonUpstreamUnavailable, "the metadata")
+		return fetched{}, upstream.Failure(err, providers.ReasonUpstreamUnavailable, "the metadata")
 	}
 	return result, nil
 }

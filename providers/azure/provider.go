@@ -10,9 +10,8 @@ import (
 	"net/url"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -51,12 +50,12 @@ func Cloud() providers.Cloud {
 type clients struct{ metadata, identity, entra *http.Client }
 
 type provider struct {
-	*store.Store[tokenKey, *token]
+	*cache.Store[tokenKey, *token]
 	clients          clients
 	metadata         *metadata
 	credentials      *credentials
 	reservations     *reservations
-	appServiceHeader secret.Value
+	appServiceHeader providers.Secret
 	federated        bool
 }
 
@@ -73,7 +72,7 @@ func newProvider(cfg providers.Config, c clients) *provider {
 		credentials:      creds,
 		reservations:     newReservations(),
 		federated:        cfg.Federated,
-		appServiceHeader: secret.New(cfg.Azure.AppServiceHeader),
+		appServiceHeader: providers.NewSecret(cfg.Azure.AppServiceHeader),
 	}
 }
 
@@ -119,8 +118,12 @@ func probe(ctx context.Context, base *url.URL) (bool, error) {
 	return answer.Status == http.StatusOK && err == nil, nil
 }
 
-func (p *provider) Run(ctx context.Context) error {
-	return store.Run(ctx, []*http.Client{p.clients.metadata, p.clients.identity, p.clients.entra}, p.Close, p.metadata.cache.Close)
+func (p *provider) Close() {
+	p.Store.Close()
+	p.metadata.cache.Close()
+	p.clients.metadata.CloseIdleConnections()
+	p.clients.identity.CloseIdleConnections()
+	p.clients.entra.CloseIdleConnections()
 }
 
 func (p *provider) Discover(ctx context.Context) (providers.Node, error) {

@@ -51,7 +51,7 @@ func cachedRequest(n *node, target string) func() {
 	r := httptest.NewRequest(http.MethodGet, target, nil)
 	r.Header.Set("Metadata", "true")
 	p.do(r).ok()
-	return func() { _, _ = n.Answer(r, p) }
+	return func() { _, _ = p.Ask(n, r) }
 }
 
 func TestCachedRequestsHardlyAllocate(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -129,7 +128,7 @@ func (q *query) wantsText() (bool, *providers.Refusal) {
 	case strings.EqualFold(q.format, "text"):
 		return true, nil
 	}
-	return false, badRequest("the format %q is unknown", describe.Clip(q.format)).WithFix("use format=json or format=text")
+	return false, badRequest("the format %q is unknown", providers.Clip(q.format)).WithFix("use format=json or format=text")
 }
 
 // checkToken refuses a token request that the service would refuse, or that
@@ -138,7 +137,7 @@ func (q *query) wantsText() (bool, *providers.Refusal) {
 func (q *query) checkToken() *providers.Refusal {
 	switch {
 	case q.version != "" && (!validVersion(q.version) || q.version < tokenVersion):
-		return badRequest("the api-version %q is not valid for tokens", describe.Clip(q.version)).
+		return badRequest("the api-version %q is not valid for tokens", providers.Clip(q.version)).
 			WithFix("use api-version=%s", tokenVersion)
 	case q.resource == "":
 		return badRequest("the query parameter resource is missing").
@@ -149,10 +148,10 @@ func (q *query) checkToken() *providers.Refusal {
 		return providers.Refuse(providers.ReasonLimit, http.StatusBadRequest, "the %s is over the limit of %d bytes", q.selector.Kind, maxSelectorLength)
 	case !paths.Visible(q.resource):
 		// Entra would read a space as the start of a second scope.
-		return badRequest("the resource %q may hold only visible ASCII characters, and no space", describe.Clip(q.resource))
+		return badRequest("the resource %q may hold only visible ASCII characters, and no space", providers.Clip(q.resource))
 	case !paths.Visible(q.selector.ID) && q.selector.Kind != byResourceID:
 		// The name of a resource group may be in any script.
-		return badRequest("the %s %q is not an id", q.selector.Kind, describe.Clip(q.selector.ID))
+		return badRequest("the %s %q is not an id", q.selector.Kind, providers.Clip(q.selector.ID))
 	}
 	return nil
 }
@@ -160,7 +159,7 @@ func (q *query) checkToken() *providers.Refusal {
 // checkNonce refuses what the attested document cannot carry.
 func (q *query) checkNonce() *providers.Refusal {
 	if len(q.nonce) > maxNonceLength || !paths.Visible(q.nonce) {
-		return badRequest("the nonce %q is not valid", describe.Clip(q.nonce)).WithFix("use ten digits")
+		return badRequest("the nonce %q is not valid", providers.Clip(q.nonce)).WithFix("use ten digits")
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -47,13 +46,13 @@ func isProbe(r *http.Request) bool {
 
 func headerRequired(r *http.Request, reason providers.Reason) *providers.Refusal {
 	q, _ := parseQuery(r.URL.RawQuery)
-	params := url.Values{"api-version": {tokenVersion}, "resource": {cmp.Or(describe.Clip(q.resource), exampleResource)}}
+	params := url.Values{"api-version": {tokenVersion}, "resource": {cmp.Or(providers.Clip(q.resource), exampleResource)}}
 	if q.selector.Kind != byDefault && len(q.selector.ID) <= maxSelectorLength {
 		params.Set(q.selector.Kind.String(), q.selector.ID)
 	}
 	return providers.Refuse(reason, http.StatusBadRequest, "Required metadata header not specified").
 		WithFix("send it: curl -H Metadata:true %s (for a client that cannot, set tokenlessCredentials: true in its rule)",
-			describe.URL(r, tokenPath+"?"+params.Encode()))
+			providers.ShellURL(r, tokenPath+"?"+params.Encode()))
 }
 
 func badRequest(format string, args ...any) *providers.Refusal {
@@ -61,17 +60,17 @@ func badRequest(format string, args ...any) *providers.Refusal {
 }
 
 func wrongMethod(method, path, allowed string) *providers.Refusal {
-	return providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "%q does not take %q", describe.Clip(path), describe.Clip(method)).
+	return providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "%q does not take %q", providers.Clip(path), providers.Clip(method)).
 		WithFix("use %s", allowed)
 }
 
 func sensitivePath(access *providers.Access, method, path string, row *entry) *providers.Refusal {
 	opener := string(row.group)
 	if row == &unlisted {
-		opener = describe.Clip(path)
+		opener = providers.Clip(path)
 	}
-	return providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s %s is sensitive, and closed to %s", method, describe.Clip(path), access.Caller).
-		WithFix("add allowPaths: [%s] to %s", opener, describe.Rule(access))
+	return providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s %s is sensitive, and closed to %s", method, providers.Clip(path), access.Caller).
+		WithFix("add allowPaths: [%s] to %s", opener, access.DescribeRule())
 }
 
 func noIdentity(access *providers.Access) *providers.Refusal {
@@ -79,7 +78,7 @@ func noIdentity(access *providers.Access) *providers.Refusal {
 		return access.Grant.NoIdentity
 	}
 	return providers.Refuse(providers.ReasonNoIdentity, http.StatusBadRequest, "%s has no Azure identity", access.Caller).
-		WithFix("add azure: [{clientId: CLIENT_ID}] to %s", describe.Rule(access))
+		WithFix("add azure: [{clientId: CLIENT_ID}] to %s", access.DescribeRule())
 }
 
 func otherIdentity(access *providers.Access, asked selector) *providers.Refusal {
@@ -91,17 +90,17 @@ func otherIdentity(access *providers.Access, asked selector) *providers.Refusal 
 		unnamed = unnamed || names[asked.Kind] == ""
 	}
 	refusal := providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
-		"Identity not found: %s has no identity with the %s %q, only %s", access.Caller, asked.Kind, describe.Clip(asked.ID), strings.Join(own, ", "))
+		"Identity not found: %s has no identity with the %s %q, only %s", access.Caller, asked.Kind, providers.Clip(asked.ID), strings.Join(own, ", "))
 	if unnamed {
-		return refusal.WithFix("select by client_id or not at all, or give the identity its %s in %s", asked.Kind.policyKey(), describe.Rule(access))
+		return refusal.WithFix("select by client_id or not at all, or give the identity its %s in %s", asked.Kind.policyKey(), access.DescribeRule())
 	}
-	return refusal.WithFix("select one of those (SDKs take it from AZURE_CLIENT_ID), or add the identity to %s", describe.Rule(access))
+	return refusal.WithFix("select one of those (SDKs take it from AZURE_CLIENT_ID), or add the identity to %s", access.DescribeRule())
 }
 
 func reservedIdentity(access *providers.Access) *providers.Refusal {
 	return providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
 		"the node's identity that this request leads to is reserved for other pods, and via: node does not reach it").
-		WithFix("select another with client_id, or name that identity in %s as well", describe.Rule(access))
+		WithFix("select another with client_id, or name that identity in %s as well", access.DescribeRule())
 }
 
 func anonymousToken() *providers.Refusal {
@@ -112,8 +111,8 @@ func anonymousToken() *providers.Refusal {
 
 func resourceNotAllowed(access *providers.Access, identity *providers.AzureIdentity, resource string) *providers.Refusal {
 	refusal := providers.Refuse(providers.ReasonResourceNotAllowed, http.StatusBadRequest,
-		"%s may not have tokens for %q, only for %s", access.Caller, describe.Clip(resource), strings.Join(identity.Resources, ", ")).
-		WithFix("add it to resources in %s", describe.Rule(access))
+		"%s may not have tokens for %q, only for %s", access.Caller, providers.Clip(resource), strings.Join(identity.Resources, ", ")).
+		WithFix("add it to resources in %s", access.DescribeRule())
 	refusal.Identity = cmp.Or(identity.ClientID, string(identity.Via))
 	return refusal
 }

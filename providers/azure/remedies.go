@@ -13,8 +13,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -57,9 +55,9 @@ type fault struct {
 func readFault(body []byte, secrets ...string) fault {
 	var f fault
 	if json.Unmarshal(body, &f) != nil {
-		f.Description = describe.Page(body, secrets...)
+		f.Description = upstream.PageText(body, secrets...)
 	}
-	f.Description = describe.Redact(f.Description, secrets...)
+	f.Description = upstream.Redact(f.Description, secrets...)
 	return f
 }
 
@@ -111,10 +109,10 @@ func assignCommand(vm machine, s source) string {
 	}
 	identity := lookUp(s.Selector, "id", "IDENTITY_RESOURCE_ID")
 	if id := s.knownResourceID(); id != "" {
-		identity = describe.Quote(id)
+		identity = providers.ShellQuote(id)
 	}
 	return fmt.Sprintf("az %s identity assign --subscription %s --resource-group %s --name %s --identities %s", kind,
-		describe.Quote(cmp.Or(vm.subscription, "SUBSCRIPTION")), describe.Quote(cmp.Or(vm.resourceGroup, "RESOURCE_GROUP")), describe.Quote(name), identity)
+		providers.ShellQuote(cmp.Or(vm.subscription, "SUBSCRIPTION")), providers.ShellQuote(cmp.Or(vm.resourceGroup, "RESOURCE_GROUP")), providers.ShellQuote(name), identity)
 }
 
 func (s *source) knownResourceID() string {
@@ -148,21 +146,21 @@ func (c *entraCall) explain() *providers.Refusal {
 		refusal.Reason, refusal.Status = providers.ReasonCredentialUnavailable, http.StatusServiceUnavailable
 		return refusal.WithFix("the assertion was outside its lifetime: check the clocks of the node and the API server, and that a token file is being renewed")
 	case codeNoClient:
-		return refusal.WithFix("check that %s is a client id, not an object id, and that its tenant is %s", describe.Quote(c.key.Selector.ID), describe.Quote(c.key.Tenant))
+		return refusal.WithFix("check that %s is a client id, not an object id, and that its tenant is %s", providers.ShellQuote(c.key.Selector.ID), providers.ShellQuote(c.key.Tenant))
 	case codeNoTenant:
-		return refusal.WithFix("correct the tenant %s in tenantId, azure.workload.identity/tenant-id or --azure-tenant-id", describe.Quote(c.key.Tenant))
+		return refusal.WithFix("correct the tenant %s in tenantId, azure.workload.identity/tenant-id or --azure-tenant-id", providers.ShellQuote(c.key.Tenant))
 	case codeIssuerUnreached:
 		return refusal.WithFix("Entra must be able to read %s; on AKS, run az aks update --enable-oidc-issuer for the cluster",
-			describe.Quote(strings.TrimSuffix(c.claims().Issuer, "/")+"/.well-known/openid-configuration"))
+			providers.ShellQuote(strings.TrimSuffix(c.claims().Issuer, "/")+"/.well-known/openid-configuration"))
 	case codeNoResource, codeInvalidScope:
 		return refusal.WithFix(resourceFix)
 	case codeWrongSecret, codeExpiredSecret:
-		return refusal.WithFix("put a current secret's value, not its id, in the client secret file; az ad app credential reset --append --id %s makes one", describe.Quote(c.key.Selector.ID))
+		return refusal.WithFix("put a current secret's value, not its id, in the client secret file; az ad app credential reset --append --id %s makes one", providers.ShellQuote(c.key.Selector.ID))
 	case codeBadSignature:
 		if c.cfg.ClientCertificateFile == "" {
-			return refusal.WithFix("the signing keys that %s publishes must be the API server's current ones", describe.Quote(c.claims().Issuer))
+			return refusal.WithFix("the signing keys that %s publishes must be the API server's current ones", providers.ShellQuote(c.claims().Issuer))
 		}
-		return refusal.WithFix("register the certificate: az ad app credential reset --append --id %s --cert @CERTIFICATE.pem", describe.Quote(c.key.Selector.ID))
+		return refusal.WithFix("register the certificate: az ad app credential reset --append --id %s --cert @CERTIFICATE.pem", providers.ShellQuote(c.key.Selector.ID))
 	case 0:
 		// Not Entra's own voice: a firewall or an HTTP proxy, most likely.
 		if f.Error == "" {
@@ -177,16 +175,16 @@ func (c *entraCall) federateCommand() string {
 		" --resource-group " + lookUp(c.key.Selector, "resourceGroup", "RESOURCE_GROUP")
 	// /subscriptions/S/resourceGroups/G/providers/Microsoft.ManagedIdentity/userAssignedIdentities/N
 	if parts := strings.Split(c.key.ResourceID, "/"); len(parts) == 9 {
-		identity = fmt.Sprintf("--identity-name %s --resource-group %s --subscription %s", describe.Quote(parts[8]), describe.Quote(parts[4]), describe.Quote(parts[2]))
+		identity = fmt.Sprintf("--identity-name %s --resource-group %s --subscription %s", providers.ShellQuote(parts[8]), providers.ShellQuote(parts[4]), providers.ShellQuote(parts[2]))
 	}
 	claims := c.claims()
 	name := strings.NewReplacer("system:serviceaccount:", "", ":", "-", ".", "-").Replace(claims.Subject)
 	// Creating replaces a credential of the same name, such as another cluster's.
 	name = fmt.Sprintf("%.100s-%.4x", name, sha256.Sum256([]byte(claims.Issuer+" "+claims.Subject)))
 	return fmt.Sprintf("az identity federated-credential create --name %s %s --issuer %s --subject %s --audiences %s",
-		describe.Quote(name), identity, describe.Quote(claims.Issuer), describe.Quote(claims.Subject), describe.Quote(claims.Audience))
+		providers.ShellQuote(name), identity, providers.ShellQuote(claims.Issuer), providers.ShellQuote(claims.Subject), providers.ShellQuote(claims.Audience))
 }
 
-func (c *entraCall) claims() assertion.Claims {
-	return assertion.Read(c.shown.Reveal(), c.key.Namespace, c.key.ServiceAccount, providers.AzureAudience)
+func (c *entraCall) claims() upstream.Claims {
+	return upstream.ReadClaims(c.shown.Reveal(), c.key.Namespace, c.key.ServiceAccount, providers.AzureAudience)
 }

@@ -76,7 +76,7 @@ func (m *metadata) updating() bool {
 func retryAfter(r *http.Request, refusal *providers.Refusal) time.Duration {
 	switch {
 	case fromCloud(refusal) && refusal.RetryAfter > time.Second:
-		wait := cache.LongestHoldOff(refusal.RetryAfter)
+		wait := cache.MaxRetryDelay(refusal.RetryAfter)
 		if strings.Contains(r.UserAgent(), "azsdk-go-") {
 			return min(wait, goMaxRetryAfter)
 		}

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -15,9 +14,9 @@ const maxApprovalBody = 16 << 10
 
 var noSuchElement = metadataError(http.StatusNotFound, "Not found")
 
-// Anonymous picks the probes of SDKs, which give up within a second.
-func (p *provider) Anonymous(r *http.Request) bool {
-	return p.refuseProbe(r, paths.Clean(r.URL.Path)) != nil
+// AnswerAnonymous answers the probes of SDKs, which give up within a second.
+func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
+	return nil, p.refuseProbe(r, paths.Clean(r.URL.Path))
 }
 
 // refuseProbe answers an SDK that is looking for this cloud's service or another's.
@@ -26,11 +25,11 @@ func (p *provider) refuseProbe(r *http.Request, path string) *providers.Refusal 
 	case p.isAppService(path):
 	case p.federated && !paths.Within(path, identityPath):
 		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
-			"this node is not on Azure, so only tokens are served, and not %q", describe.Clip(path))
+			"this node is not on Azure, so only tokens are served, and not %q", providers.Clip(path))
 	case !paths.Within(path, rootPath):
 		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
-			"this is Azure's metadata service, which has no %q", describe.Clip(path)).
-			WithFix("its paths start with /metadata, as in curl %s", describe.URL(r, instancePath+"?api-version="+discoveryVersion))
+			"this is Azure's metadata service, which has no %q", providers.Clip(path)).
+			WithFix("its paths start with /metadata, as in curl %s", providers.ShellURL(r, instancePath+"?api-version="+discoveryVersion))
 	case isCertificateProbe(path):
 		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 			"certificates of managed identities are not served").WithFix("ask %s for a token", tokenPath)
@@ -40,22 +39,15 @@ func (p *provider) refuseProbe(r *http.Request, path string) *providers.Refusal 
 	return nil
 }
 
-func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (p *provider) Answer(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	path := paths.Clean(r.URL.Path)
-	if refusal := p.refuseProbe(r, path); refusal != nil {
-		return nil, refusal
-	}
 	if p.isAppService(path) {
-		return p.answerAppService(r, client)
+		return p.answerAppService(r, access)
 	}
 
 	row := classify(r.Method, path)
 	if row.path == tokenPath {
-		return p.answerToken(r, client)
-	}
-	access, refusal := client.Identify(r.Context())
-	if refusal != nil {
-		return nil, refusal
+		return p.answerToken(r, peer, access)
 	}
 	if refusal := admit(r.Method, path, row, access); refusal != nil {
 		return nil, refusal
@@ -105,10 +97,10 @@ func isCertificateProbe(clean string) bool {
 func admit(method, path string, row *entry, access *providers.Access) *providers.Refusal {
 	switch {
 	case !plainPath(path):
-		return badRequest("the path %q has characters that no metadata path has", describe.Clip(path))
+		return badRequest("the path %q has characters that no metadata path has", providers.Clip(path))
 	case row.class == paths.Never:
 		return providers.Refuse(providers.ReasonForbiddenPath, http.StatusNotFound,
-			"%q is never served, since it could hold the node's own credentials", describe.Clip(path))
+			"%q is never served, since it could hold the node's own credentials", providers.Clip(path))
 	case row.method != method:
 		return wrongMethod(method, path, row.method)
 	case row.class == paths.Sensitive && !opens(&access.Grant, row.group, path):

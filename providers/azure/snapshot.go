@@ -6,8 +6,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
 // savedToken is a token in a snapshot.
@@ -17,8 +16,8 @@ type savedToken struct {
 	NotBefore, Expires time.Time
 }
 
-func codec(cfg providers.Config) store.Codec[tokenKey, *token] {
-	return store.Codec[tokenKey, *token]{
+func codec(cfg providers.Config) cache.Codec[tokenKey, *token] {
+	return cache.Codec[tokenKey, *token]{
 		Settings: []string{
 			"azure", "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.Azure.AuthorityHost), cfg.Azure.TenantID,
 			cfg.Azure.ClientSecretFile, cfg.Azure.ClientCertificateFile,
@@ -32,7 +31,7 @@ func codec(cfg providers.Config) store.Codec[tokenKey, *token] {
 			if json.Unmarshal(encoded, &saved) != nil || saved.Token == "" {
 				return nil, false
 			}
-			t, refusal := newToken(key, rawToken{value: secret.New(saved.Token), expires: saved.Expires, echoed: saved.Holder})
+			t, refusal := newToken(key, rawToken{value: providers.NewSecret(saved.Token), expires: saved.Expires, echoed: saved.Holder})
 			if refusal != nil {
 				return nil, false
 			}

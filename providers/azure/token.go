@@ -1,20 +1,17 @@
 package azure
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"net/http"
 	"strconv"
-	"sync/atomic"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
 // rawToken is a token as Azure handed it over.
 type rawToken struct {
-	value   secret.Value
+	value   providers.Secret
 	expires time.Time
 	// echoed is the identity that the reply named beside the token.
 	echoed ids
@@ -22,19 +19,14 @@ type rawToken struct {
 
 // token is a cached access token.
 type token struct {
-	value              secret.Value
+	value              providers.Secret
 	notBefore, expires time.Time
 	// holder is whose Azure said that it is, in the token and beside it.
 	holder     ids
 	key        tokenKey
 	disclosure *providers.Disclosure
 	// replies holds this second's reply, by the kind of selector that it echoes.
-	replies [selectorKinds]atomic.Pointer[datedReply]
-}
-
-type datedReply struct {
-	second int64
-	reply  *providers.Reply
+	replies [selectorKinds]cache.TimedReply
 }
 
 // newToken refuses a token that is not of the identity that was asked for.
@@ -53,24 +45,23 @@ func newToken(key tokenKey, g rawToken) (*token, *providers.Refusal) {
 			WithFix("check that --upstream is the machine's own metadata service, and not another proxy")
 	}
 
-	digest := sha256.Sum256([]byte(g.value.Reveal()))
 	return &token{
 		value:      g.value,
 		notBefore:  time.Now(),
 		expires:    g.expires,
 		holder:     holder,
 		key:        key,
-		disclosure: &providers.Disclosure{Identity: key.name(), Resource: key.Resource, CredentialID: hex.EncodeToString(digest[:8])},
+		disclosure: &providers.Disclosure{Identity: key.name(), Resource: key.Resource, CredentialID: g.value.Digest()},
 	}, nil
 }
 
 // reply is rebuilt each second, because Python and the Azure CLI go by
 // expires_in alone, and would keep a dead token.
 func (t *token) reply(echo selectorKind, now time.Time) *providers.Reply {
-	second := now.Unix()
-	if last := t.replies[echo].Load(); last != nil && last.second == second {
-		return last.reply
-	}
+	return t.replies[echo].Get(now, func() *providers.Reply { return t.buildReply(echo, now.Unix()) })
+}
+
+func (t *token) buildReply(echo selectorKind, second int64) *providers.Reply {
 	// Rounded down: the reply may be used until this second ends.
 	left := strconv.FormatInt(max(t.expires.Unix()-second-1, 0), 10)
 	fields := map[string]string{
@@ -91,6 +82,5 @@ func (t *token) reply(echo selectorKind, now time.Time) *providers.Reply {
 	}
 	reply := jsonReply(http.StatusOK, encodeJSON(fields))
 	reply.Disclosure = t.disclosure
-	t.replies[echo].Store(&datedReply{second: second, reply: reply})
 	return reply
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/forwarded"
 )
 
 const (
@@ -17,17 +16,14 @@ const (
 
 // answerToken serves the token path, behind the service's guard against
 // requests that an application was tricked into making.
-func (p *provider) answerToken(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (p *provider) answerToken(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	q, malformed := parseQuery(r.URL.RawQuery)
-	access, refusal := client.Identify(r.Context())
 	switch {
-	case refusal != nil:
-		return nil, refusal
 	case !access.Grant.Tokenless && !hasMetadataHeader(r):
 		return nil, headerRequired(r, providers.ReasonTokenRequired)
 	case malformed != nil:
 		return nil, malformed
-	case !access.Grant.Tokenless && forwarded.ForAnother(r.Header, client):
+	case !access.Grant.Tokenless && providers.IsForwarded(r, peer):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest,
 			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
 			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 to NO_PROXY")
@@ -40,14 +36,10 @@ func (p *provider) isAppService(clean string) bool {
 }
 
 // answerAppService serves the form that SDKs use when IDENTITY_ENDPOINT is set.
-func (p *provider) answerAppService(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (p *provider) answerAppService(r *http.Request, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	if subtle.ConstantTimeCompare([]byte(r.Header.Get("X-Identity-Header")), []byte(p.appServiceHeader.Reveal())) != 1 {
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest, "the header X-IDENTITY-HEADER is missing or wrong").
 			WithFix("set IDENTITY_HEADER to what imds-proxy sidecar --print-env prints, and send that")
-	}
-	access, refusal := client.Identify(r.Context())
-	if refusal != nil {
-		return nil, refusal
 	}
 	q, refusal := parseQuery(r.URL.RawQuery)
 	if refusal != nil {

@@ -1,9 +1,7 @@
 package azure
 
 import (
-	"bytes"
 	"context"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -44,9 +42,4 @@ func (s *imds) call(ctx context.Context, path string, params url.Values, body st
 		request.Header.Set("Content-Type", "application/json")
 	}
 	return upstream.Read(s.client.Do(request)) //nolint:bodyclose // Read closes it
-}
-
-// replay hands a reply that was read whole to azidentity.
-func replay(got *upstream.Reply, request *http.Request) *http.Response {
-	return &http.Response{StatusCode: got.Status, Header: got.Header, Body: io.NopCloser(bytes.NewReader(got.Body)), Request: request}
 }

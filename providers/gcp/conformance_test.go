@@ -1,7 +1,6 @@
 package gcp
 
 import (
-	"context"
 	"encoding/json"
 	"net/http"
 	"net/url"
@@ -28,20 +27,9 @@ func TestConformance(t *testing.T) {
 	}
 }
 
-// lastingTokens mints as the daemon does.
-type lastingTokens struct{ *emulator.Issuer }
-
-func (l lastingTokens) Token(ctx context.Context, namespace, serviceAccount, audience string) (string, error) {
-	return l.LastingToken(ctx, namespace, serviceAccount, audience, 10*time.Minute)
-}
-
-func (l lastingTokens) LastingToken(_ context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error) {
-	return l.Issuer.Token(namespace, serviceAccount, audience, lifetime), nil
-}
-
 func settings(issuer *emulator.Issuer) providers.Config {
 	return providers.Config{
-		Federated: true, Tokens: lastingTokens{issuer},
+		Federated: true, Tokens: providertest.Tokens(issuer),
 		GCP: providers.GCPConfig{WorkloadIdentityProvider: emulator.GoogleProvider, ProjectID: emulator.GoogleProjectID},
 	}
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
 )
 
 const (
@@ -64,15 +63,15 @@ func granted(access *providers.Access) (identities, ahead []key) {
 
 func (p *provider) makeCaches() {
 	p.bearers = cache.New(cache.Config[subject, bearer]{Fetch: p.fetchBearer, Size: 512})
-	p.Store = store.New(p.cfg, granted, p.codec(), cache.Config[key, *token]{
-		Fetch:        p.fetch,
-		Timeout:      30 * time.Second,
-		Wait:         longestHold,
-		Size:         1024,
-		PerOwner:     tokensPerCaller,
-		OwnerRate:    2,
-		OwnerBurst:   10,
-		OwnerFlights: 4,
+	p.Store = cache.NewStore(p.cfg, granted, p.codec(), cache.Config[key, *token]{
+		Fetch:          p.fetch,
+		Timeout:        30 * time.Second,
+		Wait:           longestHold,
+		Size:           1024,
+		PerCaller:      tokensPerCaller,
+		CallerRate:     2,
+		CallerBurst:    10,
+		CallerInFlight: 4,
 	})
 }
 

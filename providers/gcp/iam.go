@@ -12,8 +12,6 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -29,7 +27,7 @@ type iamRequest struct {
 func (p *provider) impersonate(ctx context.Context, k key) (rawToken, *providers.Refusal) {
 	b, err := p.bearers.Get(ctx, k.subject, nil)
 	if err != nil {
-		return rawToken{}, describe.Failure(err, providers.ReasonCredentialUnavailable, "a federated token")
+		return rawToken{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a federated token")
 	}
 	method, request := ":generateAccessToken", iamRequest{Scope: strings.Fields(cmp.Or(k.Scopes, defaultScope))}
 	if k.Audience != "" {
@@ -48,7 +46,7 @@ func (p *provider) impersonate(ctx context.Context, k key) (rawToken, *providers
 	return rawToken{}, p.iamRefusal(reply, k, b)
 }
 
-func (s *service) post(ctx context.Context, path string, bearer secret.Value, request iamRequest) (*upstream.Reply, error) {
+func (s *service) post(ctx context.Context, path string, bearer providers.Secret, request iamRequest) (*upstream.Reply, error) {
 	body, _ := json.Marshal(request) // strings and a boolean cannot fail
 	r, err := http.NewRequestWithContext(ctx, http.MethodPost, s.url.JoinPath(path).String(), bytes.NewReader(body))
 	if err != nil {
@@ -69,11 +67,11 @@ func readToken(reply *upstream.Reply) (rawToken, bool) {
 		return rawToken{}, false
 	}
 	if body.IDToken == "" {
-		return rawToken{secret.New(body.AccessToken), body.ExpireTime}, body.AccessToken != "" && !body.ExpireTime.IsZero()
+		return rawToken{providers.NewSecret(body.AccessToken), body.ExpireTime}, body.AccessToken != "" && !body.ExpireTime.IsZero()
 	}
 	var claims jwt.RegisteredClaims
 	if _, _, err := jwt.NewParser().ParseUnverified(body.IDToken, &claims); err != nil || claims.ExpiresAt == nil {
 		return rawToken{}, false
 	}
-	return rawToken{secret.New(body.IDToken), claims.ExpiresAt.Time}, true
+	return rawToken{providers.NewSecret(body.IDToken), claims.ExpiresAt.Time}, true
 }

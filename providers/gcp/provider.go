@@ -17,7 +17,6 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -62,7 +61,7 @@ type service struct {
 }
 
 type provider struct {
-	*store.Store[key, *token]
+	*cache.Store[key, *token]
 	// bearers are the federated tokens with which service accounts are impersonated.
 	bearers  *cache.Cache[subject, bearer]
 	cfg      providers.Config
@@ -113,15 +112,18 @@ func (s *service) check() error {
 	return nil
 }
 
-func (p *provider) Run(ctx context.Context) error {
+func (p *provider) Close() {
+	p.Store.Close()
+	p.bearers.Close()
+	p.sts.client.CloseIdleConnections()
+	p.iam.client.CloseIdleConnections()
+}
+
+func (p *provider) Discover(context.Context) (providers.Node, error) {
 	for _, s := range []service{p.sts, p.iam} {
 		if s.url.Scheme == "http" && p.cfg.Logger != nil {
 			p.cfg.Logger.Warn(s.flag+" is http, so tokens cross the network unencrypted; use it only for an emulator", zap.Stringer("url", s.url))
 		}
 	}
-	return store.Run(ctx, []*http.Client{p.sts.client, p.iam.client}, p.Close, p.bearers.Close)
-}
-
-func (p *provider) Discover(context.Context) (providers.Node, error) {
 	return providers.Node{Cloud: providers.GCP, Account: cmp.Or(p.cfg.GCP.ProjectID, p.pool.projectNumber), CredentialService: p.sts.url.String()}, nil
 }

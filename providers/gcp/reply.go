@@ -5,7 +5,6 @@ import (
 	"net/http"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -27,7 +26,7 @@ func encode[T any](body T) []byte {
 
 // Render gives a lasting refusal the status that each path's clients need.
 func (p *provider) Render(r *http.Request, refusal *providers.Refusal) *providers.Reply {
-	reply := describe.Text(refusal)
+	reply := refusal.TextReply()
 	reply.Header.Set(flavorHeader, flavor)
 	switch _, item := cutAccount(paths.Clean(r.URL.Path)); {
 	case reply.Status == http.StatusMethodNotAllowed:

@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
-	"github.com/imds-proxy/imds-proxy/providers/internal/forwarded"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -41,18 +39,19 @@ func cutAccount(path string) (account, item string) {
 	return account, item
 }
 
-func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
-	access, refusal := client.Identify(r.Context())
-	if refusal != nil {
-		return nil, refusal
-	}
+// AnswerAnonymous answers nothing, since only a pod with an identity on Google may see a sign of it.
+func (p *provider) AnswerAnonymous(*http.Request, providers.Peer) (*providers.Reply, *providers.Refusal) {
+	return nil, nil
+}
+
+func (p *provider) Answer(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	path := paths.Clean(r.URL.Path)
 	account, item := cutAccount(path)
 	if account == "" && path != accountsPath {
-		return p.answerProject(r, client, path)
+		return p.answerProject(r, peer, path)
 	}
 
-	query, refusal := admit(r, client)
+	query, refusal := admit(r, peer)
 	identity := access.Grant.GCP
 	switch {
 	case refusal != nil:
@@ -63,8 +62,8 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 		return answerValue(r, query, directory("default/", p.email(identity)+"/"))
 	case account != "default" && !strings.EqualFold(account, p.email(identity)):
 		return nil, providers.Refuse(providers.ReasonOtherIdentity, http.StatusNotFound,
-			"the request is for the service account %q, and this pod's is %s", describe.Clip(account), p.email(identity)).
-			WithFix("ask for default, or change gcp in %s", describe.Rule(access))
+			"the request is for the service account %q, and this pod's is %s", providers.Clip(account), p.email(identity)).
+			WithFix("ask for default, or change gcp in %s", access.DescribeRule())
 	case item == "token" || item == "identity":
 		return p.answerToken(r, access, item, query)
 	}
@@ -73,17 +72,17 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 
 // admit applies the server's guard against requests that an application was tricked
 // into making. Every client sends the header, so no grant lifts it.
-func admit(r *http.Request, client providers.Client) (url.Values, *providers.Refusal) {
+func admit(r *http.Request, peer providers.Peer) (url.Values, *providers.Refusal) {
 	switch {
 	case !hasFlavor(r):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden, "the header Metadata-Flavor: Google is missing").
-			WithFix("send it, as in: curl -H 'Metadata-Flavor: Google' %s", describe.URL(r, accountsPath+"/default/email"))
-	case forwarded.ForAnother(r.Header, client):
+			WithFix("send it, as in: curl -H 'Metadata-Flavor: Google' %s", providers.ShellURL(r, accountsPath+"/default/email"))
+	case providers.IsForwarded(r, peer):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden,
 			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
 			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 and metadata.google.internal to NO_PROXY")
 	case r.Method != http.MethodGet:
-		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "the method is %q, and only GET is served", describe.Clip(r.Method))
+		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "the method is %q, and only GET is served", providers.Clip(r.Method))
 	}
 	return parseQuery(r.URL.RawQuery)
 }
@@ -111,7 +110,7 @@ func noIdentity(access *providers.Access) *providers.Refusal {
 		return access.Grant.NoIdentity
 	}
 	return providers.Refuse(providers.ReasonNoIdentity, http.StatusNotFound, "%s has no identity on Google", access.Caller).
-		WithFix("add gcp: {serviceAccount: EMAIL} to %s", describe.Rule(access))
+		WithFix("add gcp: {serviceAccount: EMAIL} to %s", access.DescribeRule())
 }
 
 func noIDToken(access *providers.Access, audience string) *providers.Refusal {
@@ -120,5 +119,5 @@ func noIDToken(access *providers.Access, audience string) *providers.Refusal {
 		reason = providers.ReasonProbe
 	}
 	return providers.Refuse(reason, http.StatusNotFound, "Google issues ID tokens only to service accounts, and this pod has via: direct").
-		WithFix("write gcp: {serviceAccount: EMAIL} in %s", describe.Rule(access))
+		WithFix("write gcp: {serviceAccount: EMAIL} in %s", access.DescribeRule())
 }

@@ -37,7 +37,7 @@ func inFakeTime(t *testing.T, name string, change func(*providers.Config, *emula
 			if err != nil {
 				t.Fatal(err)
 			}
-			providertest.Run(t, provider)
+			t.Cleanup(provider.Close)
 			test(rig{t, provider, google})
 		})
 	})

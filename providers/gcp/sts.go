@@ -1,10 +1,8 @@
 package gcp
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"io"
 	"net/http"
 	"strings"
 	"time"
@@ -13,10 +11,7 @@ import (
 	"golang.org/x/oauth2/google/externalaccount"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -27,7 +22,7 @@ const directLifetime = time.Hour
 // bearer is a federated token, with the claims of the token that bought it.
 type bearer struct {
 	rawToken
-	claims assertion.Claims
+	claims upstream.Claims
 }
 
 // direct returns a federated token for the pod itself to use.
@@ -51,19 +46,16 @@ func (p *provider) mint(ctx context.Context, s subject, lifetime time.Duration) 
 		return "", providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "an identity on Google needs a service account token, and this caller is no pod").
 			WithFix("use --callers kubernetes, or a sidecar with --token-file")
 	}
-	if lasting, ok := p.cfg.Tokens.(providers.LastingTokenSource); ok && lifetime > 0 {
-		return lasting.LastingToken(ctx, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience(), lifetime)
-	}
-	return p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience())
+	return p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience(), lifetime)
 }
 
 // exchange buys a federated token from STS.
 func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifetime time.Duration) (bearer, *providers.Refusal) {
 	minted, err := p.mint(ctx, s, lifetime)
 	if err != nil {
-		return bearer{}, describe.Failure(err, providers.ReasonCredentialUnavailable, "a service account token")
+		return bearer{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a service account token")
 	}
-	call := &stsCall{client: p.sts.client, subjectToken: secret.New(minted)}
+	call := &stsCall{client: p.sts.client, subjectToken: providers.NewSecret(minted)}
 	// A source keeps its context and its token, so each exchange has its own.
 	source, err := externalaccount.NewTokenSource(context.WithValue(ctx, oauth2.HTTPClient, call.httpClient()), externalaccount.Config{
 		Audience:             p.cfg.GCP.Audience(),
@@ -73,14 +65,14 @@ func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifet
 		Scopes:               strings.Fields(scopes),
 	})
 	if err != nil {
-		return bearer{}, describe.Failure(err, providers.ReasonCredentialUnavailable, "a client of Google's STS")
+		return bearer{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a client of Google's STS")
 	}
-	claims := assertion.Read(minted, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience())
+	claims := upstream.ReadClaims(minted, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience())
 	// The library's error quotes the reply, which may hold a token, so it is never shown.
 	got, err := source.Token()
 	switch {
 	case err == nil && got.AccessToken != "":
-		return bearer{rawToken{secret.New(got.AccessToken), got.Expiry}, claims}, nil
+		return bearer{rawToken{providers.NewSecret(got.AccessToken), got.Expiry}, claims}, nil
 	case call.reply == nil:
 		return bearer{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, p.sts.name, call.err)
 	}
@@ -90,7 +82,7 @@ func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifet
 // stsCall is one exchange. It keeps the reply, which the library flattens into text.
 type stsCall struct {
 	client       *http.Client
-	subjectToken secret.Value
+	subjectToken providers.Secret
 	reply        *upstream.Reply
 	err          error
 }
@@ -107,5 +99,5 @@ func (c *stsCall) RoundTrip(r *http.Request) (*http.Response, error) {
 	if c.reply, c.err = upstream.Read(c.client.Transport.RoundTrip(r)); c.err != nil {
 		return nil, c.err
 	}
-	return &http.Response{StatusCode: c.reply.Status, Header: c.reply.Header, Body: io.NopCloser(bytes.NewReader(c.reply.Body))}, nil
+	return c.reply.Response(r), nil
 }

@@ -2,20 +2,16 @@ package gcp
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
-	"sync/atomic"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/secret"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
 // rawToken is a token as Google handed it over.
 type rawToken struct {
-	value   secret.Value
+	value   providers.Secret
 	expires time.Time
 }
 
@@ -24,29 +20,23 @@ type token struct {
 	rawToken
 	isID       bool
 	disclosure *providers.Disclosure
-	latest     atomic.Pointer[datedReply]
-}
-
-type datedReply struct {
-	second int64
-	reply  *providers.Reply
+	latest     cache.TimedReply
 }
 
 func newToken(k key, raw rawToken) *token {
 	identity, resource := k.Names()
-	digest := sha256.Sum256([]byte(raw.value.Reveal()))
 	return &token{
 		rawToken: raw, isID: k.Audience != "",
-		disclosure: &providers.Disclosure{Identity: identity, Resource: cmp.Or(resource, defaultScope), CredentialID: hex.EncodeToString(digest[:8])},
+		disclosure: &providers.Disclosure{Identity: identity, Resource: cmp.Or(resource, defaultScope), CredentialID: raw.value.Digest()},
 	}
 }
 
 // reply is rebuilt each second, because clients go by expires_in alone.
 func (t *token) reply(now time.Time) *providers.Reply {
-	second := now.Unix()
-	if last := t.latest.Load(); last != nil && last.second == second {
-		return last.reply
-	}
+	return t.latest.Get(now, func() *providers.Reply { return t.buildReply(now.Unix()) })
+}
+
+func (t *token) buildReply(second int64) *providers.Reply {
 	var reply *providers.Reply
 	if t.isID {
 		reply = textReply(t.value.Reveal())
@@ -59,7 +49,6 @@ func (t *token) reply(now time.Time) *providers.Reply {
 		}{t.value.Reveal(), max(t.expires.Unix()-second-1, 1), "Bearer"})
 	}
 	reply.Disclosure = t.disclosure
-	t.latest.Store(&datedReply{second, reply})
 	return reply
 }
 
@@ -69,8 +58,8 @@ type savedToken struct {
 	Expires time.Time
 }
 
-func (p *provider) codec() store.Codec[key, *token] {
-	return store.Codec[key, *token]{
+func (p *provider) codec() cache.Codec[key, *token] {
+	return cache.Codec[key, *token]{
 		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.url.String(), p.iam.url.String()},
 		Encode: func(t *token) []byte {
 			encoded, _ := json.Marshal(savedToken{t.value.Reveal(), t.expires})
@@ -81,7 +70,7 @@ func (p *provider) codec() store.Codec[key, *token] {
 			if json.Unmarshal(encoded, &saved) != nil || saved.Token == "" {
 				return nil, false
 			}
-			return newToken(k, rawToken{secret.New(saved.Token), saved.Expires}), true
+			return newToken(k, rawToken{providers.NewSecret(saved.Token), saved.Expires}), true
 		},
 	}
 }

@@ -7,8 +7,6 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/assertion"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -21,7 +19,7 @@ const (
 )
 
 // stsRefusal words a reply of STS that holds no token.
-func (p *provider) stsRefusal(reply *upstream.Reply, claims assertion.Claims, sent string) *providers.Refusal {
+func (p *provider) stsRefusal(reply *upstream.Reply, claims upstream.Claims, sent string) *providers.Refusal {
 	var fault struct {
 		Code        string `json:"error"`
 		Description string `json:"error_description"`
@@ -30,14 +28,14 @@ func (p *provider) stsRefusal(reply *upstream.Reply, claims assertion.Claims, se
 		return upstream.Unavailable(providers.ReasonCredentialUnavailable, p.sts.name, reply, sent)
 	}
 	refusal := providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "%s refused %s: %s",
-		p.sts.name, claims.Subject, describe.Excerpt(describe.Redact(fault.Code+": "+fault.Description, sent)))
+		p.sts.name, claims.Subject, upstream.Excerpt(upstream.Redact(fault.Code+": "+fault.Description, sent)))
 	refusal.Fix = p.pool.advice(fault.Code, strings.ToLower(fault.Description), claims)
 	return refusal
 }
 
 // advice says what would make the pool take a token.
-func (p pool) advice(code, description string, claims assertion.Claims) string {
-	update, issuer := poolsCommand+" providers update-oidc "+p.provider, describe.Quote(claims.Issuer)
+func (p pool) advice(code, description string, claims upstream.Claims) string {
+	update, issuer := poolsCommand+" providers update-oidc "+p.provider, providers.ShellQuote(claims.Issuer)
 	switch {
 	case code == "invalid_target":
 		return fmt.Sprintf("correct --gcp-workload-identity-provider, enable the pool and the provider, or create them: "+
@@ -45,13 +43,13 @@ func (p pool) advice(code, description string, claims assertion.Claims) string {
 			poolsCommand, p.name, p.provider, issuer)
 	case code == "unauthorized_client":
 		return fmt.Sprintf(`let the service account through the provider's condition: %s --attribute-condition "$(%s providers describe %s --format 'value(attributeCondition)')"%s`,
-			update, poolsCommand, p.provider, describe.Quote(fmt.Sprintf(" || assertion.sub == %q", claims.Subject)))
+			update, poolsCommand, p.provider, providers.ShellQuote(fmt.Sprintf(" || assertion.sub == %q", claims.Subject)))
 	case code == "invalid_scope" || strings.Contains(description, "scope"):
 		return scopesAdvice
 	case len(claims.Subject) > maxSubject:
 		return fmt.Sprintf("Google takes a subject of at most %d bytes, and this has %d; shorten the name of the service account or of its namespace", maxSubject, len(claims.Subject))
 	case strings.Contains(description, "audience"):
-		return fmt.Sprintf("have the provider take the token's audience (this replaces its list): %s --allowed-audiences %s", update, describe.Quote(claims.Audience))
+		return fmt.Sprintf("have the provider take the token's audience (this replaces its list): %s --allowed-audiences %s", update, providers.ShellQuote(claims.Audience))
 	case strings.Contains(description, "stale") || strings.Contains(description, "expired"):
 		return "check the API server's clock, and that a sidecar's --token-file is kept fresh"
 	case strings.Contains(description, "issuer") && strings.Contains(description, "match"):
@@ -71,20 +69,20 @@ func (p *provider) iamRefusal(reply *upstream.Reply, k key, b bearer) *providers
 		return upstream.Unavailable(providers.ReasonCredentialUnavailable, p.iam.name, reply, b.value.Reveal())
 	}
 	refusal := providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "%s refused %s a token of %s: %s",
-		p.iam.name, b.claims.Subject, k.Email, describe.Excerpt(describe.Redact(body.Error.Status+": "+body.Error.Message, b.value.Reveal())))
+		p.iam.name, b.claims.Subject, k.Email, upstream.Excerpt(upstream.Redact(body.Error.Status+": "+body.Error.Message, b.value.Reveal())))
 	switch {
 	case reply.Status == http.StatusBadRequest && k.Scopes+k.Audience != "":
 		return refusal.WithFix(scopesAdvice)
 	case strings.Contains(string(reply.Body), "SERVICE_DISABLED"):
 		return refusal.WithFix("in the project that the message names: gcloud services enable iamcredentials.googleapis.com")
 	}
-	account := describe.Quote(k.Email)
+	account := providers.ShellQuote(k.Email)
 	_, domain, _ := strings.Cut(k.Email, "@")
 	if project, named := strings.CutSuffix(domain, ".iam.gserviceaccount.com"); named {
-		account += " --project " + describe.Quote(project) // or gcloud looks in its current one
+		account += " --project " + providers.ShellQuote(project) // or gcloud looks in its current one
 	}
 	// IAM gives one answer for an account that is absent and one that does not trust the caller.
 	return refusal.WithFix("check that the account exists and is enabled; let the pod impersonate it, and allow five minutes: "+
 		"gcloud iam service-accounts add-iam-policy-binding %s --role roles/iam.workloadIdentityUser --member %s",
-		account, describe.Quote("principal://iam.googleapis.com/"+p.pool.name+"/subject/"+b.claims.Subject))
+		account, providers.ShellQuote("principal://iam.googleapis.com/"+p.pool.name+"/subject/"+b.claims.Subject))
 }

@@ -15,7 +15,7 @@ func TestARefusalGivesTheCommandThatWouldMendTheTrust(t *testing.T) {
 	const update = "providers update-oidc " + emulator.GoogleProvider
 	minting := func(namespace, audience string, lifetime time.Duration) func(*providers.Config, *emulator.GoogleConfig) {
 		return func(cfg *providers.Config, _ *emulator.GoogleConfig) {
-			token := cfg.Tokens.(lastingTokens).Issuer.Token(namespace, "api", audience, lifetime)
+			token := cfg.Tokens.(providertest.IssuerTokens).Issuer.Token(namespace, "api", audience, lifetime)
 			cfg.Tokens = providertest.TokenFunc(func(string, string, string) (string, error) { return token, nil })
 		}
 	}

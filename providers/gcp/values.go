@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 )
 
 // longestWatch bounds wait_for_change, so that no watch holds up an upgrade. Clients ask again.
@@ -44,7 +43,7 @@ func (p *provider) email(identity *providers.GCPIdentity) string {
 }
 
 // answerProject serves what is the same for every pod.
-func (p *provider) answerProject(r *http.Request, client providers.Client, path string) (*providers.Reply, *providers.Refusal) {
+func (p *provider) answerProject(r *http.Request, peer providers.Peer, path string) (*providers.Reply, *providers.Refusal) {
 	var v value
 	switch path {
 	case "/":
@@ -71,7 +70,7 @@ func (p *provider) answerProject(r *http.Request, client providers.Client, path 
 	default:
 		return nil, noMachine(r)
 	}
-	query, refusal := admit(r, client)
+	query, refusal := admit(r, peer)
 	if refusal != nil {
 		return nil, refusal
 	}
@@ -132,5 +131,5 @@ func answerValue(r *http.Request, query url.Values, v value) (*providers.Reply, 
 // noMachine answers an agent that would take the node for one of Google's.
 func noMachine(r *http.Request) *providers.Refusal {
 	return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
-		"this node is not on Google, so only the pod's service account and the project are served, and not %q", describe.Clip(r.URL.RequestURI()))
+		"this node is not on Google, so only the pod's service account and the project are served, and not %q", providers.Clip(r.URL.RequestURI()))
 }

@@ -11,9 +11,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
-	"github.com/imds-proxy/imds-proxy/providers/internal/forwarded"
-	"github.com/imds-proxy/imds-proxy/providers/internal/store"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -39,20 +36,21 @@ type provider struct {
 func newProvider(base *url.URL, client *http.Client) *provider {
 	p := &provider{upstream: base, client: client}
 	p.replies = cache.New(cache.Config[call, *providers.Reply]{
-		Fetch:        p.fetch,
-		Timeout:      5 * time.Second,
-		FailureTTL:   500 * time.Millisecond,
-		Size:         512,
-		PerOwner:     32,
-		OwnerRate:    10,
-		OwnerBurst:   15,
-		OwnerFlights: 2,
+		Fetch:          p.fetch,
+		Timeout:        5 * time.Second,
+		FailureTTL:     500 * time.Millisecond,
+		Size:           512,
+		PerCaller:      32,
+		CallerRate:     10,
+		CallerBurst:    15,
+		CallerInFlight: 2,
 	})
 	return p
 }
 
-func (p *provider) Run(ctx context.Context) error {
-	return store.Run(ctx, []*http.Client{p.client}, p.replies.Close)
+func (p *provider) Close() {
+	p.replies.Close()
+	p.client.CloseIdleConnections()
 }
 
 func (p *provider) Discover(context.Context) (providers.Node, error) {
@@ -63,24 +61,29 @@ func (p *provider) Retain([]*providers.Access) {}
 
 func (p *provider) Credentials(*providers.Access) []providers.CredentialStatus { return nil }
 
-// Anonymous picks what no caller is served, which includes every SDK's probe.
-func (p *provider) Anonymous(r *http.Request) bool {
+func (p *provider) Forget(string) int { return 0 }
+
+func (p *provider) Snapshot() []byte { return nil }
+
+func (p *provider) Restore([]byte) (int, error) { return 0, nil }
+
+// Owns is never asked, since this cloud cannot be federated.
+func (p *provider) Owns(*http.Request) bool { return false }
+
+// AnswerAnonymous refuses what no caller is served, which includes every SDK's probe.
+func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
 	_, refusal := p.relayable(r)
-	return refusal != nil
+	return nil, refusal
 }
 
-func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (p *provider) Answer(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	path, refusal := p.relayable(r)
-	if refusal != nil {
-		return nil, refusal
-	}
-	access, refusal := client.Identify(r.Context())
 	switch {
 	case refusal != nil:
 		return nil, refusal
 	case p.upstream == nil || !opens(access.Grant.RelayPaths, path):
-		return nil, p.refuseClosed(path, describe.Rule(access))
-	case forwarded.ForAnother(r.Header, client) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
+		return nil, p.refuseClosed(path, access.DescribeRule())
+	case providers.IsForwarded(r, peer) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
 		// Oracle's service would refuse each of these, but never sees them.
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
 			"the request has Forwarded, X-Forwarded-Host, or an X-Forwarded-For that names another address").
@@ -92,7 +95,7 @@ func (p *provider) Answer(r *http.Request, client providers.Client) (*providers.
 	}
 	reply, err := p.replies.Get(r.Context(), wanted, &access.Caller)
 	if err != nil {
-		return nil, describe.Failure(err, providers.ReasonUpstreamUnavailable, path)
+		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, path)
 	}
 	return reply, nil
 }

@@ -4,13 +4,12 @@ import (
 	"net/http"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
 // Render words a refusal as plain text.
 func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
-	return describe.Text(refusal)
+	return refusal.TextReply()
 }
 
 // relayable returns a request's rebuilt path, unless no grant could open it.
@@ -24,14 +23,14 @@ func (p *provider) relayable(r *http.Request) (string, *providers.Refusal) {
 			"managed identity is unreachable: this node is not on Azure, and relayPaths never opens credentials")
 	case holdsCredentials(path):
 		return "", providers.Refuse(reasonFor(path, providers.ReasonForbiddenPath), http.StatusNotFound,
-			"%q could hold the node's own credentials, so relayPaths never opens it", describe.Clip(path))
+			"%q could hold the node's own credentials, so relayPaths never opens it", providers.Clip(path))
 	case !plain:
 		return "", providers.Refuse(reasonFor(path, providers.ReasonBadRequest), http.StatusNotFound,
 			"relayPaths cannot open %q: a path has letters, digits and %s only, no segment that ends in a dot, and %d characters at most",
-			describe.Clip(path), pathMarks, maxPath)
+			providers.Clip(path), pathMarks, maxPath)
 	case r.Method != http.MethodGet:
 		return "", providers.Refuse(reasonFor(path, providers.ReasonBadRequest), http.StatusMethodNotAllowed,
-			"relayPaths opens a path to GET only, not to %q", describe.Clip(r.Method))
+			"relayPaths opens a path to GET only, not to %q", providers.Clip(r.Method))
 	case path == "/":
 		return "", providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "this node serves only the paths that a rule's relayPaths opens")
 	case p.upstream == nil && probed(path):

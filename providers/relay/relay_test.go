@@ -51,7 +51,7 @@ func newNode(t testing.TB) *node {
 		n.mu.Unlock()
 		n.answer(w, r)
 	})))
-	providertest.Run(t, n)
+	t.Cleanup(n.Close)
 	return n
 }
 
@@ -231,7 +231,7 @@ func TestProbesAreRefusedWithoutAskingWhoCalls(t *testing.T) {
 		n.upstream, stranger.Refusal = nil, providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "it was asked who calls")
 		method, target, _ := strings.Cut(probe, " ")
 		r := providertest.Request(method, target, "")
-		if !n.Anonymous(r) {
+		if _, refusal := n.AnswerAnonymous(r, stranger); refusal == nil {
 			t.Errorf("%s waits for its caller", probe)
 		}
 		n.wantRefusal(stranger.Send(t, n, r), status, providers.ReasonProbe, "relayPaths")

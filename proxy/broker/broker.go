@@ -85,8 +85,10 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 		return b.Refuse(r, peer, b.notReady())
 	}
 	index := b.route(r)
-	if index == home && b.clouds[home].anonymous(r) {
-		return b.answerAnonymous(r, peer)
+	if index == home {
+		if outcome, ok := b.answerAnonymous(r, peer); ok {
+			return outcome
+		}
 	}
 
 	caller, refusal := b.identify(ctx, peer)
@@ -96,8 +98,8 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	verdict := b.decideIn(ctx, index, caller)
 	if index != home && !verdict.Decision.Named {
 		// A pod with no identity in a federated cloud sees no sign of it.
-		if b.clouds[home].anonymous(r) {
-			return b.answerAnonymous(r, peer)
+		if outcome, ok := b.answerAnonymous(r, peer); ok {
+			return outcome
 		}
 		index, verdict = home, b.decideIn(ctx, home, caller)
 	}
@@ -106,7 +108,13 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	if refusal := verdict.refusalOf(peer); refusal != nil {
 		return cloud.refuse(r, access, refusal)
 	}
-	reply, refusal := cloud.Answer(r, client{peer, access})
+	var reply *providers.Reply
+	if index != home {
+		reply, refusal = cloud.AnswerAnonymous(r, peer)
+	}
+	if reply == nil && refusal == nil {
+		reply, refusal = cloud.Answer(r, peer, access)
+	}
 	if refusal != nil {
 		return cloud.refuse(r, access, refusal)
 	}
@@ -116,7 +124,7 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 // route returns the index of the cloud that a request is meant for.
 func (b *Broker) route(r *http.Request) int {
 	for index := home + 1; index < len(b.clouds); index++ {
-		if b.clouds[index].owns(r) {
+		if b.clouds[index].Owns(r) {
 			return index
 		}
 	}
@@ -146,16 +154,16 @@ func (b *Broker) decideIn(ctx context.Context, index int, caller policy.Caller) 
 }
 
 // answerAnonymous gives the provider no caller, and lets nothing be disclosed.
-func (b *Broker) answerAnonymous(r *http.Request, peer Peer) Outcome {
-	reply, refusal := b.clouds[home].Answer(r, client{Peer: peer})
-	if refusal == nil && reply.Disclosure != nil {
+func (b *Broker) answerAnonymous(r *http.Request, peer Peer) (_ Outcome, answered bool) {
+	reply, refusal := b.clouds[home].AnswerAnonymous(r, peer)
+	if reply != nil && reply.Disclosure != nil {
 		refusal = needsCaller
 	}
 	if refusal != nil {
 		access, _ := b.peek(peer, home)
-		return b.clouds[home].refuse(r, access, refusal)
+		return b.clouds[home].refuse(r, access, refusal), true
 	}
-	return Outcome{Reply: reply}
+	return Outcome{Reply: reply}, reply != nil
 }
 
 // Refuse words a refusal as the request's cloud would. It waits for nothing. The

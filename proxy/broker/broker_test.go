@@ -12,6 +12,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -22,20 +23,28 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// toy is a third cloud. Its provider never asks who is calling unless the path says so.
+// toy is a third cloud.
 type toy struct {
+	providers.Provider
 	// during runs while a request is being answered.
 	during      func()
 	retained    []string
 	credentials []providers.CredentialStatus
 }
 
-func (*toy) Run(context.Context) error { return nil }
+func (*toy) Close() {}
 func (*toy) Discover(context.Context) (providers.Node, error) {
 	return providers.Node{Cloud: "toy"}, nil
 }
-func (*toy) Owns(r *http.Request) bool      { return strings.HasPrefix(r.URL.Path, "/toy/") }
-func (*toy) Anonymous(r *http.Request) bool { return r.URL.Query().Has("anonymous") }
+func (*toy) Owns(r *http.Request) bool { return strings.HasPrefix(r.URL.Path, "/toy/") }
+
+// AnswerAnonymous is wrong on purpose: it discloses a secret to a caller that is not known.
+func (*toy) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
+	if !r.URL.Query().Has("anonymous") {
+		return nil, nil
+	}
+	return &providers.Reply{Status: http.StatusOK, Body: []byte("secret"), Disclosure: &providers.Disclosure{Identity: "toy"}}, nil
+}
 
 func (c *toy) Credentials(*providers.Access) []providers.CredentialStatus {
 	return slices.Clone(c.credentials)
@@ -48,16 +57,12 @@ func (c *toy) Retain(pods []*providers.Access) {
 	}
 }
 
-func (c *toy) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
+func (c *toy) Answer(r *http.Request, _ providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	if c.during != nil {
 		c.during()
 	}
 	body := "secret"
 	if r.URL.Path == "/toy/mine" {
-		access, refusal := client.Identify(r.Context())
-		if refusal != nil {
-			return nil, refusal
-		}
 		body += " of " + access.Caller.Pod
 	}
 	return &providers.Reply{Status: http.StatusOK, Body: []byte(body), Disclosure: &providers.Disclosure{Identity: "toy"}}, nil
@@ -189,7 +194,7 @@ func TestAThirdCloudIsServedBesideAWSAndOnlyToPodsThatHaveAnIdentityInIt(t *test
 	})
 }
 
-func TestAProviderThatForgetsToIdentifyItsCallerServesNoStranger(t *testing.T) {
+func TestNoProviderCanServeAStranger(t *testing.T) {
 	withNode(t, false, func(_ *testing.T, n *node) {
 		n.want("for nobody", "/toy/any", "unknown_caller")
 		n.pod = podIn("closed", "denied", "player")
@@ -337,7 +342,9 @@ func TestTheFirstListOfPodsWaitsForTheNodeIfTheirRolesDo(t *testing.T) {
 			t.Fatal(err)
 		}
 		n.Retain([]policy.Caller{{Pod: podIn("shop", "web", "")}})
-		if err := n.Run(t.Context(), func(providers.CloudName, error) {}); err != nil || !slices.Equal(cloud.roles, []int{1}) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := n.Run(ctx, func(providers.CloudName, error) {}); err != nil || !slices.Equal(cloud.roles, []int{1}) {
 			t.Errorf("the lists had %v roles: %v", cloud.roles, err)
 		}
 	})

@@ -23,8 +23,6 @@ const (
 type cloud struct {
 	providers.Provider
 	name providers.CloudName
-	// anonymous is asked of the home cloud only, and owns of the others.
-	anonymous, owns func(*http.Request) bool
 	// tried is reached after the first attempt at discovery, and discovered once node is set.
 	tried, discovered *lifecycle.Milestone
 	node              providers.Node
@@ -35,19 +33,7 @@ func newCloud(kind providers.Cloud, settings providers.Config) (*cloud, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &cloud{
-		Provider: provider, name: kind.Name, anonymous: func(*http.Request) bool { return false },
-		tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone(),
-	}
-	if anonymizer, ok := provider.(providers.Anonymizer); ok {
-		c.anonymous = anonymizer.Anonymous
-	}
-	if federator, ok := provider.(providers.Federator); ok {
-		c.owns = federator.Owns
-	} else if settings.Federated {
-		return nil, errors.New("its provider serves only the nodes of its own cloud")
-	}
-	return c, nil
+	return &cloud{Provider: provider, name: kind.Name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}, nil
 }
 
 func newFederated(kinds []providers.Cloud, settings providers.Config) (clouds []*cloud, _ error) {
@@ -100,12 +86,13 @@ func (b *Broker) Open(homeCloud providers.Cloud, federated []providers.Cloud, se
 func (b *Broker) Run(ctx context.Context, undiscovered func(providers.CloudName, error)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	for _, c := range b.clouds {
-		group.Go(func() error { return c.Run(ctx) })
+		defer c.Close()
 		group.Go(func() error {
 			lifecycle.Retry(ctx, discoveryPause, func() error { return b.discover(ctx, c) }, func(err error) { undiscovered(c.name, err) })
 			return nil
 		})
 	}
+	<-ctx.Done()
 	return group.Wait()
 }
 
@@ -171,11 +158,9 @@ func (b *Broker) Forget(identity string) (dropped int, _ error) {
 		return 0, b.notReady()
 	}
 	for _, c := range b.clouds {
-		if forgetter, ok := c.Provider.(providers.Forgetter); ok {
-			dropped += forgetter.Forget(identity)
-			if base := b.terms.Load().Env.BaseRoleARN; base != "" {
-				dropped += forgetter.Forget(base + identity) // a role's bare name, as in a policy
-			}
+		dropped += c.Forget(identity)
+		if base := b.terms.Load().Env.BaseRoleARN; base != "" {
+			dropped += c.Forget(base + identity) // a role's bare name, as in a policy
 		}
 	}
 	return dropped, nil

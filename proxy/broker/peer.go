@@ -11,10 +11,7 @@ import (
 
 // Peer is where a connection comes from: a pod's network namespace, or an Address.
 type Peer interface {
-	// ID tells the peer from every other, also across restarts of the proxy.
-	ID() string
-	// Has reports whether an address is one of the peer's own.
-	Has(addr netip.Addr) bool
+	providers.Peer
 	// Caller says who is there. Unless ctx has ended, it may wait for under a second.
 	// The text of its errors is fit to show to the peer.
 	Caller(ctx context.Context) (policy.Caller, error)
@@ -54,17 +51,3 @@ var noWait = func() context.Context {
 	cancel()
 	return ctx
 }()
-
-// client is what a provider is told of a request's sender. It has no access if the
-// request is answered without a caller.
-type client struct {
-	Peer
-	access *providers.Access
-}
-
-func (c client) Identify(context.Context) (*providers.Access, *providers.Refusal) {
-	if c.access == nil {
-		return nil, needsCaller
-	}
-	return c.access, nil
-}

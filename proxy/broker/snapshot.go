@@ -14,11 +14,8 @@ func (b *Broker) Snapshot() map[providers.CloudName][]byte {
 	}
 	all := map[providers.CloudName][]byte{}
 	for _, c := range b.clouds {
-		if snapshotter, ok := c.Provider.(providers.Snapshotter); ok {
-			var err error
-			if all[c.name], err = snapshotter.Snapshot(); err != nil {
-				b.cfg.Logger.Warn("cannot hand over all credentials; the new process will fetch the rest", zap.String("cloud", string(c.name)), zap.Error(err))
-			}
+		if snapshot := c.Snapshot(); len(snapshot) > 0 {
+			all[c.name] = snapshot
 		}
 	}
 	return all
@@ -36,11 +33,10 @@ func (b *Broker) Restore(all map[providers.CloudName][]byte) {
 // restore gives their snapshots to the clouds that are ready. The caller holds the lock.
 func (b *Broker) restore() {
 	for _, c := range b.clouds {
-		snapshotter, ok := c.Provider.(providers.Snapshotter)
-		if !ok || !c.tried.Reached() || len(b.inherited[c.name]) == 0 {
+		if !c.tried.Reached() || len(b.inherited[c.name]) == 0 {
 			continue
 		}
-		count, err := snapshotter.Restore(b.inherited[c.name])
+		count, err := c.Restore(b.inherited[c.name])
 		delete(b.inherited, c.name)
 		if err != nil {
 			b.cfg.Logger.Warn("cannot read all of the old process's credentials; fetching the rest", zap.String("cloud", string(c.name)), zap.Error(err))

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"time"
 )
 
 // maxToken is well above the 20,000 characters that STS accepts.
@@ -15,7 +16,9 @@ const maxToken = 64 << 10
 type tokenFile string
 
 // Token reads the file anew. Its audience was chosen where it was mounted.
-func (f tokenFile) Token(context.Context, string, string, string) (string, error) { return f.read() }
+func (f tokenFile) Token(context.Context, string, string, string, time.Duration) (string, error) {
+	return f.read()
+}
 
 func (f tokenFile) read() (string, error) {
 	file, err := os.Open(string(f))

@@ -126,13 +126,13 @@ func TestATokenIsBoundToAPodThatStillExists(t *testing.T) {
 		synctest.Wait()
 		r.api.HoldWatches()
 		r.api.DeletePod(gone)
-		if token, err := r.Token(t.Context(), "default", "api", "sts.amazonaws.com"); err != nil || token == "" {
+		if token, err := r.Token(t.Context(), "default", "api", "sts.amazonaws.com", 0); err != nil || token == "" {
 			t.Errorf("got no token: %v", err)
 		}
 		r.api.DeletePod(last)
 		for _, account := range []string{"api", "far"} {
 			var lasting *providers.Refusal
-			if _, err := r.Token(t.Context(), "default", account, "sts.amazonaws.com"); err == nil || errors.As(err, &lasting) {
+			if _, err := r.Token(t.Context(), "default", account, "sts.amazonaws.com", 0); err == nil || errors.As(err, &lasting) {
 				t.Errorf("%s, with no pod here: %v", account, err)
 			}
 		}

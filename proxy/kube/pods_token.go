@@ -13,12 +13,7 @@ import (
 const tokenAttempts = 3
 
 // Token returns a token of the service account, bound to one of its pods on this node.
-func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience string) (string, error) {
-	return s.LastingToken(ctx, namespace, serviceAccount, audience, ShortestToken)
-}
-
-// LastingToken is Token, with the lifetime to ask for.
-func (s *Store) LastingToken(ctx context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error) {
+func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error) {
 	pods := s.podsOf(namespace, serviceAccount)
 	err := fmt.Errorf("no pod on this node uses the service account %s/%s", namespace, serviceAccount)
 	for _, pod := range pods[:min(len(pods), tokenAttempts)] {

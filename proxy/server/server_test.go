@@ -82,8 +82,11 @@ type echoCloud struct {
 	slow chan struct{}
 }
 
-func (f echoCloud) Answer(r *http.Request, client providers.Client) (*providers.Reply, *providers.Refusal) {
-	access, _ := client.Identify(r.Context())
+func (echoCloud) AnswerAnonymous(*http.Request, providers.Peer) (*providers.Reply, *providers.Refusal) {
+	return nil, nil
+}
+
+func (f echoCloud) Answer(r *http.Request, _ providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
 	reply := &providers.Reply{Status: http.StatusOK, Body: []byte(access.Caller.Pod)}
 	switch kind, name, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); kind {
 	case "credential":

@@ -16,14 +16,13 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/semaphore"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // Errors of the cache's own; any other is the one that Fetch returned.
 var (
-	ErrPending   = errors.New("the answer has not arrived yet")
-	ErrOverShare = errors.New("the caller has used up its share of upstream calls")
-	ErrExpired   = errors.New("the answer had already expired when it arrived; check the node's clock")
+	ErrPending = errors.New("the answer has not arrived yet")
+	ErrExpired = errors.New("the answer had already expired when it arrived; check the node's clock")
 )
 
 // Item is a fetched value with its lifetime.
@@ -53,16 +52,16 @@ type Config[K comparable, V any] struct {
 	TransientTTL time.Duration
 	// Size bounds the entries that callers asked for and are not retained. Default: 4096.
 	Size int
-	// PerOwner bounds the entries that only one caller has asked for: past it
+	// PerCaller bounds the entries that only one caller has asked for: past it
 	// the caller evicts its own, not its neighbours'. Default: 128.
-	PerOwner int
-	// OwnerRate and OwnerBurst bound the fetches that one caller may cause a
+	PerCaller int
+	// CallerRate and CallerBurst bound the fetches that one caller may cause a
 	// second. Keep them under the upstream's limits. Default: no bound.
-	OwnerRate  rate.Limit
-	OwnerBurst int
-	// OwnerFlights bounds the fetches that one caller has in flight, so that it
+	CallerRate  rate.Limit
+	CallerBurst int
+	// CallerInFlight bounds the fetches that one caller has in flight, so that it
 	// cannot fill the queue of a slow upstream. Default: no bound.
-	OwnerFlights int
+	CallerInFlight int
 	// WarmUp spreads the fetches of the first Retain; pass providers.Config's.
 	WarmUp time.Duration
 	// OnHealth, if set, hears that a key's fetch failed, or worked after a failure.
@@ -75,7 +74,7 @@ type Cache[K comparable, V any] struct {
 	life         context.Context // ends the fetches at Close
 	end          context.CancelFunc
 	flights      sync.WaitGroup
-	ownerFlights semaphore.Keyed[ownerID]
+	ownerFlights upstream.Semaphore[ownerID]
 
 	mu        sync.Mutex // guards what follows, and every entry
 	retained  map[K]*entry[K, V]
@@ -93,9 +92,9 @@ func New[K comparable, V any](cfg Config[K, V]) *Cache[K, V] {
 	cfg.Wait = cmp.Or(cfg.Wait, cfg.Timeout)
 	cfg.FailureTTL = cmp.Or(cfg.FailureTTL, 2*time.Second)
 	cfg.Size = cmp.Or(cfg.Size, 4096)
-	cfg.PerOwner = cmp.Or(cfg.PerOwner, 128)
+	cfg.PerCaller = cmp.Or(cfg.PerCaller, 128)
 
-	c := &Cache[K, V]{cfg: cfg, ownerFlights: semaphore.Keyed[ownerID]{Slots: cfg.OwnerFlights}}
+	c := &Cache[K, V]{cfg: cfg, ownerFlights: upstream.Semaphore[ownerID]{Slots: cfg.CallerInFlight}}
 	c.life, c.end = context.WithCancel(context.Background())
 	evicted := func(_ K, e *entry[K, V]) { e.drop() }
 	c.retained, c.recent, c.lingering = map[K]*entry[K, V]{}, newLRU(cfg.Size, evicted), newLRU(maxLingering, evicted)

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 var (
@@ -246,7 +247,7 @@ func TestWhatPodsNeededLingersUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
 		}
 
 		f.Retain(nil, func(key string) bool { return key == "kept" })
-		time.Sleep(LingerTime - time.Second)
+		time.Sleep(UnusedTTL - time.Second)
 		f.wantKeys("dropped kept role undeclared")
 		time.Sleep(time.Second)
 		f.wantKeys("kept undeclared")
@@ -264,7 +265,7 @@ func TestALingeringValueThatIsAskedForStays(t *testing.T) {
 		time.Sleep(time.Minute)
 		f.left("role", pod)
 		f.Retain(nil, nil)
-		time.Sleep(2 * LingerTime)
+		time.Sleep(2 * UnusedTTL)
 		f.left("role", pod)
 		f.wantCalls("role", 1)
 	})
@@ -328,7 +329,7 @@ func TestWarmUpSpreadsOnlyTheFirstPodsAndKeepsNobodyWaiting(t *testing.T) {
 }
 
 func TestAFloodOfKeysEvictsOnlyTheFloodersOwn(t *testing.T) {
-	withCache(t, config{Size: 20, PerOwner: 5}, func(t *testing.T, f fixture) {
+	withCache(t, config{Size: 20, PerCaller: 5}, func(t *testing.T, f fixture) {
 		f.left("shared", pod)
 		f.left("shared", neighbour)
 		f.left("theirs", neighbour)
@@ -355,27 +356,27 @@ func TestManyCallersCannotOutgrowTheCacheOrEvictARetainedKey(t *testing.T) {
 }
 
 func TestACallerOverItsShareOfFetchesDoesNotSpoilItsNeighbours(t *testing.T) {
-	withCache(t, config{OwnerRate: 0.1, OwnerBurst: 2}, func(_ *testing.T, f fixture) {
+	withCache(t, config{CallerRate: 0.1, CallerBurst: 2}, func(_ *testing.T, f fixture) {
 		f.left("a", pod)
 		f.left("b", pod)
-		f.fails("c", ErrOverShare)
+		f.fails("c", upstream.ErrOverShare)
 		f.left("c", neighbour)
 		f.left("c", pod) // a hit costs nothing
 	})
 }
 
 func TestAShareBelongsToThePodAndOnlyWithoutOneToTheAddress(t *testing.T) {
-	withCache(t, config{OwnerRate: 0.01, OwnerBurst: 1}, func(t *testing.T, f fixture) {
+	withCache(t, config{CallerRate: 0.01, CallerBurst: 1}, func(t *testing.T, f fixture) {
 		for i, step := range []struct {
 			who    string
 			caller providers.Caller
 			want   error
 		}{
 			{"the pod", *pod, nil},
-			{"the pod at its other address", providers.Caller{UID: pod.UID, Addr: neighbour.Addr}, ErrOverShare},
+			{"the pod at its other address", providers.Caller{UID: pod.UID, Addr: neighbour.Addr}, upstream.ErrOverShare},
 			{"the next pod at its address", providers.Caller{UID: "next", Addr: pod.Addr}, nil},
 			{"a static caller", providers.Caller{Addr: pod.Addr}, nil},
-			{"that static caller again", providers.Caller{Addr: pod.Addr}, ErrOverShare},
+			{"that static caller again", providers.Caller{Addr: pod.Addr}, upstream.ErrOverShare},
 			{"another static caller", providers.Caller{Addr: neighbour.Addr}, nil},
 		} {
 			if _, err := f.Get(t.Context(), fmt.Sprint(i), &step.caller); !errors.Is(err, step.want) {
@@ -386,7 +387,7 @@ func TestAShareBelongsToThePodAndOnlyWithoutOneToTheAddress(t *testing.T) {
 }
 
 func TestACallerCannotFillTheQueueOfASlowUpstream(t *testing.T) {
-	withCache(t, config{OwnerFlights: 2, Wait: 4 * time.Second}, func(t *testing.T, f fixture) {
+	withCache(t, config{CallerInFlight: 2, Wait: 4 * time.Second}, func(t *testing.T, f fixture) {
 		f.set("", nil, 100*time.Millisecond)
 		// Callers that wait for the same key, or briefly for their share, are all served.
 		var callers sync.WaitGroup
@@ -402,7 +403,7 @@ func TestACallerCannotFillTheQueueOfASlowUpstream(t *testing.T) {
 		f.set("", nil, 14*time.Second)
 		f.fails("a", ErrPending) // its fetch goes on, and still counts
 		f.fails("b", ErrPending)
-		f.fails("c", ErrOverShare)
+		f.fails("c", upstream.ErrOverShare)
 		f.wantCalls("c", 0)
 		f.set("", nil, 0)
 		f.left("d", neighbour)

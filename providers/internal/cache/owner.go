@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // maxOwners is well above the pods of any node.
@@ -42,7 +43,7 @@ type owner[K comparable] struct {
 func (c *Cache[K, V]) ownerOf(asker *providers.Caller) *owner[K] {
 	o, ok := c.owners.Get(idOf(asker))
 	if !ok {
-		o = &owner[K]{id: idOf(asker), fetches: rate.NewLimiter(cmp.Or(c.cfg.OwnerRate, rate.Inf), max(c.cfg.OwnerBurst, 1))}
+		o = &owner[K]{id: idOf(asker), fetches: rate.NewLimiter(cmp.Or(c.cfg.CallerRate, rate.Inf), max(c.cfg.CallerBurst, 1))}
 		c.owners.Add(o.id, o)
 	}
 	return o
@@ -53,7 +54,7 @@ func (c *Cache[K, V]) add(key K, asker *providers.Caller) *entry[K, V] {
 	e := &entry[K, V]{key: key, used: true, asker: asker, place: recent, needed: c.needs(key)}
 	if asker != nil {
 		e.owner = c.ownerOf(asker)
-		if len(e.owner.keys) >= c.cfg.PerOwner {
+		if len(e.owner.keys) >= c.cfg.PerCaller {
 			c.recent.Remove(e.owner.keys[0])
 		}
 		e.owner.keys = append(e.owner.keys, key)
@@ -83,9 +84,9 @@ func (c *Cache[K, V]) charge(ctx context.Context, asker *providers.Caller) (rele
 	paced, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if o.fetches.Wait(paced) != nil {
-		return nil, cmp.Or(context.Cause(ctx), ErrOverShare)
+		return nil, cmp.Or(context.Cause(ctx), upstream.ErrOverShare)
 	}
-	ctx, cancel = context.WithTimeoutCause(ctx, patience, ErrOverShare)
+	ctx, cancel = context.WithTimeoutCause(ctx, patience, upstream.ErrOverShare)
 	defer cancel()
 	return c.ownerFlights.Acquire(ctx, o.id)
 }

@@ -25,8 +25,8 @@ func HalfLife(expires time.Time) time.Time {
 	return time.Now().Add(between(0.45, 0.5, time.Until(expires)))
 }
 
-// LongestHoldOff is how long a failure with this Retry-After may be remembered.
-func LongestHoldOff(retryAfter time.Duration) time.Duration {
+// MaxRetryDelay is how long a failure with this Retry-After may be remembered.
+func MaxRetryDelay(retryAfter time.Duration) time.Duration {
 	return time.Duration(holdOffSpread * float64(min(retryAfter, maxRetryAfter)))
 }
 
@@ -38,7 +38,7 @@ func (c *Cache[K, V]) backOff(e *entry[K, V], err error, now time.Time) {
 	var asked time.Duration
 	refusal, worded := errors.AsType[*providers.Refusal](err)
 	if worded {
-		asked = between(1/holdOffSpread, 1, LongestHoldOff(refusal.RetryAfter))
+		asked = between(1/holdOffSpread, 1, MaxRetryDelay(refusal.RetryAfter))
 	}
 	remembered := 4 * c.cfg.FailureTTL
 	if c.cfg.TransientTTL > 0 && (!worded || refusal.Reason != providers.ReasonCredentialRefused) {

@@ -3,9 +3,9 @@ package cache
 import "time"
 
 const (
-	// LingerTime is how long a value outlives its last pod: long enough for the
+	// UnusedTTL is how long a value outlives its last pod: long enough for the
 	// next run of a job, or to undo a mistake in the policy.
-	LingerTime = 5 * time.Minute
+	UnusedTTL = 5 * time.Minute
 	// maxLingering is above the pods of any node.
 	maxLingering = 1024
 )
@@ -34,7 +34,7 @@ func (c *Cache[K, V]) move(e *entry[K, V], to place, now time.Time) {
 	case retained:
 		c.retained[e.key] = e
 	case lingering:
-		e.lingers = deadlineAt(now.Add(LingerTime), now)
+		e.lingers = deadlineAt(now.Add(UnusedTTL), now)
 		c.lingering.Add(e.key, e)
 	}
 	c.schedule(e, now)

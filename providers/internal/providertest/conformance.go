@@ -76,7 +76,7 @@ func newNode(t *testing.T, cloud Cloud) *node {
 	if n.Provider, err = n.New(n.Config); err != nil {
 		t.Fatal(err)
 	}
-	Run(t, n.Provider)
+	t.Cleanup(n.Close)
 	return n
 }
 

@@ -26,15 +26,15 @@ var nativePaths = []string{
 // federatedChecks apply where Config.Federated is set.
 var federatedChecks = []check{
 	{"it owns the requests of its SDKs, and none of a native service's", func(n *node) {
-		federator, pod := n.Provider.(providers.Federator), n.Pod("api")
+		pod := n.Pod("api")
 		n.Ask(func(r *http.Request) Answer {
-			if !federator.Owns(r) {
+			if !n.Owns(r) {
 				n.Errorf("it does not own %s %s", r.Method, r.URL)
 			}
 			return pod.Send(n, n.Provider, r)
 		})
 		for _, path := range nativePaths {
-			if federator.Owns(Request(http.MethodGet, path, "")) {
+			if n.Owns(Request(http.MethodGet, path, "")) {
 				n.Errorf("it owns %s", path)
 			}
 		}

@@ -9,7 +9,6 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -44,33 +43,25 @@ func (m inMemory) RoundTrip(r *http.Request) (*http.Response, error) {
 type TokenFunc func(namespace, serviceAccount, audience string) (string, error)
 
 // Token calls the function.
-func (f TokenFunc) Token(_ context.Context, namespace, serviceAccount, audience string) (string, error) {
+func (f TokenFunc) Token(_ context.Context, namespace, serviceAccount, audience string, _ time.Duration) (string, error) {
 	return f(namespace, serviceAccount, audience)
 }
 
-// Tokens mints ten-minute tokens, as the daemon does.
-func Tokens(issuer *emulator.Issuer) TokenFunc {
-	return func(namespace, serviceAccount, audience string) (string, error) {
-		return issuer.Token(namespace, serviceAccount, audience, 10*time.Minute), nil
-	}
+// Tokens mints as the API server does, for ten minutes or more.
+func Tokens(issuer *emulator.Issuer) providers.TokenSource { return IssuerTokens{issuer} }
+
+// IssuerTokens is an emulated issuer as a providers.TokenSource.
+type IssuerTokens struct{ Issuer *emulator.Issuer }
+
+// Token mints a token.
+func (i IssuerTokens) Token(_ context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error) {
+	return i.Issuer.Token(namespace, serviceAccount, audience, max(lifetime, 10*time.Minute)), nil
 }
 
-// Run runs a provider until the test ends.
-func Run(t testing.TB, provider providers.Provider) {
-	var running sync.WaitGroup
-	ctx := t.Context()
-	running.Go(func() {
-		if err := provider.Run(ctx); err != nil {
-			t.Error(err)
-		}
-	})
-	t.Cleanup(running.Wait)
-}
-
-// Pod is a caller, and a provider's client for its requests.
+// Pod is a caller, and the peer that its requests come from.
 type Pod struct {
 	*providers.Access
-	// Refusal, if set, is what identifying it gives.
+	// Refusal, if set, is how the broker would refuse the pod.
 	Refusal *providers.Refusal
 
 	id string
@@ -90,25 +81,11 @@ func NewPod(grant providers.Grant) *Pod {
 // Addr is the pod's address.
 func (p *Pod) Addr() netip.Addr { return p.Caller.Addr }
 
-// ID is part of providers.Client.
+// ID is part of providers.Peer.
 func (p *Pod) ID() string { return p.id }
 
-// Has is part of providers.Client.
+// Has is part of providers.Peer.
 func (p *Pod) Has(addr netip.Addr) bool { return addr == p.Addr() }
-
-// Identify holds an unknown caller for a second, as the broker does.
-func (p *Pod) Identify(ctx context.Context) (*providers.Access, *providers.Refusal) {
-	if p.Refusal == nil {
-		return p.Access, nil
-	}
-	if p.Refusal.Reason == providers.ReasonUnknownCaller {
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Second):
-		}
-	}
-	return nil, p.Refusal
-}
 
 // Answer is a reply as a pod sees it, and the refusal behind it if there is one.
 type Answer struct {
@@ -116,9 +93,20 @@ type Answer struct {
 	Refusal *providers.Refusal
 }
 
+// Ask calls a provider in the order that the broker does.
+func (p *Pod) Ask(provider providers.Provider, r *http.Request) (*providers.Reply, *providers.Refusal) {
+	if reply, refusal := provider.AnswerAnonymous(r, p); reply != nil || refusal != nil {
+		return reply, refusal
+	}
+	if p.Refusal != nil {
+		return nil, p.Refusal
+	}
+	return provider.Answer(r, p, p.Access)
+}
+
 // Send has a provider answer a request of the pod.
 func (p *Pod) Send(t testing.TB, provider providers.Provider, r *http.Request) Answer {
-	reply, refusal := provider.Answer(r, p)
+	reply, refusal := p.Ask(provider, r)
 	if (reply == nil) == (refusal == nil) {
 		t.Fatalf("%s got the reply %v and the refusal %v", r.URL, reply, refusal)
 	}

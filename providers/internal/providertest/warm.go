@@ -38,7 +38,7 @@ var warmChecks = []check{
 		pod := n.Pod("api")
 		n.retain(pod)
 		time.Sleep(time.Until(n.Credentials(pod.Access)[0].Renews) - time.Minute)
-		for range cache.LingerTime / time.Minute {
+		for range cache.UnusedTTL / time.Minute {
 			n.retain()
 			n.wantCached(pod, true)
 			time.Sleep(time.Minute)
@@ -91,7 +91,7 @@ var warmChecks = []check{
 		pod, job := n.Pod("api"), n.Pod("job")
 		n.retain(pod, job)
 		n.retain(pod)
-		time.Sleep(cache.LingerTime - time.Minute)
+		time.Sleep(cache.UnusedTTL - time.Minute)
 		next, _ := n.upgrade(n.Config)
 		demoted := &Pod{Access: &providers.Access{Caller: pod.Caller}}
 		next.retain(demoted)
@@ -99,7 +99,7 @@ var warmChecks = []check{
 		next.wantCached(job, true)
 		time.Sleep(time.Minute)
 		next.wantCached(job, false)
-		time.Sleep(cache.LingerTime)
+		time.Sleep(cache.UnusedTTL)
 		next.wantCached(pod, false)
 	}},
 	{"a snapshot made under other settings is dropped", func(n *node) {
@@ -119,8 +119,8 @@ var warmChecks = []check{
 	{"a snapshot that is expired, damaged or of other keys gives nothing", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
-		whole, next := n.snapshot(), newNode(n.T, n.Cloud)
-		restore := next.Provider.(providers.Snapshotter).Restore
+		whole, next := n.Snapshot(), newNode(n.T, n.Cloud)
+		restore := next.Restore
 		line, _, _ := bytes.Cut(whole, []byte("\n"))
 		if restored, err := restore(line[:len(line)-10]); restored != 0 || err == nil {
 			n.Errorf("cut short: restored %d, %v", restored, err)
@@ -139,7 +139,7 @@ var warmChecks = []check{
 		n.retain(api, billing)
 		forget := func(pod *Pod, want int) {
 			n.Helper()
-			if got := n.Provider.(providers.Forgetter).Forget(strings.ToUpper(n.Credentials(pod.Access)[0].Identity)); got != want {
+			if got := n.Forget(strings.ToUpper(n.Credentials(pod.Access)[0].Identity)); got != want {
 				n.Fatalf("forgot %d credentials, want %d", got, want)
 			}
 		}
@@ -165,20 +165,12 @@ func (n *node) wantCached(pod *Pod, want bool) {
 	}
 }
 
-func (n *node) snapshot() []byte {
-	snapshot, err := n.Provider.(providers.Snapshotter).Snapshot()
-	if err != nil {
-		n.Fatal(err)
-	}
-	return snapshot
-}
-
 // upgrade starts a second provider from this one's snapshot.
 func (n *node) upgrade(cfg providers.Config) (next *node, restored int) {
 	cloud := n.Cloud
 	cloud.Config = cfg
 	next = newNode(n.T, cloud)
-	restored, err := next.Provider.(providers.Snapshotter).Restore(n.snapshot())
+	restored, err := next.Restore(n.Snapshot())
 	if err != nil {
 		n.Fatal(err)
 	}

@@ -7,12 +7,13 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-
-	"github.com/imds-proxy/imds-proxy/providers/internal/semaphore"
 )
 
 // ErrBusy is a call that was not admitted before its context ended.
 var ErrBusy = errors.New("the node has used up its budget of calls to the metadata service")
+
+// ErrOverShare is a call that was not made because its caller had made too many.
+var ErrOverShare = errors.New("the caller has used up its share of upstream calls")
 
 // Limits keep the node inside the metadata service's own. Zero: no limit.
 type Limits struct {
@@ -35,8 +36,8 @@ func Urgent(ctx context.Context) context.Context {
 
 type limiter struct {
 	pace  *rate.Limiter
-	next  semaphore.Keyed[struct{}] // held by the ordinary call that is next
-	slots semaphore.Keyed[struct{}]
+	next  Semaphore[struct{}] // held by the ordinary call that is next
+	slots Semaphore[struct{}]
 
 	borrowAfter time.Duration
 	// ranShort is when an ordinary call last found the rate used up. next guards it.

@@ -1,15 +1,16 @@
 package upstream
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"strings"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
 )
 
 // Reply is what a service answered, read whole.
@@ -30,6 +31,11 @@ func Read(response *http.Response, err error) (*Reply, error) {
 		return nil, err
 	}
 	return &Reply{Status: response.StatusCode, Header: response.Header, Body: body}, nil
+}
+
+// Response turns the reply back into the form that an SDK's transport returns.
+func (r *Reply) Response(request *http.Request) *http.Response {
+	return &http.Response{StatusCode: r.Status, Header: r.Header, Body: io.NopCloser(bytes.NewReader(r.Body)), Request: request}
 }
 
 // Transient reports whether the status means trouble that ends by itself.
@@ -61,7 +67,7 @@ func (r *Reply) Summary(secrets ...string) string {
 	if r.Status < http.StatusBadRequest {
 		return summary // the body may be what was asked for
 	}
-	if text := describe.Page(r.Body, secrets...); text != "" && strings.Replace(text, " - ", " ", 1) != summary { // EC2's says no more
+	if text := PageText(r.Body, secrets...); text != "" && strings.Replace(text, " - ", " ", 1) != summary { // EC2's says no more
 		summary += fmt.Sprintf(": %q", text)
 	}
 	return summary
@@ -71,5 +77,20 @@ func (r *Reply) Summary(secrets ...string) string {
 func Unavailable(reason providers.Reason, service string, got *Reply, secrets ...string) *providers.Refusal {
 	refusal := providers.Refuse(reason, http.StatusServiceUnavailable, "%s answered %s", service, got.Summary(secrets...))
 	refusal.RetryAfter = RetryAfter(got.Header)
+	return refusal
+}
+
+// Failure turns an error into a refusal. A refusal that the error wraps is kept.
+// Any other error becomes a retryable refusal that names what was wanted.
+func Failure(err error, reason providers.Reason, wanted string) *providers.Refusal {
+	if refusal, ok := errors.AsType[*providers.Refusal](err); ok {
+		return refusal
+	}
+	refusal := providers.Refuse(reason, http.StatusServiceUnavailable, "could not get %s: %v", wanted, err)
+	if errors.Is(err, ErrOverShare) {
+		refusal.Reason, refusal.Status = providers.ReasonLimit, http.StatusTooManyRequests
+		refusal.Fix = "ask for fewer different things a second"
+	}
+	refusal.RetryAfter = time.Second
 	return refusal
 }

@@ -1,4 +1,4 @@
-package secret
+package providers
 
 import (
 	"encoding/json"
@@ -9,9 +9,9 @@ import (
 
 func TestNoFormatPrintsTheSecret(t *testing.T) {
 	holder := struct {
-		Exported   Value
-		unexported Value
-	}{New("hunter2"), New("hunter2")}
+		Exported   Secret
+		unexported Secret
+	}{NewSecret("hunter2"), NewSecret("hunter2")}
 	encoded, err := json.Marshal(holder)
 	if err != nil {
 		t.Fatal(err)

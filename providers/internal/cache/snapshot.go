@@ -1,4 +1,4 @@
-package store
+package cache
 
 import (
 	"bytes"
@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-
-	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
 // Codec carries a store's credentials to the next process.
@@ -27,7 +25,7 @@ type Codec[K, V any] struct {
 type record struct {
 	Settings string
 	Key      json.RawMessage
-	Entry    cache.Saved
+	Entry    Saved
 	Value    json.RawMessage
 }
 
@@ -35,20 +33,20 @@ func (c *Codec[K, V]) digest() string {
 	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", c.Settings)))
 }
 
-// Snapshot is Snapshotter.Snapshot.
-func (s *Store[K, V]) Snapshot() ([]byte, error) {
+// Snapshot is Provider.Snapshot.
+func (s *Store[K, V]) Snapshot() []byte {
 	var snapshot bytes.Buffer
 	encoder, settings := json.NewEncoder(&snapshot), s.codec.digest()
-	s.Save(func(key K, entry cache.Saved, value V) {
+	s.Save(func(key K, entry Saved, value V) {
 		// An entry that JSON cannot hold, as with an absurd expiry, is fetched again.
 		if encodedKey, err := json.Marshal(key); err == nil {
 			_ = encoder.Encode(record{settings, encodedKey, entry, s.codec.Encode(value)})
 		}
 	})
-	return snapshot.Bytes(), nil
+	return snapshot.Bytes()
 }
 
-// Restore is Snapshotter.Restore. With an error, it has still taken in every
+// Restore is Provider.Restore. With an error, it has still taken in every
 // line that could be read.
 func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 	settings := s.codec.digest()
@@ -80,7 +78,7 @@ func decodeKey[K any](encoded []byte) (key K, ok bool) {
 	return key, err == nil && bytes.Equal(again, encoded)
 }
 
-// Forget is Forgetter.Forget. No cloud tells two identities apart by case.
+// Forget is Provider.Forget. No cloud tells two identities apart by case.
 func (s *Store[K, V]) Forget(identity string) int {
 	return s.Drop(func(key K) bool {
 		name, _ := key.Names()

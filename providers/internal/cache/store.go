@@ -1,18 +1,14 @@
-// Package store keeps a cloud's credentials for the pods of a node. A provider
-// says what a key is and how to fetch it, and embeds the rest.
-package store
+package cache
 
 import (
 	"cmp"
 	"context"
 	"maps"
-	"net/http"
 	"slices"
 	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
-	"github.com/imds-proxy/imds-proxy/providers/internal/describe"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // Key holds every input of one call for credentials, in exported fields.
@@ -30,7 +26,7 @@ type Granted[K any] func(access *providers.Access) (identities, ahead []K)
 
 // Store is a cache of credentials that knows which pods need them.
 type Store[K Key[K], V any] struct {
-	*cache.Cache[K, V]
+	*Cache[K, V]
 	granted   Granted[K]
 	codec     Codec[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
@@ -47,8 +43,8 @@ type report struct {
 	stillServed bool
 }
 
-// New makes a store. It sets the cache's WarmUp and OnHealth.
-func New[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[K, V], settings cache.Config[K, V]) *Store[K, V] {
+// NewStore makes a store. It sets the cache's WarmUp and OnHealth.
+func NewStore[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[K, V], settings Config[K, V]) *Store[K, V] {
 	s := &Store[K, V]{granted: granted, codec: codec, onFailure: cfg.OnFailure, told: map[K]map[report]bool{}}
 	settings.WarmUp = cfg.WarmUp
 	settings.OnHealth = func(key K) {
@@ -60,7 +56,7 @@ func New[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[
 		}
 		s.tell(key)
 	}
-	s.Cache = cache.New(settings)
+	s.Cache = New(settings)
 	return s
 }
 
@@ -68,14 +64,14 @@ func New[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[
 func (s *Store[K, V]) Get(ctx context.Context, key K, caller *providers.Caller) (V, *providers.Refusal) {
 	value, err := s.Cache.Get(ctx, key, caller)
 	if err != nil {
-		return value, refusal(key, err)
+		return value, refusalFor(key, err)
 	}
 	return value, nil
 }
 
-func refusal[K Key[K]](key K, err error) *providers.Refusal {
+func refusalFor[K Key[K]](key K, err error) *providers.Refusal {
 	identity, _ := key.Names()
-	refusal := *describe.Failure(err, providers.ReasonCredentialUnavailable, "credentials for "+identity)
+	refusal := *upstream.Failure(err, providers.ReasonCredentialUnavailable, "credentials for "+identity)
 	refusal.Identity = identity
 	return &refusal
 }
@@ -123,7 +119,7 @@ func (s *Store[K, V]) tell(key K) {
 
 // callersOf lists a key's pods. Static callers are never declared, so the one
 // that asked last stands for them.
-func (s *Store[K, V]) callersOf(key K, state cache.State) (callers []providers.Caller) {
+func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller) {
 	if s.pods == nil && state.Asker != nil {
 		return []providers.Caller{*state.Asker}
 	}
@@ -162,23 +158,11 @@ func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []provider
 	return statuses
 }
 
-func (s *Store[K, V]) status(key K, state cache.State) providers.CredentialStatus {
+func (s *Store[K, V]) status(key K, state State) providers.CredentialStatus {
 	status := providers.CredentialStatus{Cached: state.Cached, Fetched: state.Fetched, Expires: state.Expires, Renews: state.Renews, FailedAt: state.FailedAt}
 	status.Identity, status.Resource = key.Names()
 	if state.Err != nil {
-		status.Failure = refusal(key, state.Err)
+		status.Failure = refusalFor(key, state.Err)
 	}
 	return status
-}
-
-// Run is Provider.Run, given the Close of each of a provider's caches.
-func Run(ctx context.Context, clients []*http.Client, closers ...func()) error {
-	<-ctx.Done()
-	for _, closeCache := range closers {
-		closeCache()
-	}
-	for _, client := range clients {
-		client.CloseIdleConnections()
-	}
-	return nil
 }

@@ -1,5 +1,4 @@
-// Package assertion reads the service account tokens that are shown to a cloud.
-package assertion
+package upstream
 
 import (
 	"cmp"
@@ -12,9 +11,9 @@ type Claims struct {
 	Issuer, Subject, Audience string
 }
 
-// Read verifies nothing, which is enough to word advice. For a token that cannot
+// ReadClaims verifies nothing, which is enough to word advice. For a token that cannot
 // be read, the issuer is a blank to fill in.
-func Read(token, namespace, serviceAccount, audience string) Claims {
+func ReadClaims(token, namespace, serviceAccount, audience string) Claims {
 	var read jwt.RegisteredClaims
 	_, _, _ = jwt.NewParser(jwt.WithPaddingAllowed()).ParseUnverified(token, &read)
 	if len(read.Audience) > 0 {

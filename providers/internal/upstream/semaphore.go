@@ -1,14 +1,13 @@
-// Package semaphore bounds the calls in flight for each of many keys, so that a
-// key whose calls hang delays no other.
-package semaphore
+package upstream
 
 import (
 	"context"
 	"sync"
 )
 
-// Keyed is a semaphore for each key. It holds no memory for an idle key.
-type Keyed[K comparable] struct {
+// Semaphore bounds the calls in flight for each of many keys, so that a key whose
+// calls hang delays no other. It holds no memory for an idle key.
+type Semaphore[K comparable] struct {
 	// Slots is how many may hold one key at once. Zero: any number.
 	Slots int
 
@@ -18,11 +17,11 @@ type Keyed[K comparable] struct {
 
 type queue struct {
 	slots chan struct{}
-	users int // holders and waiters; guarded by Keyed.mu
+	users int // holders and waiters; guarded by Semaphore.mu
 }
 
 // Acquire waits for one of the key's slots. The caller runs release once.
-func (s *Keyed[K]) Acquire(ctx context.Context, key K) (release func(), err error) {
+func (s *Semaphore[K]) Acquire(ctx context.Context, key K) (release func(), err error) {
 	if s.Slots == 0 {
 		return func() {}, nil
 	}
@@ -39,7 +38,7 @@ func (s *Keyed[K]) Acquire(ctx context.Context, key K) (release func(), err erro
 	}
 }
 
-func (s *Keyed[K]) join(key K) *queue {
+func (s *Semaphore[K]) join(key K) *queue {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.keys == nil {
@@ -52,7 +51,7 @@ func (s *Keyed[K]) join(key K) *queue {
 	return s.keys[key]
 }
 
-func (s *Keyed[K]) leave(key K, q *queue) {
+func (s *Semaphore[K]) leave(key K, q *queue) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if q.users--; q.users == 0 {

@@ -1,4 +1,4 @@
-package describe
+package upstream
 
 import (
 	"html"
@@ -6,10 +6,15 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 )
 
-// maxPage bounds the work that one error page causes.
-const maxPage = 64 << 10
+const (
+	// maxPage bounds the work that one error page causes.
+	maxPage = 64 << 10
+	// maxExcerpt is well over the longest message that STS is known to send.
+	maxExcerpt = 600
+)
 
 var (
 	markup = regexp.MustCompile(`(?is)<style.*?</style\s*>|<script.*?</script\s*>|<!--.*?-->|<[^>]*>?`)
@@ -17,10 +22,10 @@ var (
 	opaque = regexp.MustCompile(`[\w+/=%~-]{32,}`)
 )
 
-// Page is an Excerpt of the text of an error page, such as a firewall's, in HTML
+// PageText is an Excerpt of the text of an error page, such as a firewall's, in HTML
 // or plain. A page may quote the request, so the secrets that were sent are left
 // out, and whatever looks like one. JSON may be credentials, and gives nothing.
-func Page(body []byte, secrets ...string) string {
+func PageText(body []byte, secrets ...string) string {
 	page := strings.TrimSpace(string(body[:min(len(body), maxPage)]))
 	if strings.HasPrefix(page, "{") || strings.HasPrefix(page, "[") {
 		return ""
@@ -45,4 +50,18 @@ func Redact(text string, secrets ...string) string {
 		}
 	}
 	return text
+}
+
+// Excerpt makes one short printable line of a server's text.
+func Excerpt(text string) string {
+	text, _, _ = strings.Cut(strings.TrimSpace(text), "\n")
+	if len(text) > maxExcerpt {
+		text = text[:maxExcerpt] + "..."
+	}
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return ' '
+		}
+		return r
+	}, text)
 }
