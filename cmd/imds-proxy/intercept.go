@@ -58,7 +58,7 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 			if err := closed.Install(); err != nil {
 				return err
 			}
-			for _, guard := range closed.Status().MissingGuards {
+			for _, guard := range closed.Status().MissingParts {
 				cmd.PrintErrf("warning: the %s guard is missing: %s\n", guard.Name, guard.Reason)
 			}
 			_, err := fmt.Fprintln(cmd.OutOrStdout(), "Installed. Pods get no answer at the metadata address until a proxy runs.")
@@ -160,7 +160,7 @@ func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (foun
 	if err := daemon.Release(ctx, stateDir); err != nil {
 		return false, fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
 	}
-	if !upgrade.Taken(ctx, upgrade.Dir(stateDir)) && fence.IsKept() {
+	if !upgrade.Taken(ctx, upgrade.Dir(stateDir)) && fence.IsBeingRepaired() {
 		return false, errors.New("nothing was removed: a running proxy would put the rules back; stop it, or pass its --state-dir")
 	}
 	// Rules that cannot be read must still go.

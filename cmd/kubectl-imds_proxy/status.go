@@ -92,7 +92,7 @@ func (s *statusReport) addProblems(n *node, status *report.Status) {
 	}
 	add("API server not watched", status.Callers.Fault)
 	add("fence broken", status.Intercept.Fault)
-	for _, guard := range status.Intercept.MissingGuards {
+	for _, guard := range status.Intercept.MissingParts {
 		add("missing guard "+guard.Name, guard.Reason)
 	}
 	for _, upstream := range status.Upstreams {

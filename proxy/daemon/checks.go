@@ -25,10 +25,10 @@ const (
 type checks struct {
 	d *Daemon
 
-	findings atomic.Pointer[[]doctor.Finding]
+	findings atomic.Pointer[[]report.Finding]
 }
 
-func (c *checks) latest() []doctor.Finding {
+func (c *checks) latest() []report.Finding {
 	if findings := c.findings.Load(); findings != nil {
 		return *findings
 	}
@@ -53,8 +53,8 @@ func (c *checks) check(ctx context.Context) {
 	before, findings := c.latest(), doctor.Interception(ctx, cfg)
 	c.findings.Store(&findings)
 	for _, finding := range findings {
-		known := slices.ContainsFunc(before, func(f doctor.Finding) bool { return f.Check == finding.Check && f.Result == finding.Result })
-		if finding.Result == doctor.Failure && !known && ctx.Err() == nil {
+		known := slices.ContainsFunc(before, func(f report.Finding) bool { return f.Check == finding.Check && f.Result == finding.Result })
+		if finding.Result == report.Failure && !known && ctx.Err() == nil {
 			c.d.log.Error("a check of the interception fails; 'imds-proxy doctor' gives the fix",
 				zap.String("check", finding.Check), zap.String("finding", finding.Summary))
 		}

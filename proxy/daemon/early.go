@@ -59,7 +59,7 @@ func (e *earlyPods) run(ctx context.Context) error {
 		d.log.Warn("pods ran before the node had rules, and may hold its credentials; restart them",
 			zap.Strings("pods", podNames(early)), zap.Time("rulesSince", e.closed))
 	}
-	if err := fence.ForgetClosing(); err != nil {
+	if err := fence.DeleteClosedAt(); err != nil {
 		d.log.Warn("the next proxy may name the same pods", zap.Error(err))
 	}
 	e.count.Set(float64(len(early)))

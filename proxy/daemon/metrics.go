@@ -7,7 +7,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/doctor"
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -59,10 +58,10 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		rules := d.fenceStatus()
 		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(rules.Intact), nil)
 		missing := map[string]bool{}
-		for _, guard := range rules.MissingGuards {
+		for _, guard := range rules.MissingParts {
 			missing[guard.Name] = true
 		}
-		for _, guard := range fence.GuardNames() {
+		for _, guard := range fence.PartNames() {
 			gauge("intercept_guard_missing", "Whether the node lacks a guard.", oneIf(missing[guard]), prometheus.Labels{"guard": guard})
 		}
 		if d.cfg.UplinkGuard {
@@ -81,7 +80,7 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 	}
 	for _, finding := range d.checks.latest() {
 		gauge("intercept_check_failed", "Whether one of doctor's checks of the interception fails.",
-			oneIf(finding.Result == doctor.Failure), prometheus.Labels{"check": finding.Check})
+			oneIf(finding.Result == report.Failure), prometheus.Labels{"check": finding.Check})
 	}
 	if d.pods != nil {
 		gauge("kubernetes_watch_healthy", "Whether the API server is being watched.",

@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/internal/golden"
-	"github.com/imds-proxy/imds-proxy/proxy/doctor"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // The daemon is made and never run, so it touches neither network nor kernel.
@@ -30,7 +30,7 @@ func TestMetricsKeepTheirNamesAndTheManualListsThem(t *testing.T) {
 		t.Fatal(err)
 	}
 	must(t, d.assemble())
-	d.checks.findings.Store(&[]doctor.Finding{{Check: "rules"}})
+	d.checks.findings.Store(&[]report.Finding{{Check: "rules"}})
 
 	if problems, err := testutil.GatherAndLint(d.registry); err != nil || len(problems) > 0 {
 		t.Errorf("against Prometheus' conventions: %v, %v", problems, err)

@@ -14,8 +14,8 @@ func checkRules(n *node) finding {
 			fix("imds-proxy intercept remove")
 	case !n.Intercept:
 		return found(NotChecked, "with --intercept none, something else must send callers to the proxy")
-	case len(guardFaults(ours)) == 0 && (!ours.Installed || n.whyMissing(fence.GuardTable) != nil && len(ours.Faults) > 0):
-		return found(Warning, "the fence has no rules in place: the uplink guard alone keeps pods from the real service").because(n.whyMissing(fence.GuardTable)...)
+	case len(guardFaults(ours)) == 0 && (!ours.Installed || n.whyMissing(fence.PartTable) != nil && len(ours.Faults) > 0):
+		return found(Warning, "the fence has no rules in place: the uplink guard alone keeps pods from the real service").because(n.whyMissing(fence.PartTable)...)
 	case !ours.Installed && n.Proxy == nil:
 		return found(Warning, "no rules are installed: pods reach the real metadata service").
 			fix("# Install imds-proxy. To keep pods from that service until then:", "imds-proxy intercept install")

@@ -25,14 +25,14 @@ import (
 // TableName names the fence's table in every nftables family.
 const TableName = "imds-proxy"
 
-// The mechanisms' names, as a report.MissingGuard gives them.
+// The mechanisms' names, as a report.MissingPart gives them.
 const (
-	GuardTable  = "table"
-	GuardUplink = "uplink"
+	PartTable = "table"
+	PartGuard = "uplink"
 )
 
-// GuardNames lists the names that a missing guard can have.
-func GuardNames() []string { return []string{GuardTable, GuardUplink} }
+// PartNames lists the names that a missing guard can have.
+func PartNames() []string { return []string{PartTable, PartGuard} }
 
 // Config holds a Fence's settings.
 type Config struct {
@@ -55,7 +55,7 @@ type Report struct {
 	// Uplink is nil where the uplink guard is not installed.
 	Uplink *report.UplinkGuard `json:"uplinkGuard,omitempty"`
 	// ClosedAt is when the tables were put on a node that had none. It is zero once
-	// ForgetClosing has been called.
+	// DeleteClosedAt has been called.
 	ClosedAt time.Time `json:"-"`
 }
 

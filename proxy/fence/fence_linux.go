@@ -50,10 +50,10 @@ func New(cfg Config) *Fence {
 	cfg.Logger = cmp.Or(cfg.Logger, zap.NewNop())
 	f := &Fence{cfg: cfg, guard: &guard{log: cfg.Logger}}
 	if cfg.Table {
-		f.mechanisms = append(f.mechanisms, &mechanism{name: GuardTable, title: "the interception rules", sync: new(tables).sync, changes: tableChanges()})
+		f.mechanisms = append(f.mechanisms, &mechanism{name: PartTable, title: "the interception rules", sync: new(tables).sync, changes: tableChanges()})
 	}
 	if cfg.UplinkGuard {
-		f.mechanisms = append(f.mechanisms, &mechanism{name: GuardUplink, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), poll: guardPoll})
+		f.mechanisms = append(f.mechanisms, &mechanism{name: PartGuard, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), poll: guardPoll})
 	}
 	for _, m := range f.mechanisms {
 		m.err.Store(new(errors.New("not installed yet: " + m.title)))
@@ -184,7 +184,7 @@ func (f *Fence) Status() report.InterceptStatus {
 	cutsOffNode := false
 	for _, m := range f.mechanisms {
 		if err := *m.err.Load(); err != nil {
-			status.MissingGuards = append(status.MissingGuards, report.MissingGuard{Name: m.name, Reason: err.Error()})
+			status.MissingParts = append(status.MissingParts, report.MissingPart{Name: m.name, Reason: err.Error()})
 			faults = append(faults, err.Error())
 			cutsOffNode = cutsOffNode || errors.Is(err, errCutsOffNode)
 		}

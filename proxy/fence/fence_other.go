@@ -45,8 +45,8 @@ func Inspect() (*Report, error) { return nil, errNotLinux }
 // Remove fails on this system.
 func Remove() error { return errNotLinux }
 
-// IsKept is false on this system.
-func IsKept() bool { return false }
+// IsBeingRepaired is false on this system.
+func IsBeingRepaired() bool { return false }
 
-// ForgetClosing fails on this system.
-func ForgetClosing() error { return errNotLinux }
+// DeleteClosedAt fails on this system.
+func DeleteClosedAt() error { return errNotLinux }

@@ -247,9 +247,9 @@ func deleteTables() error {
 	})
 }
 
-// IsKept reports whether some proxy is repairing the tables, whatever its state
+// IsBeingRepaired reports whether some proxy is repairing the tables, whatever its state
 // directory. It adds an empty chain, which opens nothing, and sees whether that stays.
-func IsKept() (kept bool) {
+func IsBeingRepaired() (kept bool) {
 	trial := &nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: "about-to-be-removed"}
 	// Tables that cannot be written are not being repaired either.
 	_ = withNftables("try the nftables tables", func(conn *nftables.Conn) error {
@@ -265,8 +265,8 @@ func IsKept() (kept bool) {
 	return kept
 }
 
-// ForgetClosing takes Report.ClosedAt out of the kernel.
-func ForgetClosing() error {
+// DeleteClosedAt takes Report.ClosedAt out of the kernel.
+func DeleteClosedAt() error {
 	return withNftables("delete the record of when the node was closed", func(conn *nftables.Conn) error {
 		got, err := read(conn)
 		if err != nil || got.closedAt.IsZero() {

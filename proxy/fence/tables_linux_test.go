@@ -279,8 +279,8 @@ func TestTheTimeOfClosingSurvivesRepairsAndRestartsUntilItIsForgotten(t *testing
 		t.Errorf("after a restart: %+v", got)
 	}
 
-	must(t, ForgetClosing())
-	must(t, ForgetClosing())
+	must(t, DeleteClosedAt())
+	must(t, DeleteClosedAt())
 	edit(t, (*nftables.Conn).FlushRuleset)
 	must(t, next.Install())
 	if got := inspect(t); !got.Intact() || !got.ClosedAt.IsZero() {

@@ -91,8 +91,8 @@ type InterceptStatus struct {
 	Enabled bool `json:"enabled"`
 	Intact  bool `json:"intact"`
 	// Fault is why the rules are not intact.
-	Fault         string         `json:"fault,omitempty"`
-	MissingGuards []MissingGuard `json:"missingGuards,omitempty"`
+	Fault        string        `json:"fault,omitempty"`
+	MissingParts []MissingPart `json:"missingGuards,omitempty"`
 	// Uplink is nil where the uplink guard is not installed.
 	Uplink *UplinkGuard `json:"uplinkGuard,omitempty"`
 }
@@ -121,8 +121,8 @@ type Reach struct {
 	Detail  string `json:"detail"`
 }
 
-// MissingGuard is a protection that the node does not have.
-type MissingGuard struct {
+// MissingPart is a protection that the node does not have.
+type MissingPart struct {
 	Name   string `json:"name"`
 	Reason string `json:"reason"`
 }

@@ -57,7 +57,7 @@ func (s *Status) Print(w io.Writer) {
 	if guard := s.Intercept.Uplink; guard != nil {
 		p.Row("", guard.String())
 	}
-	for _, guard := range s.Intercept.MissingGuards {
+	for _, guard := range s.Intercept.MissingParts {
 		p.Row("", fmt.Sprintf("missing guard %s: %s", guard.Name, guard.Reason))
 	}
 
