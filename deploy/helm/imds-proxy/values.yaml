@@ -1,25 +1,26 @@
 image:
   # Required. No image is published: `make image REGISTRY=...` pushes one to your registry.
   repository: ""
-  # Empty means the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
-  # sha256:...; used in place of the tag.
+  # A digest (sha256:...) to use in place of the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# serve, or remove: each pod takes the rules and the taint off its node and the node's pods, then reports ready.
-# Roll out `remove` before uninstalling, or pods stay cut off from the metadata address.
+# serve or remove. With remove, each proxy pod takes its network rules off the node and the node's pods,
+# removes the start-up taint, and then reports that it is ready.
+# Roll out remove before you uninstall, or pods stay cut off from the metadata address.
 mode: serve
 
-# The nodes' cloud: auto, aws, azure, or none for nodes in neither.
+# The cloud that the nodes run in: aws, azure, none for any other, or auto to detect it.
 provider: auto
-# Other clouds to serve, of aws, azure and gcp. They need serviceAccountTokens.enabled.
+# Other clouds in which pods get identities: any of aws, azure and gcp. This needs serviceAccountTokens.enabled.
 federate: []
-# The nodes' own metadata service, for a rule's relayPaths when the provider is none.
+# With provider none, the URL of the nodes' own metadata service, to which a rule's relayPaths lead.
 upstream: ""
 
-# The policy. A change reaches running pods without a restart.
+# The policy says which pod gets which identity. A change applies without a restart. See docs/policy.md.
 policy:
   version: 1
   rules: []
@@ -29,82 +30,88 @@ policy:
   #   azure: [{clientId: 11111111-2222-3333-4444-555555555555}]
 # The policy as text, in place of `policy`: --set-file policyFile=policy.yaml
 policyFile: ""
-# Files for the policy's `include`, by name, each as text or as YAML. Several values files add up.
+# The files that the policy includes, as a map from a file's name to its text or YAML.
+# Entries from several values files are merged.
 policyFiles: {}
 #   payments.yaml: {version: 1, rules: [...]}
-# A ConfigMap of your own in the release's namespace, with the key policy.yaml, in place of `policy`.
+# The name of your own ConfigMap, in place of `policy`. It must be in the release's namespace,
+# and have the policy under the key policy.yaml.
 existingPolicyConfigMap: ""
 
-# The annotations that give an identity to a pod whose rule names none; [] for none.
-# gke may be added, and so may aad-pod-identity, which brings the right to read its custom resources.
+# The kinds of annotation that may name a pod's identity when its rule names none. [] turns them all off.
+# You can add gke and aad-pod-identity. The latter gives the proxy the right to read that tool's custom resources.
 annotations: [irsa, workload-identity, kube2iam, kiam]
 
-# Hand out credentials without the IMDSv2 token or the Metadata header, for old clients.
+# Serve credentials to requests that lack the IMDSv2 token or Azure's Metadata header. This removes
+# a protection against forged requests, so use it only for old clients.
 tokenlessCredentials: false
-# Requests a second for each pod; 0 is no limit.
+# How many requests one pod may send in a second. 0 means no limit.
 podRateLimit: 1000
 
-# The right to mint service account tokens, which web-identity and federated identities need.
-# Admission policies confine it, so it needs Kubernetes 1.30.
+# Lets the proxy request tokens for pods' service accounts. Web identity and all other federation need this.
+# Admission policies confine this right, so it needs Kubernetes 1.30.
 serviceAccountTokens:
   enabled: false
-  # The only audiences that a token may have, beside aws.tokenAudience and that of
-  # gcp.workloadIdentityProvider. Never list the API server's.
+  # The audiences that these tokens may have. The chart adds aws.tokenAudience and the audience of
+  # gcp.workloadIdentityProvider. Never list the API server's audience: a node could then act as any service account.
   audiences:
     - sts.amazonaws.com
     - api://AzureADTokenExchange
     - api://AzureADTokenExchangeUSGov
     - api://AzureADTokenExchangeChina
-  # Refuse tokens for pods on other nodes. The API server evaluates this once for each pod of the
-  # namespace, which slows every token request in namespaces with thousands of pods.
+  # Lets each proxy request tokens only for pods on its own node. The API server runs this check once for
+  # each pod of the namespace, which slows every token request in namespaces with thousands of pods.
   confineToNode: true
 
 aws:
-  # Completes bare role names. Empty means the node's account.
+  # The prefix that turns a role's short name into an ARN. If empty, roles are in the node's account.
   baseRoleArn: ""
-  # A role that is assumed first, and that then makes every AssumeRole call.
+  # A role that the proxy assumes first, and then uses to assume pods' roles.
   intermediateRole: ""
-  # Empty means the STS of the node's region.
+  # If empty, the STS of the node's region is used.
   stsEndpoint: ""
-  # Empty means the node's region.
+  # If empty, the node's region is used.
   region: ""
-  # The audience of web identity tokens. Empty means sts.amazonaws.com.
+  # The audience of web identity tokens. If empty, it is sts.amazonaws.com.
   tokenAudience: ""
-  # Send the session tags of EKS Pod Identity, for this cluster.
+  # The EKS cluster's ARN. Rules with sessionTags then also tag sessions with the cluster's ARN and name.
   clusterArn: ""
-  # Let a federated AWS serve an identity document, from which Java and .NET read the region.
+  # When AWS is federated, serve an instance identity document. The Java and .NET SDKs read their region from it.
   identityDocument: false
 
 azure:
-  # The tenant of federated identities that name none.
+  # The tenant for federated identities that have no tenantId.
   tenantId: ""
-  # Empty means the Entra of the node's cloud.
+  # The URL of Entra. If empty, the Entra of the node's Azure cloud is used.
   authorityHost: ""
 
 gcp:
   # projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/NAME
   workloadIdentityProvider: ""
+  # The default project for Google's clients.
   projectId: ""
-  # Empty means Google's.
+  # If empty, Google's public endpoints are used.
   stsEndpoint: ""
   iamEndpoint: ""
 
-# Lift this taint from a node once its proxy is ready. Your node groups put it on.
-# An admission policy confines the right, so it needs Kubernetes 1.30.
+# Each proxy removes this taint from its node once the proxy is ready. Have new nodes join with the taint,
+# so that no pod starts before the proxy. An admission policy confines this right, so it needs Kubernetes 1.30.
 startupTaint:
   enabled: false
   key: imds-proxy/not-ready
 
-# Groups that may run status, doctor, explain and identities of `kubectl imds-proxy`.
-# An admission policy holds their right of exec to those commands, so it needs Kubernetes 1.30.
+# Groups of users who may run the commands status, doctor, explain and identities of `kubectl imds-proxy`.
+# An admission policy limits their `kubectl exec` to those commands, so this needs Kubernetes 1.30.
 readerGroups: []
 
-# Reach the API server at this name or address, not at its ClusterIP. Its certificate must list it.
+# Reach the API server at this name or address, and not at its ClusterIP.
+# The API server's certificate must list the host.
 apiServer:
   host: ""
   port: 443
 
-# Also drop, in eBPF, the requests that skip netfilter. false leaves out the capability BPF.
+# Attach the eBPF program that drops pods' packets for the real metadata service even if they bypass netfilter.
+# With false, the proxy does not get the capability BPF.
 uplinkGuard: true
 # Where the container runtime mounts pods' network namespaces on the node: a folder, or a list of them.
 netnsDir: /var/run/netns
@@ -129,9 +136,9 @@ metrics:
   # The dashboard, as a ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false
-    # Empty means the release's namespace.
+    # If empty, the release's namespace is used.
     namespace: ""
-    # Empty means grafana_dashboard: "1".
+    # If empty, the label is grafana_dashboard: "1".
     labels: {}
 
 log:
@@ -139,24 +146,24 @@ log:
   format: json
 
 # A job that runs `imds-proxy check` on the policy before an install, upgrade or rollback.
-# With existingPolicyConfigMap it runs afterwards.
+# With existingPolicyConfigMap the job runs afterwards, so it cannot stop the change.
 check:
   enabled: true
-  # The job prefers the nodes of the proxy's nodeSelector, and is held only to this one.
+  # The job must run on a node that matches this selector. The proxy's own nodeSelector is only a preference.
   nodeSelector: {}
-  # The start-up taint is tolerated as well, and so is any that `tolerations` names by key.
+  # The job also tolerates the start-up taint, and every taint that the proxy's `tolerations` name by key.
   tolerations:
     - {key: CriticalAddonsOnly, operator: Exists}
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
 
-# Nodes that run an old and a new pod side by side during an upgrade: a number or a percentage.
+# How many nodes are upgraded at a time, as a number or a percentage. Each runs an old and a new pod side by side.
 maxSurge: 10%
-# How long a new pod must stay ready before the old one, which can still take over, is stopped.
+# How long a new pod must be ready before the old pod is stopped. Until then, the old pod can take over again.
 minReadySeconds: 10
 
-# Of the proxy and of the check. The limit covers the worst case: about 30 MiB for the proxy,
-# 64 for what pods can make it hold, and 128 to load a policy. The CPU request lets the proxy
-# enter a new pod before the pod's first instruction, even on a busy node.
+# These apply to the proxy and to the check job. The memory limit covers the worst case: about 30 MiB for
+# the proxy itself, 64 MiB that pods can make it hold, and 128 MiB to load a policy. The CPU request lets
+# the proxy enter a new pod before the pod's program starts, even on a busy node.
 resources:
   requests:
     cpu: 100m
@@ -165,19 +172,20 @@ resources:
     memory: 256Mi
 
 priorityClassName: system-node-critical
-# Added to the chart's own choice of Linux nodes that are not virtual.
+# The chart selects Linux nodes that are not virtual. These two values narrow that selection.
 nodeSelector: {}
 affinity: {}
-# Pods on a node whose taint is not tolerated have no proxy, and reach the real metadata service.
+# A node with a taint that is not tolerated gets no proxy, so its pods reach the real metadata service.
 tolerations:
   - operator: Exists
 
 serviceAccount:
   create: true
-  # Empty means the DaemonSet's name.
+  # If empty, the DaemonSet's name is used.
   name: ""
   annotations: {}
-# For the proxy's container, where SELinux keeps it from the node's folders or from pods' namespaces: {type: spc_t}
+# Set this, for example to {type: spc_t}, if SELinux keeps the proxy from the node's folders or from pods'
+# network namespaces.
 seLinuxOptions: {}
 
 # Labels for every object and pod.

@@ -23,7 +23,7 @@ func readFile(t *testing.T, path string) string {
 }
 
 func TestTheManualListsEveryValue(t *testing.T) {
-	manual := readFile(t, root+"docs/chart.md")
+	manual := readFile(t, root+"docs/chart-values.md")
 	var values map[string]any
 	if err := yaml.Unmarshal([]byte(readFile(t, chart+"/values.yaml")), &values); err != nil {
 		t.Fatal(err)
@@ -36,7 +36,7 @@ func TestTheManualListsEveryValue(t *testing.T) {
 			case len(inner) > 0:
 				visit(prefix+key+".", inner)
 			default:
-				t.Errorf("docs/chart.md lacks %s", prefix+key)
+				t.Errorf("docs/chart-values.md lacks %s", prefix+key)
 			}
 		}
 	}
