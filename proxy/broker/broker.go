@@ -1,6 +1,6 @@
-// Package broker is the path of a request: it picks the cloud, identifies the caller,
-// decides what that caller may have, and only then lets the provider answer. It
-// also has each pod's credentials fetched before the pod asks.
+// Package broker takes a request from start to end: it picks the cloud, identifies
+// the caller, decides what that caller may have, and only then lets the provider
+// answer. It also has each pod's credentials fetched before the pod asks.
 package broker
 
 import (
@@ -20,20 +20,18 @@ import (
 )
 
 const (
-	// startHold is how long a request is held while the process starts. Most SDKs
-	// take a 503 as final, so holding is the lesser harm.
-	startHold = 2 * time.Second
-	// maxVerdicts has room for every caller.
-	maxVerdicts = 8192
-	// home is the index of the home cloud, among the clouds and in a verdict.
+	// startTimeout is how long a request waits for a process that is starting.
+	// Most SDKs take a 503 as final, so waiting does less harm than refusing.
+	startTimeout = 2 * time.Second
+	// maxCallers bounds the cache of decisions, and is above the callers of any node.
+	maxCallers = 8192
+	// home is the index of the home cloud, in Broker.clouds and in a list of decisions.
 	home = 0
 )
 
-var needsCaller = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
-
 // Config holds a Broker's settings.
 type Config struct {
-	// Env has the settings that decisions depend on. The broker adds the cloud's.
+	// Env has the settings that decisions depend on. The broker fills in the cloud.
 	Env policy.Env
 	// Ready is reached after Open and SetPolicy, once callers can be identified.
 	// Until then, Waiting lists what is missing.
@@ -48,45 +46,47 @@ type Config struct {
 type Broker struct {
 	cfg Config
 	// clouds is set before opened is reached, and starts with the home cloud.
-	clouds   []*cloud
-	opened   *lifecycle.Milestone
-	terms    atomic.Pointer[Terms]
-	verdicts *lru.Cache[policy.Caller, *Verdict]
+	clouds    []*cloud
+	opened    *lifecycle.Milestone
+	decider   atomic.Pointer[Decider]
+	decisions *lru.Cache[policy.Caller, []Decision]
 
-	// mu keeps what is prefetched in step with the terms.
-	mu       sync.Mutex
-	retained retained
-	// inherited holds the snapshots of clouds that cannot take theirs in yet.
-	inherited map[providers.CloudName][]byte
-}
-
-// New makes a broker that holds every request until it is opened.
-func New(cfg Config) *Broker {
-	b := &Broker{cfg: cfg, opened: lifecycle.NewMilestone()}
-	b.verdicts, _ = lru.New[policy.Caller, *Verdict](maxVerdicts) // fails only on a size under one
-	b.terms.Store(&Terms{Env: cfg.Env})
-	return b
+	// mu guards the fields below. It is also held while the decider is replaced,
+	// so that prefetching keeps in step with the policy.
+	mu         sync.Mutex
+	prefetched prefetchState
+	// snapshots holds the old process's credentials until each cloud can take them in.
+	snapshots map[providers.CloudName][]byte
 }
 
 // Outcome is how a request ends.
 type Outcome struct {
 	Reply *providers.Reply
-	// Refusal is set if the reply words one.
+	// Refusal is set if the reply is a refusal.
 	Refusal *providers.Refusal
 	// Access names the caller, as far as it is known. It is set with every refusal
 	// and every disclosure.
 	Access *providers.Access
 }
 
-// Answer serves one request.
+// New makes a broker, which holds every request until Open is called.
+func New(cfg Config) *Broker {
+	b := &Broker{cfg: cfg, opened: lifecycle.NewMilestone()}
+	b.decisions, _ = lru.New[policy.Caller, []Decision](maxCallers) // fails only on a size under one
+	b.decider.Store(&Decider{Env: cfg.Env})
+	return b
+}
+
+// Answer serves one request: it routes, identifies, decides and answers.
 func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	ctx := r.Context()
-	if !b.opened.AwaitFor(ctx, startHold) {
+	if !b.opened.AwaitFor(ctx, startTimeout) {
 		return b.Refuse(r, peer, b.notReady())
 	}
-	index := b.route(r)
-	if index == home {
-		if outcome, ok := b.answerAnonymous(r, peer); ok {
+
+	routed := b.route(r)
+	if routed == home {
+		if outcome, ok := b.answerAnonymous(r, peer, home); ok {
 			return outcome
 		}
 	}
@@ -95,26 +95,27 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	if refusal != nil {
 		return b.Refuse(r, peer, refusal)
 	}
-	verdict := b.decideIn(ctx, index, caller)
-	if index != home && !verdict.Decision.Named {
-		// A pod with no identity in a federated cloud sees no sign of it.
-		if outcome, ok := b.answerAnonymous(r, peer); ok {
+
+	index, decision := routed, b.awaitDecision(ctx, caller, routed)
+	if routed != home && !decision.Named {
+		// A pod with no identity in a federated cloud must see no sign of that cloud.
+		if outcome, ok := b.answerAnonymous(r, peer, home); ok {
 			return outcome
 		}
-		index, verdict = home, b.decideIn(ctx, home, caller)
+		index, decision = home, b.awaitDecision(ctx, caller, home)
 	}
-
-	cloud, access := b.clouds[index], &verdict.Access
-	if refusal := verdict.refusalOf(peer); refusal != nil {
+	cloud, access := b.clouds[index], &decision.Access
+	if refusal := decision.refusalFor(peer); refusal != nil {
 		return cloud.refuse(r, access, refusal)
 	}
-	var reply *providers.Reply
+
 	if index != home {
-		reply, refusal = cloud.AnswerAnonymous(r, peer)
+		// A federated cloud gets even these requests only from callers that it serves.
+		if outcome, ok := b.answerAnonymous(r, peer, index); ok {
+			return outcome
+		}
 	}
-	if reply == nil && refusal == nil {
-		reply, refusal = cloud.Answer(r, peer, access)
-	}
+	reply, refusal := cloud.Answer(r, peer, access)
 	if refusal != nil {
 		return cloud.refuse(r, access, refusal)
 	}
@@ -131,8 +132,24 @@ func (b *Broker) route(r *http.Request) int {
 	return home
 }
 
+// answerAnonymous lets a cloud answer without knowing the caller, as it does for
+// session tokens and SDKs' probes. It is not ok if the request needs a caller.
+func (b *Broker) answerAnonymous(r *http.Request, peer Peer, index int) (_ Outcome, ok bool) {
+	reply, refusal := b.clouds[index].AnswerAnonymous(r, peer)
+	if reply != nil && reply.Disclosure != nil {
+		// No provider does this, but a mistake in one must not leak a secret.
+		refusal = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
+	}
+	if refusal != nil {
+		access, _ := b.peek(peer, index)
+		return b.clouds[index].refuse(r, access, refusal), true
+	}
+	return Outcome{Reply: reply}, reply != nil
+}
+
+// identify says who is behind a peer. It waits briefly for a pod that is not known yet.
 func (b *Broker) identify(ctx context.Context, peer Peer) (policy.Caller, *providers.Refusal) {
-	if !b.cfg.Ready.AwaitFor(ctx, startHold) {
+	if !b.cfg.Ready.AwaitFor(ctx, startTimeout) {
 		return policy.Caller{}, b.notReady()
 	}
 	caller, err := peer.Caller(ctx)
@@ -142,28 +159,16 @@ func (b *Broker) identify(ctx context.Context, peer Peer) (policy.Caller, *provi
 	return caller, nil
 }
 
-// decideIn returns the verdict in one cloud. If that needs the node's description,
-// it waits for the first attempt to read it.
-func (b *Broker) decideIn(ctx context.Context, index int, caller policy.Caller) *CloudVerdict {
+// awaitDecision returns a caller's decision in one cloud. If the decision depends
+// on the node's description, it waits for the first attempt to read that.
+func (b *Broker) awaitDecision(ctx context.Context, caller policy.Caller, index int) *Decision {
 	tried := b.clouds[index].tried
-	wasTried, verdict := tried.Reached(), b.decide(caller).Clouds[index]
-	if !wasTried && verdict.lacksNode() && tried.AwaitFor(ctx, startHold) {
-		return b.decide(caller).Clouds[index]
+	wasTried := tried.Reached() // read first, in case the attempt ends while deciding
+	decision := &b.decide(caller)[index]
+	if !wasTried && decision.needsNode() && tried.AwaitFor(ctx, startTimeout) {
+		return &b.decide(caller)[index]
 	}
-	return verdict
-}
-
-// answerAnonymous gives the provider no caller, and lets nothing be disclosed.
-func (b *Broker) answerAnonymous(r *http.Request, peer Peer) (_ Outcome, answered bool) {
-	reply, refusal := b.clouds[home].AnswerAnonymous(r, peer)
-	if reply != nil && reply.Disclosure != nil {
-		refusal = needsCaller
-	}
-	if refusal != nil {
-		access, _ := b.peek(peer, home)
-		return b.clouds[home].refuse(r, access, refusal), true
-	}
-	return Outcome{Reply: reply}, reply != nil
+	return decision
 }
 
 // Refuse words a refusal as the request's cloud would. It waits for nothing. The
@@ -177,20 +182,25 @@ func (b *Broker) Refuse(r *http.Request, peer Peer, refusal *providers.Refusal) 
 	return b.clouds[index].refuse(r, access, refusal)
 }
 
-// peek names a caller as far as it is known just now. It also returns the index of
-// the cloud that answers it: the one given, or home if it has no identity there.
-func (b *Broker) peek(peer Peer, index int) (*providers.Access, int) {
+// peek names the caller as far as it is known, without waiting. It also returns the
+// cloud that answers: the routed cloud if the caller has an identity there, or else home.
+func (b *Broker) peek(peer Peer, routed int) (_ *providers.Access, index int) {
 	caller, err := peer.Caller(noWait)
 	if err != nil || !b.cfg.Ready.Reached() {
 		return &providers.Access{Caller: caller.Identity()}, home
 	}
-	verdict := b.decide(caller)
-	if !verdict.Clouds[index].Decision.Named {
-		index = home
+	decisions := b.decide(caller)
+	if decisions[routed].Named {
+		return &decisions[routed].Access, routed
 	}
-	return &verdict.Clouds[index].Access, index
+	return &decisions[home].Access, home
 }
 
+func (c *cloud) refuse(r *http.Request, access *providers.Access, refusal *providers.Refusal) Outcome {
+	return Outcome{Reply: c.Render(r, refusal), Refusal: refusal, Access: access}
+}
+
+// refusePlainly refuses a request that belongs to no cloud.
 func refusePlainly(access *providers.Access, refusal *providers.Refusal) Outcome {
 	return Outcome{Reply: plainReply(refusal.Status, "text/plain", []byte(refusal.Error()+"\n")), Refusal: refusal, Access: access}
 }
@@ -203,7 +213,7 @@ func (b *Broker) notReady() *providers.Refusal {
 	return retryable(providers.ReasonNotReady, "imds-proxy is starting, and waits for "+strings.Join(b.cfg.Waiting(), ", "))
 }
 
-// retryable is a refusal that may well be over in a second.
+// retryable is a refusal whose cause is likely to be over in a second.
 func retryable(reason providers.Reason, message string) *providers.Refusal {
 	return &providers.Refusal{Reason: reason, Status: http.StatusServiceUnavailable, Message: message, RetryAfter: time.Second}
 }

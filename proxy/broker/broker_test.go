@@ -259,8 +259,8 @@ func TestEachCloudPrefetchesForThePodsThatWillAskIt(t *testing.T) {
 		if len(n.toy.retained) > 0 {
 			t.Errorf("after a revocation it retains %q", n.toy.retained)
 		}
-		if n.Retain(nil); n.verdicts.Len() > 0 {
-			t.Errorf("%d verdicts outlive their pods", n.verdicts.Len())
+		if n.Retain(nil); n.decisions.Len() > 0 {
+			t.Errorf("%d decisions outlive their pods", n.decisions.Len())
 		}
 	})
 }

@@ -4,59 +4,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 const (
-	discoveryTimeout = 5 * time.Second
-	discoveryPause   = 5 * time.Second
+	discoveryTimeout  = 5 * time.Second
+	maxDiscoveryDelay = 5 * time.Second
 )
 
-// cloud is one that the broker serves.
+// cloud is a provider, with what it has discovered about the node.
 type cloud struct {
 	providers.Provider
 	name providers.CloudName
 	// tried is reached after the first attempt at discovery, and discovered once node is set.
 	tried, discovered *lifecycle.Milestone
 	node              providers.Node
-}
-
-func newCloud(kind providers.Cloud, settings providers.Config) (*cloud, error) {
-	provider, err := kind.New(settings)
-	if err != nil {
-		return nil, err
-	}
-	return &cloud{Provider: provider, name: kind.Name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}, nil
-}
-
-func newFederated(kinds []providers.Cloud, settings providers.Config) (clouds []*cloud, _ error) {
-	settings.Federated, settings.Upstream = true, nil
-	var faults []error
-	for _, kind := range kinds {
-		c, err := newCloud(kind, settings)
-		if err != nil {
-			faults = append(faults, fmt.Errorf("--federate %s: %w", kind.Name, err))
-		}
-		clouds = append(clouds, c)
-	}
-	return clouds, errors.Join(faults...)
-}
-
-// CheckFederated reports all that is wrong with the settings of federated clouds.
-func CheckFederated(kinds []providers.Cloud, settings providers.Config) error {
-	_, err := newFederated(kinds, settings)
-	return err
-}
-
-func (c *cloud) refuse(r *http.Request, access *providers.Access, refusal *providers.Refusal) Outcome {
-	return Outcome{Reply: c.Render(r, refusal), Refusal: refusal, Access: access}
 }
 
 // Open makes the clouds' providers. It calls nothing over the network.
@@ -70,32 +38,64 @@ func (b *Broker) Open(homeCloud providers.Cloud, federated []providers.Cloud, se
 	if err != nil {
 		return err
 	}
-	b.update(func(terms *Terms) {
-		b.clouds = append([]*cloud{first}, others...)
-		terms.Env.Cloud = first.name
-		for _, c := range others {
-			terms.Federated = append(terms.Federated, c.name)
-		}
-	})
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.clouds = append([]*cloud{first}, others...)
+	decider := *b.decider.Load()
+	decider.Env.Cloud = first.name
+	for _, c := range others {
+		decider.Federated = append(decider.Federated, c.name)
+	}
+	b.decider.Store(&decider)
 	b.opened.Reach()
 	return nil
 }
 
-// Run describes the node and renews credentials, from Open until ctx ends. It
-// tells undiscovered of each new reason why a cloud cannot describe the node.
-func (b *Broker) Run(ctx context.Context, undiscovered func(providers.CloudName, error)) error {
-	group, ctx := errgroup.WithContext(ctx)
-	for _, c := range b.clouds {
-		defer c.Close()
-		group.Go(func() error {
-			lifecycle.Retry(ctx, discoveryPause, func() error { return b.discover(ctx, c) }, func(err error) { undiscovered(c.name, err) })
-			return nil
-		})
-	}
-	<-ctx.Done()
-	return group.Wait()
+// CheckFederated reports all that is wrong with the settings of federated clouds.
+func CheckFederated(federated []providers.Cloud, settings providers.Config) error {
+	_, err := newFederated(federated, settings)
+	return err
 }
 
+func newFederated(federated []providers.Cloud, settings providers.Config) (clouds []*cloud, _ error) {
+	settings.Federated, settings.Upstream = true, nil
+	var errs []error
+	for _, kind := range federated {
+		c, err := newCloud(kind, settings)
+		if err != nil {
+			errs = append(errs, fmt.Errorf("--federate %s: %w", kind.Name, err))
+		}
+		clouds = append(clouds, c)
+	}
+	return clouds, errors.Join(errs...)
+}
+
+func newCloud(kind providers.Cloud, settings providers.Config) (*cloud, error) {
+	provider, err := kind.New(settings)
+	if err != nil {
+		return nil, err
+	}
+	return &cloud{Provider: provider, name: kind.Name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}, nil
+}
+
+// Run discovers the node, and closes the providers when ctx ends. Call it after
+// Open. Discovery is retried until it succeeds, and failed hears of each new error.
+func (b *Broker) Run(ctx context.Context, failed func(providers.CloudName, error)) error {
+	var clouds sync.WaitGroup
+	for _, c := range b.clouds {
+		clouds.Go(func() {
+			defer c.Close()
+			lifecycle.Retry(ctx, maxDiscoveryDelay, func() error { return b.discover(ctx, c) }, func(err error) { failed(c.name, err) })
+			<-ctx.Done()
+		})
+	}
+	clouds.Wait()
+	return nil
+}
+
+// discover makes one attempt. Even a failure lets restoring and prefetching begin,
+// so that an outage of the metadata service stops only the pods that depend on it.
 func (b *Broker) discover(ctx context.Context, c *cloud) error {
 	ctx, cancel := context.WithTimeout(ctx, discoveryTimeout)
 	defer cancel()
@@ -103,12 +103,12 @@ func (b *Broker) discover(ctx context.Context, c *cloud) error {
 
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if err == nil && node.BaseRoleARN != "" {
-		terms := *b.terms.Load()
-		terms.Env.BaseRoleARN = node.BaseRoleARN
-		b.terms.Store(&terms)
-	}
 	if err == nil {
+		if node.BaseRoleARN != "" {
+			decider := *b.decider.Load()
+			decider.Env.BaseRoleARN = node.BaseRoleARN
+			b.decider.Store(&decider)
+		}
 		c.node = node
 		c.discovered.Reach()
 	}
@@ -121,7 +121,7 @@ func (b *Broker) discover(ctx context.Context, c *cloud) error {
 	return err
 }
 
-// AwaitDiscovery reports whether every cloud had described the node before ctx ended.
+// AwaitDiscovery reports whether every cloud discovered the node before ctx ended.
 func (b *Broker) AwaitDiscovery(ctx context.Context) bool {
 	if !b.opened.Await(ctx) {
 		return false
@@ -134,8 +134,8 @@ func (b *Broker) AwaitDiscovery(ctx context.Context) bool {
 	return true
 }
 
-// Nodes returns the home cloud's description of the node, which is nil until it
-// is known, and what is known of the federated clouds.
+// Nodes returns what the clouds have discovered so far. The home cloud's
+// description is nil until it is known.
 func (b *Broker) Nodes() (own *providers.Node, federated []providers.Node) {
 	if !b.opened.Reached() {
 		return nil, nil
@@ -152,16 +152,57 @@ func (b *Broker) Nodes() (own *providers.Node, federated []providers.Node) {
 	return own, federated
 }
 
-// Forget drops what every cloud has cached for an identity, and counts it.
+// Forget drops an identity's credentials in every cloud, and returns their number.
 func (b *Broker) Forget(identity string) (dropped int, _ error) {
 	if !b.opened.Reached() {
 		return 0, b.notReady()
 	}
 	for _, c := range b.clouds {
 		dropped += c.Forget(identity)
-		if base := b.terms.Load().Env.BaseRoleARN; base != "" {
+		if base := b.decider.Load().Env.BaseRoleARN; base != "" {
 			dropped += c.Forget(base + identity) // a role's bare name, as in a policy
 		}
 	}
 	return dropped, nil
+}
+
+// Snapshot returns each cloud's cached credentials, for the new process in an
+// upgrade. They are secrets, and must never be stored or logged.
+func (b *Broker) Snapshot() map[providers.CloudName][]byte {
+	if !b.opened.Reached() {
+		return nil
+	}
+	snapshots := map[providers.CloudName][]byte{}
+	for _, c := range b.clouds {
+		if snapshot := c.Snapshot(); len(snapshot) > 0 {
+			snapshots[c.name] = snapshot
+		}
+	}
+	return snapshots
+}
+
+// Restore takes in the old process's credentials. That grants nothing, because
+// this process's policy is applied to each request before the cache is read.
+func (b *Broker) Restore(snapshots map[providers.CloudName][]byte) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.snapshots = snapshots
+	b.restore()
+}
+
+// restore hands its snapshot to each cloud that has tried discovery. b.mu must be held.
+func (b *Broker) restore() {
+	for _, c := range b.clouds {
+		if !c.tried.Reached() || len(b.snapshots[c.name]) == 0 {
+			continue
+		}
+		count, err := c.Restore(b.snapshots[c.name])
+		delete(b.snapshots, c.name)
+		if err != nil {
+			b.cfg.Logger.Warn("cannot read all of the old process's credentials; fetching the rest", zap.String("cloud", string(c.name)), zap.Error(err))
+		}
+		if count > 0 {
+			b.cfg.Logger.Info("took over credentials", zap.String("cloud", string(c.name)), zap.Int("count", count))
+		}
+	}
 }

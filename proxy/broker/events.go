@@ -17,8 +17,8 @@ const (
 	eventOverridden  = "CloudIdentityOverridden"
 )
 
-// Raise tells a pod's owners, who may have no access to the node, that it did not
-// get its identity.
+// Raise raises an Event if a refusal means that a pod did not get its identity. The
+// pod's team can read Events, but may have no access to the node's log.
 func (b *Broker) Raise(caller providers.Caller, refusal *providers.Refusal) {
 	switch refusal.Reason {
 	case providers.ReasonDenied, providers.ReasonNoIdentity, providers.ReasonBadAnnotation, providers.ReasonNoConsent,
@@ -30,7 +30,7 @@ func (b *Broker) Raise(caller providers.Caller, refusal *providers.Refusal) {
 	}
 }
 
-// RaiseUnserved tells a pod's owners that its requests do not reach the proxy.
+// RaiseUnserved raises an Event on a pod whose requests do not reach the proxy.
 func (b *Broker) RaiseUnserved(caller providers.Caller, reason string) {
 	b.event(caller, eventUnavailable, "imds-proxy cannot serve this pod: "+reason)
 }
@@ -41,8 +41,8 @@ func (b *Broker) event(caller providers.Caller, reason, message string) {
 	}
 }
 
-// prefetchFailed reports a credential that could not be fetched ahead or renewed.
-// No request has been refused for it yet, so nothing else would tell of it.
+// prefetchFailed reports a credential that could not be prefetched or renewed. No
+// request has been refused yet, so nothing else would report the failure.
 func (b *Broker) prefetchFailed(caller providers.Caller, credential providers.CredentialStatus) {
 	b.cfg.Logger.Warn("cannot fetch a credential", zap.Stringer("caller", caller),
 		zap.String("identity", credential.Identity), zap.Bool("stillServed", credential.Cached),
@@ -52,16 +52,16 @@ func (b *Broker) prefetchFailed(caller providers.Caller, credential providers.Cr
 	}
 }
 
-// warnOwners tells of each identity that a pod names but will not get.
-func (b *Broker) warnOwners(pod *policy.Pod, verdict *Verdict) {
-	caller := verdict.Clouds[home].Access.Caller
+// warnOfIgnoredIdentities raises an Event for each identity that a pod names but will not get.
+func (b *Broker) warnOfIgnoredIdentities(pod *policy.Pod, decisions []Decision) {
+	caller := decisions[home].Access.Caller
 	var ignored []string
-	for _, in := range verdict.Clouds {
-		for _, overridden := range in.Decision.Overridden {
+	for _, decision := range decisions {
+		for _, overridden := range decision.Overridden {
 			b.event(caller, eventOverridden, overridden)
 		}
-		for _, name := range in.Decision.Identities {
-			if pod.HostNetwork && !in.Decision.HasTokenFile && name != string(providers.ViaNode) {
+		for _, name := range decision.Identities {
+			if pod.HostNetwork && !decision.HasTokenFile && name != string(providers.ViaNode) {
 				ignored = append(ignored, name)
 			}
 		}

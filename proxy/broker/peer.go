@@ -2,7 +2,6 @@ package broker
 
 import (
 	"context"
-	"net/http"
 	"net/netip"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -12,8 +11,8 @@ import (
 // Peer is where a connection comes from: a pod's network namespace, or an Address.
 type Peer interface {
 	providers.Peer
-	// Caller says who is there. Unless ctx has ended, it may wait for under a second.
-	// The text of its errors is fit to show to the peer.
+	// Caller says who is behind the peer. It may wait for under a second, but not
+	// if ctx has ended. The text of its errors is shown to the peer.
 	Caller(ctx context.Context) (policy.Caller, error)
 }
 
@@ -31,21 +30,11 @@ func (a Address) Caller(context.Context) (policy.Caller, error) {
 	return policy.Caller{Addr: netip.Addr(a)}, nil
 }
 
-// Nested is a container on a bridge inside a pod. It is that pod, if the pod's rule says so.
+// Nested is a container on a bridge inside a pod. It is served as that pod only if
+// the pod's rule sets nestedContainers.
 type Nested struct{ Peer }
 
-var nestedRefused = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "containers nested in this pod are not served").
-	WithFix("set nestedContainers: true on the pod's rule")
-
-// refusalOf is why a peer may have nothing under this verdict, if so.
-func (v *CloudVerdict) refusalOf(peer Peer) *providers.Refusal {
-	if _, isNested := peer.(Nested); isNested && !v.nested && v.Refusal == nil {
-		return nestedRefused
-	}
-	return v.Refusal
-}
-
-// noWait is a context that has already ended.
+// noWait is a context that has already ended, so that Peer.Caller returns at once.
 var noWait = func() context.Context {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()

@@ -7,82 +7,67 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// retained is whose credentials are kept at hand. The broker's lock guards it.
-type retained struct {
-	// declared stays false for static callers, whose credentials are fetched on demand.
+// prefetchState says whose credentials are prefetched.
+type prefetchState struct {
+	// declared is set by Retain. It stays false on a node with static callers,
+	// whose credentials are fetched on demand.
 	declared bool
 	callers  []policy.Caller
-	// verdicts are those that the providers were last told of.
-	verdicts map[policy.Caller]*Verdict
-	// expected lists, for each cloud, the callers that may well ask it for credentials.
+	// warned has each caller's home decision when its Events were last raised.
+	warned map[policy.Caller]*Decision
+	// expected lists, for each cloud, the callers that are likely to ask it for credentials.
 	expected [][]*providers.Access
 }
 
-// Retain declares every caller. Their credentials are fetched ahead and kept
-// fresh, under whichever policy is in force.
+// Retain declares every caller on the node. Their credentials are prefetched and
+// renewed, under whichever policy is in force.
 func (b *Broker) Retain(callers []policy.Caller) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.retained.declared, b.retained.callers = true, callers
+	b.prefetched.declared, b.prefetched.callers = true, callers
 	b.prefetch()
-	b.KeepVerdicts(callers)
+	b.KeepDecisions(callers)
 }
 
-// KeepVerdicts forgets what was decided for callers that are not in the list.
-func (b *Broker) KeepVerdicts(callers []policy.Caller) {
-	// A pod has a verdict without an address too.
-	key := func(caller policy.Caller) policy.Caller {
-		if caller.Pod != nil {
-			return policy.Caller{Pod: caller.Pod}
-		}
-		return caller
-	}
-	present := make(map[policy.Caller]bool, len(callers))
-	for _, caller := range callers {
-		present[key(caller)] = true
-	}
-	for _, caller := range b.verdicts.Keys() {
-		if !present[key(caller)] {
-			b.verdicts.Remove(caller)
-		}
-	}
-}
-
-// prefetch tells the providers whose credentials to keep. The caller holds the lock.
+// prefetch tells the providers whose credentials to keep. b.mu must be held.
 func (b *Broker) prefetch() {
-	r := &b.retained
-	if !r.declared || b.terms.Load().Policy == nil || !slices.ContainsFunc(b.clouds, func(c *cloud) bool { return c.tried.Reached() }) {
+	state := &b.prefetched
+	anyTried := slices.ContainsFunc(b.clouds, func(c *cloud) bool { return c.tried.Reached() })
+	if !state.declared || !anyTried || b.decider.Load().Policy == nil {
 		return
 	}
-	verdicts, expected := make(map[policy.Caller]*Verdict, len(r.callers)), make([][]*providers.Access, len(b.clouds))
-	undecided := make([]bool, len(b.clouds))
-	for _, caller := range r.callers {
-		verdict := b.decide(caller)
-		if caller.Pod != nil && verdict != r.verdicts[caller] {
-			b.warnOwners(caller.Pod, verdict)
+	warned := make(map[policy.Caller]*Decision, len(state.callers))
+	expected := make([][]*providers.Access, len(b.clouds))
+	incomplete := make([]bool, len(b.clouds))
+	for _, caller := range state.callers {
+		decisions := b.decide(caller)
+		if caller.Pod != nil && state.warned[caller] != &decisions[home] {
+			b.warnOfIgnoredIdentities(caller.Pod, decisions)
 		}
-		verdicts[caller] = verdict
-		for index, in := range verdict.Clouds {
-			undecided[index] = undecided[index] || in.lacksNode()
-			intercepted := caller.Pod == nil || !caller.Pod.HostNetwork
-			if intercepted && in.Refusal == nil && !in.Decision.HasTokenFile && (index == home || in.Decision.Named) {
-				expected[index] = append(expected[index], &in.Access)
+		warned[caller] = &decisions[home]
+		intercepted := caller.Pod == nil || !caller.Pod.HostNetwork
+		for index := range decisions {
+			d := &decisions[index]
+			incomplete[index] = incomplete[index] || d.needsNode()
+			if intercepted && d.Refusal == nil && !d.HasTokenFile && (index == home || d.Named) {
+				expected[index] = append(expected[index], &d.Access)
 			}
 		}
 	}
-	r.verdicts, r.expected = verdicts, expected
+	state.warned, state.expected = warned, expected
 	for index, c := range b.clouds {
-		// After a restart only the first list's fetches are spread out, so it must be whole.
-		if c.discovered.Reached() || c.tried.Reached() && !undecided[index] {
+		// After a restart a provider spreads out the fetches of its first list
+		// only, so that list must be complete.
+		if c.discovered.Reached() || c.tried.Reached() && !incomplete[index] {
 			c.Retain(expected[index])
 		}
 	}
 }
 
-// Warm reports whether each pod's credentials are at hand, or were refused for good.
-func (b *Broker) Warm() bool {
+// Prefetched reports whether every pod's credentials are cached, or were refused for good.
+func (b *Broker) Prefetched() bool {
 	b.mu.Lock()
-	expected := b.retained.expected
+	expected := b.prefetched.expected
 	b.mu.Unlock()
 	for index, callers := range expected {
 		for _, access := range callers {

@@ -155,7 +155,7 @@ func (n *podNetwork) follow(ctx context.Context) {
 			for i, r := range residents {
 				containers[i] = r.Caller
 			}
-			n.d.broker.KeepVerdicts(containers)
+			n.d.broker.KeepDecisions(containers)
 		}
 		last = n.takeCensus(residents, last)
 

@@ -72,7 +72,7 @@ func (d *Daemon) beginSuccession(ctx context.Context) {
 // warmPatience has passed. The old process has what is missing, should the cloud be down.
 func (d *Daemon) finishSuccession(ctx context.Context) {
 	if d.pods != nil {
-		for end := time.Now().Add(warmPatience); !d.broker.Warm() && time.Now().Before(end); {
+		for end := time.Now().Add(warmPatience); !d.broker.Prefetched() && time.Now().Before(end); {
 			if !lifecycle.Sleep(ctx, warmPoll) {
 				return
 			}

@@ -28,7 +28,7 @@ func BenchmarkTenThousandPods(b *testing.B) {
 		}
 		return rules
 	}
-	terms := broker.Terms{Env: policy.Env{Cloud: providers.AWS, BaseRoleARN: base, Sources: policy.DefaultSources}, Federated: []providers.CloudName{providers.Azure}}
+	terms := broker.Decider{Env: policy.Env{Cloud: providers.AWS, BaseRoleARN: base, Sources: policy.DefaultSources}, Federated: []providers.CloudName{providers.Azure}}
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	for b.Loop() {

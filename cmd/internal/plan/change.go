@@ -13,10 +13,10 @@ import (
 )
 
 // identityChange is nil if a pod's identities, and the terms of their use, stay.
-func identityChange(before, after *broker.CloudVerdict) *Change {
+func identityChange(before, after *broker.Decision) *Change {
 	change := &Change{
 		Effect: Changes, Subject: Identity, Cloud: after.Cloud, Before: identitySide(before), After: identitySide(after),
-		HasTokenFile: before.Decision.HasTokenFile || after.Decision.HasTokenFile,
+		HasTokenFile: before.HasTokenFile || after.HasTokenFile,
 	}
 	// The first identity is the default, so their order matters.
 	switch had, has := change.Before.Has, change.After.Has; {
@@ -33,9 +33,9 @@ func identityChange(before, after *broker.CloudVerdict) *Change {
 	return change
 }
 
-func identitySide(v *broker.CloudVerdict) Side {
+func identitySide(v *broker.Decision) Side {
 	return Side{
-		Has: append([]string{}, v.Decision.Identities...), Rule: v.Access.Grant.Rule, Source: v.Decision.Source,
+		Has: append([]string{}, v.Identities...), Rule: v.Access.Grant.Rule, Source: v.Source,
 		Refusal: cmp.Or(v.Refusal, v.Access.Grant.NoIdentity),
 	}
 }
@@ -89,7 +89,7 @@ func flatten(path string, value json.RawMessage) (lines []string) {
 }
 
 // pathChange is nil if a pod may read what it may today.
-func pathChange(before, after *broker.CloudVerdict) *Change {
+func pathChange(before, after *broker.Decision) *Change {
 	had, has := differing(pathsOf(before), pathsOf(after))
 	change := &Change{
 		Effect: Changes, Subject: Paths, Cloud: after.Cloud,
@@ -107,7 +107,7 @@ func pathChange(before, after *broker.CloudVerdict) *Change {
 	return change
 }
 
-func pathsOf(v *broker.CloudVerdict) []string {
+func pathsOf(v *broker.Decision) []string {
 	grant := &v.Access.Grant
 	paths := appendIf(nil, v.Refusal == nil, "metadata")
 	for _, group := range grant.AllowGroups {

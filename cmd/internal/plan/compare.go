@@ -18,7 +18,7 @@ const progressEvery = 250
 // comparison gathers the changes, one for all of a workload's pods that fare alike.
 type comparison struct {
 	options       Options
-	before, after broker.Terms
+	before, after broker.Decider
 	report        *Report
 	changes       map[string]*Change
 	// workloads says of each whether it changes.
@@ -26,7 +26,7 @@ type comparison struct {
 	assumedBase bool
 }
 
-func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Terms, options Options) (*Report, error) {
+func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Decider, options Options) (*Report, error) {
 	c := &comparison{options: options, before: before, after: after, changes: map[string]*Change{}, workloads: map[string]bool{}, report: &Report{
 		Clouds: []providers.CloudName{before.Env.Cloud}, Changes: []*Change{}, Notes: []string{},
 	}}
@@ -55,10 +55,10 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 
 func (c *comparison) add(pod *inventory.Pod, caller policy.Caller) {
 	before, after := c.before.Decide(caller), c.after.Decide(caller)
-	changes := []*Change{pathChange(before.Clouds[0], after.Clouds[0])} // only the home cloud relays paths
+	changes := []*Change{pathChange(&before[0], &after[0])} // only the home cloud relays paths
 	changes = append(changes, nestingChange(c.report.Clouds[0], nestingSide(c.options.Against, caller), nestingSide(c.options.Policy, caller)))
 	for _, cloud := range c.report.Clouds {
-		had, has := verdictIn(before, cloud), verdictIn(after, cloud)
+		had, has := decisionIn(before, cloud), decisionIn(after, cloud)
 		changes = append(changes, identityChange(had, has))
 		c.assumedBase = c.assumedBase || assumesBase(had) || assumesBase(has)
 	}
@@ -83,18 +83,18 @@ func (c *comparison) add(pod *inventory.Pod, caller policy.Caller) {
 	}
 }
 
-// verdictIn grants nothing in a cloud that is not served.
-func verdictIn(verdict *broker.Verdict, cloud providers.CloudName) *broker.CloudVerdict {
-	for _, in := range verdict.Clouds {
+// decisionIn grants nothing in a cloud that is not served.
+func decisionIn(decisions []broker.Decision, cloud providers.CloudName) *broker.Decision {
+	for _, in := range decisions {
 		if in.Cloud == cloud {
-			return in
+			return &in
 		}
 	}
-	return &broker.CloudVerdict{Cloud: cloud, Decision: policy.Decision{Source: "a cloud that is not federated"}}
+	return &broker.Decision{Cloud: cloud, Decision: policy.Decision{Source: "a cloud that is not federated"}}
 }
 
-func assumesBase(v *broker.CloudVerdict) bool {
-	texts := v.Decision.Identities
+func assumesBase(v *broker.Decision) bool {
+	texts := v.Identities
 	if refusal := v.Access.Grant.NoIdentity; refusal != nil {
 		texts = []string{refusal.Message}
 	}

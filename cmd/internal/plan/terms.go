@@ -16,7 +16,7 @@ import (
 )
 
 // bothTerms is what serve decides by today and would afterwards, apart from the policies.
-func bothTerms(ctx context.Context, r *inventory.Reader, installation *inventory.Installation, options Options) (before, after broker.Terms, err error) {
+func bothTerms(ctx context.Context, r *inventory.Reader, installation *inventory.Installation, options Options) (before, after broker.Decider, err error) {
 	installed, discovered := installation.Settings, discoverBase(ctx, installation, options)
 	installed.BaseRoleARN = cmp.Or(installed.BaseRoleARN, discovered)
 	if before, err = termsOf(ctx, r, installed, options.Settings); err != nil || options.Values == nil {
@@ -46,7 +46,7 @@ func discoverBase(ctx context.Context, installation *inventory.Installation, opt
 }
 
 // termsOf lets the settings that were given replace the installed ones.
-func termsOf(ctx context.Context, r *inventory.Reader, installed, given inventory.Settings) (terms broker.Terms, err error) {
+func termsOf(ctx context.Context, r *inventory.Reader, installed, given inventory.Settings) (terms broker.Decider, err error) {
 	if given.Federate != nil {
 		installed.Federate = given.Federate
 	}
