@@ -14,7 +14,6 @@ import (
 )
 
 // CheckReport is the output of check -o json.
-// CheckReport is what check prints.
 type CheckReport struct {
 	Valid    bool                       `json:"valid"`
 	Hash     string                     `json:"hash,omitempty"`
@@ -26,9 +25,9 @@ type CheckReport struct {
 }
 
 type checkFlags struct {
-	path, callers, tests string
-	values               []string
-	strict               bool
+	policyFlags
+	callers, tests string
+	strict         bool
 }
 
 func newCheckCommand() *cobra.Command {
@@ -56,8 +55,7 @@ A file of tests says what pods must get:
 		Args: refuseBareFile,
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&f.path, "policy", "", "the policy `FILE`, or - for standard input")
-	flags.StringSliceVarP(&f.values, "values", "f", nil, "a `FILE` of the chart's values, in place of --policy; repeatable, and later files win")
+	f.add(cmd)
 	flags.StringVar(&f.tests, "tests", "", "a `FILE` of what pods must get under the policy")
 	flags.BoolVar(&f.strict, "strict", false, "fail on warnings too")
 	ChoiceFlag(cmd, &f.callers, "callers", "", "also refuse what serve would refuse with these callers", "any", "kubernetes", "static")
@@ -66,19 +64,11 @@ A file of tests says what pods must get:
 	return cmd
 }
 
-func refuseBareFile(_ *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		return fmt.Errorf("unexpected argument %q; name the file with --policy", args[0])
-	}
-	return nil
-}
-
 func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
-	rules, settings, err := f.load(cmd.InOrStdin())
+	rules, settings, err := f.load(cmd.InOrStdin(), f.callers)
 	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
 		printErr := out.Print(cmd, CheckReport{Faults: faults, Warnings: []string{}}, func(io.Writer) {})
-		// Each fault starts its own line, where editors and CI look for it.
-		return errors.Join(fmt.Errorf("the policy is not valid:\n%w", faults), printErr)
+		return errors.Join(err, printErr)
 	}
 	if err != nil {
 		return err
@@ -105,34 +95,10 @@ func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
 			cmd.PrintErrf("all tests passed (%d)\n", results.Passed)
 		}
 	}
-	// These copy the rules, so they wait until the tests have given back their memory.
+	// Both calls copy the rules. They come after the tests, to keep the peak of memory low.
 	report.Policy, report.Included = new(rules.Document()), rules.Included()
 	printErr := out.Print(cmd, report, func(w io.Writer) { err = report.write(w) })
 	return errors.Join(append(failures, err, printErr)...)
-}
-
-func (f *checkFlags) load(stdin io.Reader) (rules *policy.Policy, settings policy.Settings, err error) {
-	settings = policy.DefaultSettings()
-	switch {
-	case f.path != "" && len(f.values) > 0:
-		err = errors.New("give --policy or --values, not both")
-	case len(f.values) > 0:
-		rules, settings, err = policy.FromValues(f.values, stdin)
-	case f.path == "":
-		err = errors.New("name the file to check with --policy FILE, or the chart's values with --values FILE")
-	case f.path == "-":
-		rules, err = policy.Read("stdin", stdin)
-	default:
-		rules, err = policy.Load(f.path)
-	}
-	// The chart always serves Kubernetes callers.
-	if err == nil && (f.callers != "any" || len(f.values) > 0) {
-		err = rules.Fits(f.callers == "static")
-	}
-	if err == nil && len(rules.Broken()) > 0 {
-		err = rules.Broken()
-	}
-	return rules, settings, err
 }
 
 // write prints included files as comments, so that the whole is still a valid policy.
@@ -152,4 +118,56 @@ func (r *CheckReport) write(w io.Writer) error {
 		}
 	}
 	return nil
+}
+
+// policyFlags name the policy that check and plan read.
+type policyFlags struct {
+	path   string
+	values []string
+}
+
+func (f *policyFlags) add(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&f.path, "policy", "", "the policy `FILE`, or - for standard input")
+	cmd.Flags().StringSliceVarP(&f.values, "values", "f", nil, "a `FILE` of the chart's values, in place of --policy; repeatable, and later files win")
+}
+
+func refuseBareFile(_ *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("unexpected argument %q; name the file with --policy", args[0])
+	}
+	return nil
+}
+
+// load reads the policy. It also fails if an included file is broken, or if serve would refuse the policy for these callers.
+func (f *policyFlags) load(stdin io.Reader, callers string) (rules *policy.Policy, settings policy.Settings, err error) {
+	settings = policy.DefaultSettings()
+	switch {
+	case f.path != "" && len(f.values) > 0:
+		err = errors.New("give --policy or --values, not both")
+	case len(f.values) > 0:
+		rules, settings, err = policy.FromValues(f.values, stdin)
+	case f.path == "":
+		err = errors.New("name the file to check with --policy FILE, or the chart's values with --values FILE")
+	default:
+		rules, err = readPolicy(f.path, stdin)
+	}
+	// The chart always serves Kubernetes callers.
+	if err == nil && (callers != "any" || len(f.values) > 0) {
+		err = rules.Fits(callers == "static")
+	}
+	if err == nil && len(rules.Broken()) > 0 {
+		err = rules.Broken()
+	}
+	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
+		// Each problem starts its own line, where editors and CI look for it.
+		err = fmt.Errorf("the policy is not valid:\n%w", faults)
+	}
+	return rules, settings, err
+}
+
+func readPolicy(path string, stdin io.Reader) (*policy.Policy, error) {
+	if path == "-" {
+		return policy.Read("stdin", stdin)
+	}
+	return policy.Load(path)
 }

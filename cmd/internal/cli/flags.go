@@ -1,4 +1,3 @@
-// Package cli holds what the commands of imds-proxy and of its kubectl plugin share.
 package cli
 
 import (
@@ -16,7 +15,7 @@ import (
 func ChoiceFlag(cmd *cobra.Command, target *string, name, shorthand, usage string, choices ...string) {
 	*target = choices[0]
 	cmd.Flags().VarP(&choiceValue{target, choices}, name, shorthand, usage+": "+strings.Join(choices, ", "))
-	// This fails only for a flag that is missing or registered already.
+	// This fails only for a flag that is missing or already has a completion.
 	_ = cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
 }
 
@@ -49,7 +48,7 @@ func ExplainFlagError(cmd *cobra.Command, err error) error {
 	return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 }
 
-// Nearest returns the candidate that word is a slip of, if there is one.
+// Nearest returns the candidate for which word is probably a typo, or "".
 func Nearest(word string, candidates []string) (best string) {
 	limit := 3
 	for _, candidate := range candidates {

@@ -25,22 +25,12 @@ first, every pod that would still differ, and the network policies to check.`,
   imds-proxy migrate -o json | jq -r '.namespaceAnnotations[].command'`,
 		Args: cobra.NoArgs,
 	}
-	flags := cmd.Flags()
-	connect := cluster.connector(cmd)
-	flags.StringVar(&options.BaseRoleARN, "aws-base-role-arn", "", "the base `ARN` that the old tool discovers on the nodes, for an exact plan")
+	source := addClusterFlags(cmd, cluster)
+	cmd.Flags().StringVar(&options.BaseRoleARN, "aws-base-role-arn", "", "the base `ARN` that the old tool discovers on the nodes, for an exact plan")
 	ChoiceFlag(cmd, &options.From, "from", "", "the old tool", migrate.Auto, migrate.Kube2iam, migrate.Kiam, migrate.AADPodIdentity, migrate.None)
-	AddProxyNamespaceFlag(cmd, &options.ProxyNamespace)
-	flags.StringVar(&options.DaemonSet, "daemonset", "", "`NAME` of the proxy's DaemonSet, if there are several")
 	out := AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		client, err := connect()
-		if err != nil {
-			return err
-		}
-		progress := NewProgress(cmd.ErrOrStderr())
-		options.Progress = progress.Show
-		report, err := migrate.Plan(cmd.Context(), client, options)
-		progress.Clear()
+		report, err := readCluster(cmd, source, options, migrate.Make)
 		if err != nil {
 			return err
 		}

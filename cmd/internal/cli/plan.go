@@ -7,21 +7,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/plan"
-	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
+// errChanges makes the program exit with status 2.
 var errChanges = errors.New("the policy would change what workloads get")
-
-// ExitCode is the status for a program whose command returned err.
-func ExitCode(err error) int {
-	switch {
-	case err == nil:
-		return 0
-	case errors.Is(err, errChanges):
-		return 2
-	}
-	return 1
-}
 
 func newPlanCommand(cluster Cluster) *cobra.Command {
 	cmd := &cobra.Command{
@@ -38,67 +27,42 @@ new policy has the settings in those files, so give all that helm gets.`,
   imds-proxy plan --context prod --policy policy.yaml --against main/policy.yaml -o json`,
 		Args: refuseBareFile,
 	}
-	var (
-		proposed = checkFlags{callers: "kubernetes"}
-		against  string
-		options  plan.Options
-	)
+	var proposed policyFlags
+	var against string
+	options := plan.Options{ProxyStatus: cluster.ProxyStatus}
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&proposed.path, "policy", "", "the policy `FILE`, or - for standard input")
-	flags.StringSliceVarP(&proposed.values, "values", "f", nil, "a `FILE` of the chart's values, in place of --policy; repeatable, and later files win")
+	proposed.add(cmd)
 	flags.StringVar(&against, "against", "", "the policy `FILE` to compare with (default: the cluster's)")
-	connect := cluster.connector(cmd)
-	AddProxyNamespaceFlag(cmd, &options.ProxyNamespace)
-	flags.StringVar(&options.DaemonSet, "daemonset", "", "`NAME` of the proxy's DaemonSet, if there are several")
+	source := addClusterFlags(cmd, cluster)
 	flags.StringVar(&options.Settings.Provider, "provider", "", "`CLOUD` of the nodes, or none")
 	flags.StringSliceVar(&options.Settings.Federate, "federate", nil, "`LIST` of the federated clouds")
 	flags.StringSliceVar(&options.Settings.Annotations, "annotations", nil, "`LIST` of the annotations that may name an identity")
 	flags.StringVar(&options.Settings.BaseRoleARN, "aws-base-role-arn", "", "`ARN` prefix that completes bare role names")
 	out := AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := loadPlanned(cmd, &proposed, against, &options); err != nil {
-			return err
-		}
-		client, err := connect()
+		rules, settings, err := proposed.load(cmd.InOrStdin(), "kubernetes")
 		if err != nil {
 			return err
 		}
-		progress := NewProgress(cmd.ErrOrStderr())
-		options.Progress, options.ProxyStatus = progress.Show, cluster.ProxyStatus
-		report, err := plan.Make(cmd.Context(), client, options)
-		progress.Clear()
+		if options.Policy = rules; len(proposed.values) > 0 {
+			options.Values = &settings
+		}
+		// Unlike the new policy, the old policy may have a broken include, which the new policy may fix.
+		if against != "" {
+			if options.Against, err = readPolicy(against, cmd.InOrStdin()); err != nil {
+				return fmt.Errorf("--against:\n%w", err)
+			}
+		}
+		report, err := readCluster(cmd, source, options, plan.Make)
 		if err != nil {
 			return err
 		}
 		if err := out.Print(cmd, report, report.Print); err != nil || report.Changed == 0 {
 			return err
 		}
-		cmd.SilenceErrors = true // the report has said it
+		cmd.SilenceErrors = true // the report already lists the changes
 		return errChanges
 	}
 	return cmd
-}
-
-// loadPlanned refuses a new policy with a broken include, as check does. The old
-// one may have one: its namespaces are refused, and the new policy may mend that.
-func loadPlanned(cmd *cobra.Command, proposed *checkFlags, against string, into *plan.Options) error {
-	rules, settings, err := proposed.load(cmd.InOrStdin())
-	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
-		return fmt.Errorf("the policy is not valid:\n%w", faults)
-	} else if err != nil {
-		return err
-	}
-	if into.Policy = rules; len(proposed.values) > 0 {
-		into.Values = &settings
-	}
-	if against == "-" {
-		into.Against, err = policy.Read("stdin", cmd.InOrStdin())
-	} else if against != "" {
-		into.Against, err = policy.Load(against)
-	}
-	if err != nil {
-		return fmt.Errorf("--against:\n%w", err)
-	}
-	return nil
 }

@@ -1,7 +1,13 @@
+// Package inventory reads a whole cluster, for the commands that run on a laptop or in CI.
+// It finds the workloads, the objects that name their identities, and the proxy's own
+// DaemonSets. It changes nothing.
 package inventory
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -9,17 +15,27 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// Cluster holds what the nodes would decide on.
+// Cluster holds the objects from which the nodes' proxies would make their decisions.
 type Cluster struct {
-	// Pods are the unfinished ones, with stand-ins for workloads that have no pod
-	// of their present template just now.
+	Client *kube.Client
+	// Progress is told of each kind of object before it is listed, and after each page.
+	Progress func(text string)
+	// ProxyNamespace and DaemonSet choose among several installations. Each may be empty.
+	ProxyNamespace, DaemonSet string
+
+	// Err is the first failure of List. After it, nothing more is listed.
+	Err error
+	// Unread holds the paths of the optional kinds that this user may not list.
+	Unread []string
+
+	// Pods holds the unfinished pods. It also holds a stand-in for each workload
+	// that has no pod of its current template.
 	Pods []*Pod
-	// DaemonSets holds the template of each.
+	// DaemonSets holds the pod template of each DaemonSet.
 	DaemonSets []*Pod
 	Namespaces map[string]kube.Meta
 	// Bindings are in the order of their names.
 	Bindings []Binding
-
 	// serviceAccounts holds annotations, by NAMESPACE/NAME.
 	serviceAccounts map[string]map[string]string
 }
@@ -32,38 +48,51 @@ type Binding struct {
 	Namespaced bool
 }
 
-// Read lists the namespaces and workloads. A failure is left in r.
-func Read(ctx context.Context, r *Reader) *Cluster {
-	c := &Cluster{Namespaces: map[string]kube.Meta{}}
-	for _, namespace := range List[kube.Object](ctx, r, "/api/v1/namespaces", Required) {
+// ReadWorkloads reads the namespaces, the pods and the objects that make pods.
+func (c *Cluster) ReadWorkloads(ctx context.Context) {
+	c.Namespaces = map[string]kube.Meta{}
+	for _, namespace := range List[kube.Object](ctx, c, "/api/v1/namespaces", Required) {
 		c.Namespaces[namespace.Metadata.Name] = namespace.Metadata
 	}
-	c.readWorkloads(ctx, r, List[*Pod](ctx, r, "/api/v1/pods", Required))
-	return c
+	pods := List[*Pod](ctx, c, "/api/v1/pods", Required)
+	all := workloads{controllers: map[workloadKey]string{}}
+	for _, source := range workloadKinds {
+		for _, w := range List[workloadObject](ctx, c, source.path, Optional) {
+			template := cmp.Or(w.Spec.Template, w.Spec.JobTemplate.Spec.Template)
+			if template == nil {
+				continue
+			}
+			all.add(source.kind, &w, template)
+			if source.kind == "daemonset" {
+				c.DaemonSets = append(c.DaemonSets, template)
+			}
+		}
+	}
+	c.Pods = all.withStandIns(pods)
 }
 
-// ReadServiceAccounts adds the annotations of service accounts.
-func (c *Cluster) ReadServiceAccounts(ctx context.Context, r *Reader) {
+// ReadServiceAccounts reads the annotations of service accounts.
+func (c *Cluster) ReadServiceAccounts(ctx context.Context) {
 	c.serviceAccounts = map[string]map[string]string{}
-	for _, account := range List[kube.Object](ctx, r, "/api/v1/serviceaccounts", Required) {
+	for _, account := range List[kube.Object](ctx, c, "/api/v1/serviceaccounts", Required) {
 		c.serviceAccounts[account.Metadata.Namespace+"/"+account.Metadata.Name] = account.Metadata.Annotations
 	}
 }
 
-// AADPodIdentityGroup is the path of aad-pod-identity's kinds.
+// AADPodIdentityGroup is the API path of aad-pod-identity's kinds.
 const AADPodIdentityGroup = "/apis/aadpodidentity.k8s.io/v1/"
 
-// ReadBindings adds aad-pod-identity's bindings.
-func (c *Cluster) ReadBindings(ctx context.Context, r *Reader) {
+// ReadBindings reads aad-pod-identity's bindings and identities.
+func (c *Cluster) ReadBindings(ctx context.Context) {
 	type object struct {
 		kube.Object
 		Spec kube.AzureSpec
 	}
 	identities := map[string]object{}
-	for _, id := range List[object](ctx, r, AADPodIdentityGroup+"azureidentities", Required) {
+	for _, id := range List[object](ctx, c, AADPodIdentityGroup+"azureidentities", Required) {
 		identities[id.Metadata.Namespace+"/"+id.Metadata.Name] = id
 	}
-	for _, b := range List[object](ctx, r, AADPodIdentityGroup+"azureidentitybindings", Required) {
+	for _, b := range List[object](ctx, c, AADPodIdentityGroup+"azureidentitybindings", Required) {
 		id, found := identities[b.Metadata.Namespace+"/"+b.Spec.AzureIdentity]
 		c.Bindings = append(c.Bindings, Binding{
 			AzureBinding: policy.AzureBinding{
@@ -77,7 +106,7 @@ func (c *Cluster) ReadBindings(ctx context.Context, r *Reader) {
 	slices.SortStableFunc(c.Bindings, func(a, b Binding) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// Caller is a pod as its node's proxy would see it.
+// Caller describes a pod as its node's proxy would see it.
 func (c *Cluster) Caller(p *Pod) policy.Caller {
 	namespace := c.Namespaces[p.Namespace()]
 	seen := &policy.Pod{
@@ -101,4 +130,38 @@ func (c *Cluster) Caller(p *Pod) policy.Caller {
 		}
 	}
 	return policy.Caller{Pod: seen}
+}
+
+// Need says whether a command can go on if the user may not list a kind of object.
+type Need bool
+
+// A Required kind sets Cluster.Err, and an Optional kind is added to Cluster.Unread.
+const (
+	Required Need = true
+	Optional Need = false
+)
+
+// List returns the objects at an API path. A kind that is not installed has no objects.
+func List[T any](ctx context.Context, c *Cluster, at string, need Need) (items []T) {
+	if c.Err != nil {
+		return nil
+	}
+	resource := path.Base(at)
+	c.Progress("reading " + resource)
+	err := kube.Pages(ctx, c.Client, at, nil, func(page []T) {
+		items = append(items, page...)
+		c.Progress(fmt.Sprintf("reading %s: %d", resource, len(items)))
+	})
+	switch {
+	case err == nil:
+		return items
+	case kube.IsNotFound(err) && strings.HasPrefix(at, "/apis/"):
+	case kube.IsForbidden(err) && need == Optional:
+		c.Unread = append(c.Unread, at)
+	case kube.IsForbidden(err):
+		c.Err = fmt.Errorf("%w; use a context that may list %s in every namespace", err, resource)
+	default:
+		c.Err = fmt.Errorf("listing %s at %s: %w", resource, c.Client.Server(), err)
+	}
+	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -16,26 +17,28 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// ProxyContainer names the container in the chart's pods.
+// ProxyContainer is the name of the proxy's container in the chart's pods.
 const ProxyContainer = "imds-proxy"
 
 const usualNamespace = "kube-system"
 
-var chartsLabel = url.Values{"labelSelector": {"app.kubernetes.io/name=imds-proxy"}}
+var chartSelector = url.Values{"labelSelector": {"app.kubernetes.io/name=imds-proxy"}}
 
 // ErrNotInstalled means that no DaemonSet has the chart's label.
 var ErrNotInstalled = errors.New("found no imds-proxy DaemonSet")
 
-// Installation is one release of the chart.
+// Installation is one Helm release of the chart.
 type Installation struct {
-	// Namespace and Name are its DaemonSet's.
+	// Namespace and Name are those of its DaemonSet.
 	Namespace, Name string
 	Settings        Settings
 	Template        *Pod
 	Pods            []*Pod
+	// OtherNodes holds the nodes that only another installation serves. Cluster.Installation sets it.
+	OtherNodes map[string]bool
 }
 
-// Settings are the flags of serve that bear on a decision.
+// Settings are the flags of serve that affect a decision.
 type Settings struct {
 	Provider              string
 	Federate, Annotations []string
@@ -49,13 +52,41 @@ func DefaultSettings() Settings {
 	return Settings{Provider: "auto", Annotations: policy.DefaultSources.Names()}
 }
 
-// FindInstallations returns the releases in a namespace. With none given, that is
-// kube-system, or else the only namespace that has one. Anybody can put the
-// chart's label on a DaemonSet, so those of different namespaces are never mixed.
+// Installation returns the installation that the flags choose or, with no flags, the only one.
+func (c *Cluster) Installation(ctx context.Context) (*Installation, error) {
+	all, err := FindInstallations(ctx, c.Client, c.ProxyNamespace)
+	if err != nil {
+		return nil, err
+	}
+	var chosen *Installation
+	var names []string
+	nodes := map[string]bool{}
+	for _, installation := range all {
+		if installation.Name == c.DaemonSet || c.DaemonSet == "" && len(all) == 1 {
+			chosen = installation
+		}
+		names = append(names, installation.Name)
+		for _, pod := range installation.Pods {
+			nodes[pod.Spec.NodeName] = true
+		}
+	}
+	if chosen == nil {
+		return nil, fmt.Errorf("the proxy runs as %s; choose one with --daemonset", strings.Join(names, " and "))
+	}
+	for _, pod := range chosen.Pods {
+		delete(nodes, pod.Spec.NodeName)
+	}
+	chosen.OtherNodes = nodes
+	return chosen, nil
+}
+
+// FindInstallations returns the installations in a namespace. If namespace is empty, it
+// looks in kube-system, and then for the only namespace that has any. It never mixes
+// namespaces, because anybody can put the chart's label on a DaemonSet.
 func FindInstallations(ctx context.Context, client *kube.Client, namespace string) ([]*Installation, error) {
-	sets, err := kube.List[workloadObject](ctx, client, "/apis/apps/v1/namespaces/"+cmp.Or(namespace, usualNamespace)+"/daemonsets", chartsLabel)
+	sets, err := kube.List[workloadObject](ctx, client, "/apis/apps/v1/namespaces/"+cmp.Or(namespace, usualNamespace)+"/daemonsets", chartSelector)
 	if namespace == "" && len(sets) == 0 && (err == nil || kube.IsForbidden(err)) {
-		sets, err = kube.List[workloadObject](ctx, client, "/apis/apps/v1/daemonsets", chartsLabel)
+		sets, err = kube.List[workloadObject](ctx, client, "/apis/apps/v1/daemonsets", chartSelector)
 	}
 	switch {
 	case kube.IsForbidden(err):
@@ -69,7 +100,7 @@ func FindInstallations(ctx context.Context, client *kube.Client, namespace strin
 	if other := sets[len(sets)-1].Metadata.Namespace; other != namespace {
 		return nil, fmt.Errorf("imds-proxy is in the namespaces %s and %s; choose one with --proxy-namespace", namespace, other)
 	}
-	pods, err := kube.List[*Pod](ctx, client, "/api/v1/namespaces/"+namespace+"/pods", chartsLabel)
+	pods, err := kube.List[*Pod](ctx, client, "/api/v1/namespaces/"+namespace+"/pods", chartSelector)
 	if err != nil {
 		return nil, fmt.Errorf("looking for the proxy's pods: %w", err)
 	}
@@ -83,18 +114,6 @@ func FindInstallations(ctx context.Context, client *kube.Client, namespace strin
 		found = append(found, installation)
 	}
 	return found, nil
-}
-
-// Choose returns the installation with that DaemonSet or, given no name, the only one.
-func Choose(all []*Installation, daemonSet string) (*Installation, error) {
-	var names []string
-	for _, installation := range all {
-		if installation.Name == daemonSet || daemonSet == "" && len(all) == 1 {
-			return installation, nil
-		}
-		names = append(names, installation.Name)
-	}
-	return nil, fmt.Errorf("the proxy runs as %s; choose one with --daemonset", strings.Join(names, " and "))
 }
 
 // Policy reads the policy that the installation serves.
@@ -125,6 +144,7 @@ func (p *Pod) Proxy() Container {
 	return Container{}
 }
 
+// settingsOf reads the flags and variables of the proxy's container, as serve would.
 func settingsOf(container Container) (Settings, error) {
 	s := DefaultSettings()
 	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
@@ -144,4 +164,21 @@ func settingsOf(container Container) (Settings, error) {
 		}
 	}
 	return s, err
+}
+
+// UnknownBase stands for the base ARN of the nodes' AWS account, which no object in
+// the cluster records. It may appear in reports, but never in settings.
+const UnknownBase = "arn:aws:iam::ACCOUNT:role/"
+
+var baseARN = regexp.MustCompile(`^arn:aws[a-z-]*:iam::\d{12}:role/([\w+=,.@-]+/)*$`)
+
+// BaseARN checks a base ARN, which may be empty, and returns it with a final slash.
+func BaseARN(base string) (string, error) {
+	if base == "" {
+		return "", nil
+	}
+	if base = strings.TrimSuffix(base, "/") + "/"; !baseARN.MatchString(base) {
+		return "", fmt.Errorf("%q is not a base ARN such as arn:aws:iam::111122223333:role/", base)
+	}
+	return base, nil
 }

@@ -3,10 +3,14 @@ package inventory
 import (
 	"cmp"
 	"encoding/json"
+	"slices"
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 )
+
+// These types hold only the fields that are read, because the node's program must not link k8s.io/api.
 
 // Meta is the part of an object's metadata that is read.
 type Meta struct {
@@ -53,13 +57,13 @@ type PodSpec struct {
 	ImagePullSecrets   []struct{ Name string }
 }
 
-// Volume is the part of a volume that tells of a Key Vault driver.
+// Volume is the part of a volume that identifies a Key Vault driver.
 type Volume struct {
 	FlexVolume struct{ Options map[string]string }
 	CSI        struct{ Driver string }
 }
 
-// Container is a program with its settings.
+// Container is the part of a container that is read.
 type Container struct {
 	Name, Image     string
 	ImagePullPolicy string
@@ -71,29 +75,29 @@ type Container struct {
 	}
 }
 
-// Namespace is the pod's.
+// Conditions are the conditions of a pod or a Job.
+type Conditions []struct{ Type, Status string }
+
+// Has reports whether a condition, such as Ready, is true.
+func (c Conditions) Has(condition string) bool {
+	return slices.Contains(c, struct{ Type, Status string }{condition, "True"})
+}
+
+// Namespace is the pod's namespace.
 func (p *Pod) Namespace() string { return p.Metadata.Namespace }
 
 // Name is NAMESPACE/POD, or NAMESPACE/KIND/NAME for a stand-in.
 func (p *Pod) Name() string { return p.Namespace() + "/" + p.Metadata.Name }
 
-// ServiceAccount is the one that the pod has, or would be given.
+// ServiceAccount is the service account that the pod has, or would be given.
 func (p *Pod) ServiceAccount() string { return cmp.Or(p.Spec.ServiceAccountName, "default") }
 
 func (p *Pod) finished() bool { return p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed" }
 
-// madeFrom reports whether the pod has all that a template says of its identity.
-// Controllers and webhooks add labels and annotations.
+// madeFrom reports whether the pod matches a template in all that decides its identity.
+// The pod may have more labels and annotations, because controllers and webhooks add some.
 func (p *Pod) madeFrom(template *Pod) bool {
 	return p.ServiceAccount() == template.ServiceAccount() && p.Spec.HostNetwork == template.Spec.HostNetwork &&
-		includes(p.Metadata.Labels, template.Metadata.Labels) && includes(p.Metadata.Annotations, template.Metadata.Annotations)
-}
-
-func includes(all, some map[string]string) bool {
-	for key, value := range some {
-		if own, found := all[key]; !found || own != value {
-			return false
-		}
-	}
-	return true
+		labels.ValidatedSetSelector(template.Metadata.Labels).Matches(labels.Set(p.Metadata.Labels)) &&
+		labels.ValidatedSetSelector(template.Metadata.Annotations).Matches(labels.Set(p.Metadata.Annotations))
 }

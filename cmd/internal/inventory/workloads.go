@@ -2,12 +2,11 @@ package inventory
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"strings"
 )
 
-// workloadKinds are the kinds that hold a pod's template, owners before the owned.
+// workloadKinds are the kinds that hold a pod template. Each comes before the kinds that it controls.
 var workloadKinds = []struct{ kind, path string }{
 	{"daemonset", "/apis/apps/v1/daemonsets"},
 	{"deployment", "/apis/apps/v1/deployments"},
@@ -35,29 +34,15 @@ func (w *workloadObject) pending() bool {
 // workloadKey names a workload, as KIND/NAME, in its namespace.
 type workloadKey struct{ namespace, name string }
 
-// workloads sorts pods and templates by their topmost controller.
+// workloads groups pods and pod templates under their topmost controller.
 type workloads struct {
+	// controllers maps a ReplicaSet, Job or ReplicationController to its own controller.
 	controllers map[workloadKey]string
-	// templates will make pods. Those in history did, and may be all that is left
-	// to show what their workload's next pod will be like.
-	templates, history []*Pod
-}
-
-func (c *Cluster) readWorkloads(ctx context.Context, r *Reader, pods []*Pod) {
-	all := workloads{controllers: map[workloadKey]string{}}
-	for _, source := range workloadKinds {
-		for _, w := range List[workloadObject](ctx, r, source.path, Optional) {
-			template := cmp.Or(w.Spec.Template, w.Spec.JobTemplate.Spec.Template)
-			if template == nil {
-				continue
-			}
-			all.add(source.kind, &w, template)
-			if source.kind == "daemonset" {
-				c.DaemonSets = append(c.DaemonSets, template)
-			}
-		}
-	}
-	c.Pods = all.join(pods)
+	// templates are those from which pods will be made.
+	templates []*Pod
+	// history holds old templates and finished pods. If a workload has nothing else, as
+	// with a custom resource, the newest entry shows what its next pod will be like.
+	history []*Pod
 }
 
 func (all *workloads) add(kind string, w *workloadObject, template *Pod) {
@@ -73,13 +58,14 @@ func (all *workloads) add(kind string, w *workloadObject, template *Pod) {
 	all.templates = append(all.templates, template.standFor(name))
 }
 
+// standFor turns the pod into a stand-in for a workload's next pod.
 func (p *Pod) standFor(workload string) *Pod {
 	p.Workload, p.Metadata.Name, p.StandIn, p.Spec.NodeName = workload, workload, true, ""
 	return p
 }
 
-// join returns the unfinished pods, and a stand-in for each template that none of them shows.
-func (all *workloads) join(pods []*Pod) (joined []*Pod) {
+// withStandIns returns the unfinished pods, and a stand-in for each template that has no such pod.
+func (all *workloads) withStandIns(pods []*Pod) (joined []*Pod) {
 	known := map[workloadKey][]*Pod{}
 	keep := func(p *Pod) {
 		key := workloadKey{p.Namespace(), p.Workload}

@@ -1,10 +1,12 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -45,22 +47,22 @@ type azureException struct {
 	Spec struct{ PodLabels map[string]string }
 }
 
-func (c *cluster) readAzure(ctx context.Context, r *inventory.Reader) {
-	c.ReadBindings(ctx, r)
-	c.exceptions = inventory.List[azureException](ctx, r, inventory.AADPodIdentityGroup+"azurepodidentityexceptions", inventory.Required)
-	c.secretProviderClasses = readSecretProviderClasses(ctx, r)
-}
-
-// aadPodIdentity holds the flags that decide a pod's identities.
+// aadPodIdentity holds the flags and objects that decide a pod's identities.
 type aadPodIdentity struct {
-	*cluster
+	*migration
 	mic                 *component
+	exceptions          []azureException
 	managed, namespaced bool
 }
 
-func readAADPodIdentity(c *cluster) *oldTool {
-	nmi := c.find(nmiProgram, "")
-	a := &aadPodIdentity{cluster: c, mic: c.find(micProgram, nmi.namespace), managed: nmi.flag("operation-mode", "") == "managed"}
+func (m *migration) readAADPodIdentity(ctx context.Context) *oldTool {
+	nmi := m.find(nmiProgram, "")
+	a := &aadPodIdentity{migration: m, mic: m.find(micProgram, nmi.namespace), managed: nmi.flag("operation-mode", "") == "managed"}
+	m.ReadBindings(ctx)
+	a.exceptions = inventory.List[azureException](ctx, m.Cluster, inventory.AADPodIdentityGroup+"azurepodidentityexceptions", inventory.Required)
+	m.report.SecretProviderClasses = []SecretProviderClass{} // the report says so if there are none
+	m.readSecretProviderClasses(ctx)
+
 	t := &oldTool{env: policy.Env{Cloud: providers.Azure, Sources: policy.AADPodIdentity}, today: a.today, components: []*component{nmi}}
 	if !a.managed {
 		t.components = append(t.components, a.mic)
@@ -70,25 +72,25 @@ func readAADPodIdentity(c *cluster) *oldTool {
 		variable, _ := part.container.variable("FORCENAMESPACED")
 		a.namespaced = part.enabled("forceNamespaced", false) || variable == "true" || a.namespaced
 	}
-	t.values.TokenlessCredentials = !nmi.enabled("metadata-header-required", !nmi.container.olderThan(1, 8, 4))
+	m.report.Values.TokenlessCredentials = !nmi.enabled("metadata-header-required", !nmi.container.olderThan("1.8.4"))
 	t.allowPaths = []string{string(providers.GroupSignedIdentity), string(providers.GroupApproveEvents), string(providers.GroupUnlisted)}
 	if nmi.enabled("block-instance-metadata", false) {
-		t.note("NMI blocks /metadata/instance. imds-proxy serves it to every pod that is not denied, without its user data and keys.")
+		m.note("NMI blocks /metadata/instance. imds-proxy serves it to every pod that is not denied, without its user data and keys.")
 	} else {
 		t.allowPaths = append(t.allowPaths, string(providers.GroupUserData), string(providers.GroupPublicKeys))
 	}
-	for _, exception := range c.exceptions {
+	for _, exception := range a.exceptions {
 		a.addException(t, exception)
 	}
-	a.addNotes(t)
+	a.addNotes()
 	return t
 }
 
-// addException makes a rule for each label, since any one of them is enough.
+// addException makes a rule for each label, because NMI excepts a pod that has any one of them.
 func (a *aadPodIdentity) addException(t *oldTool, e azureException) {
 	name := e.Metadata.Namespace + "/" + e.Metadata.Name
 	if len(e.Spec.PodLabels) == 0 {
-		t.note("The exception %s has no labels, and gets no rule.", name)
+		a.note("The exception %s has no labels, and gets no rule.", name)
 	}
 	for _, key := range slices.Sorted(maps.Keys(e.Spec.PodLabels)) {
 		values := []string{e.Spec.PodLabels[key]}
@@ -98,46 +100,46 @@ func (a *aadPodIdentity) addException(t *oldTool, e azureException) {
 			}
 		}
 		slices.Sort(values)
-		rule := access{node: true}.rule(providers.Azure)
+		rule := podIdentity{node: true}.rule(providers.Azure)
 		rule.Name = "exception-" + e.Metadata.Namespace + "-" + e.Metadata.Name
 		rule.Match = policy.Match{Namespaces: []string{e.Metadata.Namespace}, PodLabels: fmt.Sprintf("%s in (%s)", key, strings.Join(slices.Compact(values), ","))}
 		if _, err := labels.ValidatedSelectorFromSet(labels.Set{key: e.Spec.PodLabels[key]}); err != nil {
-			t.note("The exception %s has %q, which no pod can have as a label, so it gets no rule.", name, key+"="+e.Spec.PodLabels[key])
+			a.note("The exception %s has %q, which no pod can have as a label, so it gets no rule.", name, key+"="+e.Spec.PodLabels[key])
 			continue
 		}
 		t.exceptions = append(t.exceptions, rule)
 	}
 }
 
-func (a *aadPodIdentity) addNotes(t *oldTool) {
+func (a *aadPodIdentity) addNotes() {
 	var clientIDs []string
 	for _, b := range a.Bindings {
 		identity, refusal := policy.BoundIdentity(b.AzureBinding)
 		if refusal != nil {
-			t.note("In namespace %s, %v.", b.Namespace, refusal)
+			a.note("In namespace %s, %v.", b.Namespace, refusal)
 		} else if !slices.Contains(clientIDs, identity.ClientID) {
 			clientIDs = append(clientIDs, identity.ClientID)
 		}
 	}
 	if !a.managed && len(clientIDs) > 0 {
-		t.note("imds-proxy attaches no identity to a VM, and MIC detaches them. First give MIC --immutable-user-msis=%s, "+
+		a.note("imds-proxy attaches no identity to a VM, and MIC detaches them. First give MIC --immutable-user-msis=%s, "+
 			"then attach each to every node pool: az vmss identity assign --resource-group GROUP --name SCALE_SET --identities RESOURCE_ID", strings.Join(clientIDs, ","))
 	}
 	if !a.namespaced {
-		t.note("Bindings reach across namespaces today. Pods that rely on that get rules; a new namespace needs its own binding or rule.")
+		a.note("Bindings reach across namespaces today. Pods that rely on that get rules; a new namespace needs its own binding or rule.")
 	}
-	t.note("/host/token is not served. Volume drivers that call it must move to workload identity or to an identity of the node.")
-	if len(a.secretProviderClasses) > 0 {
-		t.note("Whoever may write a SecretProviderClass can use any identity that is attached to the nodes, unseen by the proxy. Move the listed classes to workload identity.")
+	a.note("/host/token is not served. Volume drivers that call it must move to workload identity or to an identity of the node.")
+	if len(a.report.SecretProviderClasses) > 0 {
+		a.note("Whoever may write a SecretProviderClass can use any identity that is attached to the nodes, unseen by the proxy. Move the listed classes to workload identity.")
 	}
-	t.note("Whoever may write an AzureIdentityBinding can claim any identity on the VM, as today. Rules in place of bindings end that.")
+	a.note("Whoever may write an AzureIdentityBinding can claim any identity on the VM, as today. Rules in place of bindings end that.")
 }
 
-func (a *aadPodIdentity) today(p *pod) access {
+func (a *aadPodIdentity) today(p *pod) podIdentity {
 	if a.excepted(p) || !a.managed && a.mic.runs(p) {
-		return access{node: true}
+		return podIdentity{node: true}
 	}
-	var today access
+	var today podIdentity
 	label := p.Metadata.Labels[policy.LabelBinding]
 	for _, b := range a.Bindings {
 		if b.Selector != label || label == "" && !a.managed {
@@ -172,4 +174,26 @@ func (a *aadPodIdentity) excepted(p *pod) bool {
 
 func mayUseHostToken(v inventory.Volume) bool {
 	return strings.EqualFold(v.FlexVolume.Options["usepodidentity"], "true") || v.CSI.Driver == "secrets-store.csi.k8s.io"
+}
+
+// readSecretProviderClasses reports the classes that use an identity of the nodes, or /host/token.
+func (m *migration) readSecretProviderClasses(ctx context.Context) {
+	type object struct {
+		kube.Object
+		Spec struct {
+			Provider   string
+			Parameters map[string]string
+		}
+	}
+	for _, o := range inventory.List[object](ctx, m.Cluster, "/apis/secrets-store.csi.x-k8s.io/v1/secretproviderclasses", inventory.Optional) {
+		for _, use := range []struct{ parameter, identity string }{
+			{"useVMManagedIdentity", cmp.Or(strings.TrimSpace(o.Spec.Parameters["userAssignedIdentityID"]), "the node's default identity")},
+			{"usePodIdentity", "the pod's identity, from /host/token, which is not served"},
+		} {
+			// The provider parses these parameters in the same way, and fails on a value that is not a boolean.
+			if on, _ := strconv.ParseBool(strings.TrimSpace(o.Spec.Parameters[use.parameter])); on && o.Spec.Provider == "azure" {
+				m.report.SecretProviderClasses = append(m.report.SecretProviderClasses, SecretProviderClass{o.Metadata.Namespace + "/" + o.Metadata.Name, use.parameter, use.identity})
+			}
+		}
+	}
 }

@@ -14,8 +14,8 @@ import (
 
 var accountARN = regexp.MustCompile(`arn:aws[a-z-]*:iam::\d{12}:role/`)
 
-// sensitiveAWSPaths has, for each group of allowPaths, the paths by which to
-// tell whether an old tool relays it.
+// sensitiveAWSPaths has sample paths for each group of allowPaths. An old tool
+// relays the group if it relays all of the samples.
 var sensitiveAWSPaths = map[providers.PathGroup][]string{
 	providers.GroupUserData:   {"/latest/user-data"},
 	providers.GroupPublicKeys: {"/latest/meta-data/public-keys/0/openssh-key"},
@@ -26,35 +26,34 @@ var sensitiveAWSPaths = map[providers.PathGroup][]string{
 	},
 }
 
-// newAWSTool starts on what kube2iam and kiam share. It reports whether the
-// base ARN is certain.
-func newAWSTool(c *cluster, source policy.Sources, base string, options Options) (*oldTool, bool) {
-	t := &oldTool{env: policy.Env{Cloud: providers.AWS, Sources: source}}
-	t.values.TokenlessCredentials = true
-	t.note("Sessions will be named NAMESPACE@SERVICEACCOUNT. Check trust policies and CloudTrail queries that test the session's name.")
-	t.note("The node's own credentials under identity-credentials/ are never served.")
+// newAWSTool fills in what kube2iam and kiam share. baseKnown is false if the base ARN is only a guess.
+func (m *migration) newAWSTool(source policy.Sources, base string) (t *oldTool, baseKnown bool) {
+	t = &oldTool{env: policy.Env{Cloud: providers.AWS, Sources: source}}
+	m.report.Values.TokenlessCredentials = true
+	m.note("Sessions will be named NAMESPACE@SERVICEACCOUNT. Check trust policies and CloudTrail queries that test the session's name.")
+	m.note("The node's own credentials under identity-credentials/ are never served.")
 	base = withSlash(base)
-	t.values.AWS.BaseRoleARN = base
-	if t.env.BaseRoleARN = cmp.Or(base, options.BaseRoleARN); t.env.BaseRoleARN != "" {
+	m.report.Values.AWS.BaseRoleARN = base
+	if t.env.BaseRoleARN = cmp.Or(base, m.options.BaseRoleARN); t.env.BaseRoleARN != "" {
 		return t, true
 	}
-	t.env.BaseRoleARN = c.commonestAccount()
-	t.note("The nodes' account is not recorded in the cluster, so bare role names were taken to be under %s. For an exact plan, run again with --aws-base-role-arn.", t.env.BaseRoleARN)
+	t.env.BaseRoleARN = m.commonestAccount()
+	m.note("The nodes' account is not recorded in the cluster, so bare role names were taken to be under %s. For an exact plan, run again with --aws-base-role-arn.", t.env.BaseRoleARN)
 	return t, false
 }
 
 // commonestAccount guesses the base ARN from the whole ARNs in annotations.
-func (c *cluster) commonestAccount() string {
+func (m *migration) commonestAccount() string {
 	counts := map[string]int{inventory.UnknownBase: 0}
 	count := func(texts ...string) {
 		for _, account := range accountARN.FindAllString(strings.Join(texts, " "), -1) {
 			counts[account]++
 		}
 	}
-	for _, namespace := range c.Namespaces {
+	for _, namespace := range m.Namespaces {
 		count(namespace.Annotations[policy.AnnotationAllowedRoles], namespace.Annotations[policy.AnnotationPermitted])
 	}
-	for _, p := range c.Pods {
+	for _, p := range m.Pods {
 		count(p.Metadata.Annotations[policy.AnnotationRole])
 	}
 	return slices.MaxFunc(slices.Sorted(maps.Keys(counts)), func(a, b string) int { return cmp.Compare(counts[a], counts[b]) })
@@ -67,14 +66,15 @@ func withSlash(base string) string {
 	return strings.TrimSuffix(base, "/") + "/"
 }
 
-func complete(base, role string) string {
+// wholeARN puts the base ARN before a bare role name.
+func wholeARN(base, role string) string {
 	if policy.IsARN(role) {
 		return role
 	}
 	return base + role
 }
 
-// search reports whether an expression from an annotation is found in the text.
+// search reports whether the text contains a match of a regular expression. An invalid expression matches nothing.
 func search(expression, text string) bool {
 	if policy.CheckRegexp(expression) != nil {
 		return false
@@ -83,7 +83,7 @@ func search(expression, text string) bool {
 	return err == nil && found
 }
 
-// relayedPaths turns an expression for the paths that a tool relays into allowPaths.
+// relayedPaths returns the allowPaths that correspond to a tool's regular expression for relayed paths.
 func relayedPaths(expression string) []string {
 	var allowed []string
 	for group, paths := range sensitiveAWSPaths {

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 )
 
@@ -20,30 +22,32 @@ type program struct {
 	runsIn func(*container) bool
 	// switches are the flags that take no value.
 	switches []string
-	// fates says what becomes of each flag that the plan does not read.
+	// fates lists the flags that migrate does not read, under the text that the report gives for them.
 	fates map[string][]string
 }
 
-// component is a program as it runs in the cluster. Without a place, it was not
-// found and every flag has its default.
+// component is a program as it runs in the cluster. If it was not found,
+// place is empty and every flag has its default.
 type component struct {
 	program
+	// place is the name of the DaemonSet or the pod in which it was found.
 	place     string
 	namespace string
 	container container
 	flags     map[string]string
-	read      map[string]bool
-	// nodes are those that have one of its pods.
+	// read holds the flags that migrate has taken into account.
+	read map[string]bool
+	// nodes holds the nodes on which it runs.
 	nodes map[string]bool
-	// unlike names a place where it runs with other flags, or in another namespace.
+	// unlike names a second place where it runs with other flags, or in another namespace.
 	unlike string
 }
 
 // find looks for a program in DaemonSets, which hold the intended flags, and
-// then in pods. Anybody can name an image, so the given namespace comes first,
-// and then kube-system.
-func (c *cluster) find(wanted program, namespace string) *component {
-	candidates := slices.Concat(c.DaemonSets, c.Pods)
+// then in pods. Anybody can give an image the program's name, so it prefers the given
+// namespace, and then kube-system.
+func (m *migration) find(wanted program, namespace string) *component {
+	candidates := slices.Concat(m.DaemonSets, m.Pods)
 	rank := func(p *pod) int { return slices.Index([]string{"kube-system", namespace}, p.Namespace()) }
 	slices.SortStableFunc(candidates, func(a, b *pod) int { return cmp.Compare(rank(b), rank(a)) })
 	found := &component{program: wanted, read: map[string]bool{}, nodes: map[string]bool{}}
@@ -67,18 +71,21 @@ func (c *cluster) find(wanted program, namespace string) *component {
 	return found
 }
 
-// runs reports whether a pod is an instance of the component. A pod elsewhere
-// that only takes its name is not.
+// runs reports whether a pod is an instance of the component. A pod in another
+// namespace is not, even if its image has the same name.
 func (c *component) runs(p *pod) bool {
 	return p.Namespace() == c.namespace && c.indexIn(p) >= 0
 }
 
-// indexIn is that of the pod's container that runs the program, or -1.
+// indexIn returns the index of the pod's container that runs the program, or -1.
 func (wanted *program) indexIn(p *pod) int {
 	return slices.IndexFunc(p.Spec.Containers, func(c inventory.Container) bool { return wanted.runsIn((*container)(&c)) })
 }
 
-// imageName is the image without its registry, path, tag and digest.
+// container adds methods that read an old tool's image and command line.
+type container inventory.Container
+
+// imageName returns the image's name without its registry and path, and the image's tag.
 func (c *container) imageName() (name, tag string) {
 	image, _, _ := strings.Cut(c.Image, "@")
 	name, tag, _ = strings.Cut(path.Base(image), ":")
@@ -91,27 +98,16 @@ func (c *container) is(name string) bool {
 	return image == name || strings.HasSuffix(image, "-"+name) || len(c.Command) > 0 && path.Base(c.Command[0]) == name
 }
 
-var (
-	versionText = regexp.MustCompile(`^v?(\d+)\.(\d+)(?:\.(\d+))?`)
-	variableUse = regexp.MustCompile(`\$[({]?\w+[)}]?`)
-)
-
-// olderThan is false if the image's tag is no version.
-func (c *container) olderThan(version ...int) bool {
+// olderThan is false if the image's tag is not a version.
+func (c *container) olderThan(other string) bool {
 	_, tag := c.imageName()
-	match := versionText.FindStringSubmatch(tag)
-	if match == nil {
-		return false
-	}
-	var own []int
-	for _, digits := range match[1:] {
-		number, _ := strconv.Atoi(digits) // a missing patch level is 0
-		own = append(own, number)
-	}
-	return slices.Compare(own, version) < 0
+	own, err := version.ParseGeneric(tag)
+	return err == nil && own.LessThan(version.MustParseGeneric(other))
 }
 
-// variable is false for one that is missing or comes from another object.
+var variableUse = regexp.MustCompile(`\$[({]?\w+[)}]?`)
+
+// variable returns false if the variable is missing, or takes its value from another object.
 func (c *container) variable(name string) (string, bool) {
 	for _, variable := range c.Env {
 		if variable.Name == name {
@@ -121,8 +117,8 @@ func (c *container) variable(name string) (string, bool) {
 	return "", false
 }
 
-// words is the command line, with a shell's script split and the variables
-// that the manifest spells out filled in.
+// words returns the command line. It splits a shell's script into words, and fills in
+// the variables whose values the manifest gives.
 func (c *container) words() []string {
 	words := slices.Concat(c.Command, c.Args)
 	if len(words) > 2 && strings.HasSuffix(words[0], "sh") {
@@ -139,6 +135,7 @@ func (c *container) words() []string {
 	return words
 }
 
+// flags parses the command line. pflag cannot, because it must know every flag in advance.
 func (c *container) flags(switches []string) map[string]string {
 	flags := map[string]string{}
 	words := c.words()
@@ -162,8 +159,8 @@ func (c *container) flags(switches []string) map[string]string {
 	return flags
 }
 
-// flag returns a flag's value, and counts it as carried over. One whose value is
-// in a ConfigMap or Secret has its default, and is reported.
+// flag returns a flag's value, and marks the flag as taken into account. If the value is in
+// a ConfigMap or a Secret, it returns the default, and the report says that the flag was not carried over.
 func (c *component) flag(name, byDefault string) string {
 	value, set := c.flags[name]
 	if !set || variableUse.MatchString(value) {
@@ -174,11 +171,11 @@ func (c *component) flag(name, byDefault string) string {
 }
 
 func (c *component) enabled(name string, byDefault bool) bool {
-	on, _ := strconv.ParseBool(c.flag(name, strconv.FormatBool(byDefault))) // the tool would not have started
+	on, _ := strconv.ParseBool(c.flag(name, strconv.FormatBool(byDefault))) // with an invalid value, the tool would not have started
 	return on
 }
 
-// describe accounts for every flag. It leaves out their values, which may be secret.
+// describe says what became of every flag. It leaves out the values, which may be secret.
 func (c *component) describe() Component {
 	described := Component{Name: c.name, Place: c.place, Image: c.container.Image, Flags: []Flag{}}
 	for _, name := range slices.Sorted(maps.Keys(c.flags)) {

@@ -41,21 +41,21 @@ func kiamProgram(subcommand string) program {
 
 // kiam holds the flags that decide a pod's role.
 type kiam struct {
-	*cluster
+	*migration
 	server *component
 	base   string
-	// baseKnown is whether the base may be written into an expression.
+	// baseKnown is false if base is a guess, which must not be written into an annotation.
 	baseKnown        bool
 	version3, strict bool
 }
 
-func readKiam(c *cluster, options Options) *oldTool {
-	agent := c.find(kiamAgent, "")
-	server := c.find(kiamServer, agent.namespace)
-	t, baseKnown := newAWSTool(c, policy.Kiam, server.flag("role-base-arn", ""), options)
+func (m *migration) readKiam() *oldTool {
+	agent := m.find(kiamAgent, "")
+	server := m.find(kiamServer, agent.namespace)
+	t, baseKnown := m.newAWSTool(policy.Kiam, server.flag("role-base-arn", ""))
 	k := &kiam{
-		cluster: c, server: server, base: t.env.BaseRoleARN, baseKnown: baseKnown,
-		version3: server.container.olderThan(4),
+		migration: m, server: server, base: t.env.BaseRoleARN, baseKnown: baseKnown,
+		version3: server.container.olderThan("4.0"),
 		strict:   !server.enabled("disable-strict-namespace-regexp", false),
 	}
 	t.components, t.today, t.consent = []*component{agent, server}, k.today, k.consent
@@ -63,48 +63,48 @@ func readKiam(c *cluster, options Options) *oldTool {
 	routes := agent.flag("allow-route-regexp", agent.flag("whitelist-route-regexp", "^$"))
 	t.allowPaths = relayedPaths(routes)
 	if !search(routes, "/latest/meta-data/instance-id") || !search(routes, "/latest/meta-data/placement/region") {
-		t.note("kiam hides the metadata that does not match %s. imds-proxy serves harmless metadata, such as the region, to every pod that is not denied.", routes)
+		m.note("kiam hides the metadata that does not match %s. imds-proxy serves harmless metadata, such as the region, to every pod that is not denied.", routes)
 	}
 	if k.version3 || !k.strict {
-		t.note("This kiam searches for %s anywhere in the role; imds-proxy matches it against the whole ARN. Roles that no workload uses today may need it rewritten.", policy.AnnotationPermitted)
+		m.note("This kiam searches for %s anywhere in the role; imds-proxy matches it against the whole ARN. Roles that no workload uses today may need it rewritten.", policy.AnnotationPermitted)
 	}
 	switch role := server.flag("assume-role-arn", ""); {
 	case role == "":
-		t.note("Trust policies name the role of kiam's server, and imds-proxy calls STS as each node. Set aws.intermediateRole to the server's role, and let the nodes' roles assume it.")
+		m.note("Trust policies name the role of kiam's server, and imds-proxy calls STS as each node. Set aws.intermediateRole to the server's role, and let the nodes' roles assume it.")
 	case policy.IsARN(role) || baseKnown:
-		t.values.AWS.IntermediateRole = complete(k.base, role)
-		t.note("Before installing, let the role of every node assume %s, which only kiam's server does today.", t.values.AWS.IntermediateRole)
+		m.report.Values.AWS.IntermediateRole = wholeARN(k.base, role)
+		m.note("Before installing, let the role of every node assume %s, which only kiam's server does today.", m.report.Values.AWS.IntermediateRole)
 	default:
-		t.note("Set aws.intermediateRole to the whole ARN of the role %s, and let the role of every node assume it.", role)
+		m.note("Set aws.intermediateRole to the whole ARN of the role %s, and let the role of every node assume it.", role)
 	}
 	return t
 }
 
-func (k *kiam) today(p *pod) access {
+func (k *kiam) today(p *pod) podIdentity {
 	if k.server.runs(p) {
-		return access{node: true}
+		return podIdentity{node: true}
 	}
 	annotations := p.Metadata.Annotations
 	role := strings.TrimPrefix(annotations[policy.AnnotationRole], "/")
-	a := access{role: role, arn: complete(k.base, role)}
+	a := podIdentity{role: role, arn: wholeARN(k.base, role)}
 	permitted := k.Namespaces[p.Namespace()].Annotations[policy.AnnotationPermitted]
 	if role == "" || permitted == "" {
-		return access{}
+		return podIdentity{}
 	}
 	subject := a.arn
 	if k.version3 {
 		subject = annotations[policy.AnnotationRole]
 	} else if k.strict {
-		permitted = "^" + permitted + "$" // with no group, as kiam has it
+		permitted = "^" + permitted + "$" // kiam adds the anchors without a group
 	}
 	if !search(permitted, subject) {
-		return access{}
+		return podIdentity{}
 	}
 	a.externalID, a.session = annotations[policy.AnnotationExternalID], annotations[policy.AnnotationSessionName]
 	return a
 }
 
-func (k *kiam) consent(namespace string, roles []access) (key, value string, ok bool) {
+func (k *kiam) consent(namespace string, roles []podIdentity) (key, value string, ok bool) {
 	alternatives := []string{k.Namespaces[namespace].Annotations[policy.AnnotationPermitted]}
 	for _, role := range roles {
 		if !k.baseKnown && !policy.IsARN(role.role) {
@@ -112,7 +112,7 @@ func (k *kiam) consent(namespace string, roles []access) (key, value string, ok 
 		}
 		alternatives = append(alternatives, regexp.QuoteMeta(role.arn))
 	}
-	// Without the group, kiam's own anchors would leave the old expression open-ended.
+	// Without the group, kiam's ^ and $ would apply only to the first and the last alternative.
 	value = "(?:" + strings.Join(alternatives, "|") + ")"
 	return policy.AnnotationPermitted, value, policy.CheckRegexp(value) == nil
 }

@@ -30,19 +30,19 @@ var kube2iamProgram = program{
 
 // kube2iam holds the flags that decide a pod's role.
 type kube2iam struct {
-	*cluster
-	// base is empty where kube2iam has none, and so serves only whole ARNs.
+	*migration
+	// base is empty if kube2iam has no base ARN. It then serves only whole ARNs.
 	base                               string
 	roleKey, externalIDKey, allowedKey string
 	restricted, byRegexp               bool
-	fallback                           access
+	fallback                           podIdentity
 }
 
-func readKube2iam(c *cluster, options Options) *oldTool {
-	agent := c.find(kube2iamProgram, "")
-	t, _ := newAWSTool(c, policy.Kube2iam, agent.flag("base-role-arn", ""), options)
+func (m *migration) readKube2iam() *oldTool {
+	agent := m.find(kube2iamProgram, "")
+	t, _ := m.newAWSTool(policy.Kube2iam, agent.flag("base-role-arn", ""))
 	k := &kube2iam{
-		cluster:       c,
+		migration:     m,
 		roleKey:       agent.flag("iam-role-key", policy.AnnotationRole),
 		externalIDKey: agent.flag("iam-external-id", policy.AnnotationExternalID),
 		allowedKey:    agent.flag("namespace-key", policy.AnnotationAllowedRoles),
@@ -54,10 +54,10 @@ func readKube2iam(c *cluster, options Options) *oldTool {
 		k.base = t.env.BaseRoleARN
 	}
 	if role := agent.flag("default-role", ""); role != "" {
-		k.fallback = access{role: role, arn: complete(t.env.BaseRoleARN, role)}
+		k.fallback = podIdentity{role: role, arn: wholeARN(t.env.BaseRoleARN, role)}
 	}
 	if agent.enabled("auto-discover-default-role", false) {
-		k.fallback = access{node: true}
+		k.fallback = podIdentity{node: true}
 	}
 	t.components, t.today, t.consent, t.fallback = []*component{agent}, k.today, k.consent, k.fallback
 	t.allowPaths = relayedPaths(".*")
@@ -65,27 +65,27 @@ func readKube2iam(c *cluster, options Options) *oldTool {
 	switch {
 	case k.roleKey != policy.AnnotationRole:
 		t.env.Sources, t.consent = 0, nil
-		t.note("imds-proxy does not read the annotation %s, so rules stand in for it. A new workload needs a new rule.", k.roleKey)
+		m.note("imds-proxy does not read the annotation %s, so rules stand in for it. A new workload needs a new rule.", k.roleKey)
 	case !k.restricted:
-		t.note("kube2iam lets any pod name any role. Under imds-proxy a namespace must list its roles in %s, also for new workloads.", policy.AnnotationAllowedRoles)
+		m.note("kube2iam lets any pod name any role. Under imds-proxy a namespace must list its roles in %s, also for new workloads.", policy.AnnotationAllowedRoles)
 	case k.byRegexp:
 		t.consent = nil // kube2iam would read an added name as a wider expression
-		t.note("imds-proxy reads %s as globs, so rules stand in for regular expressions. Once kube2iam is gone, rewrite those as globs and remove the rules.", policy.AnnotationAllowedRoles)
+		m.note("imds-proxy reads %s as globs, so rules stand in for regular expressions. Once kube2iam is gone, rewrite those as globs and remove the rules.", policy.AnnotationAllowedRoles)
 	case k.allowedKey != policy.AnnotationAllowedRoles:
-		t.note("imds-proxy does not read the annotation %s. Namespaces that use a role today get a copy of it as %s; others will need one.", k.allowedKey, policy.AnnotationAllowedRoles)
+		m.note("imds-proxy does not read the annotation %s. Namespaces that use a role today get a copy of it as %s; others will need one.", k.allowedKey, policy.AnnotationAllowedRoles)
 	}
 	if k.externalIDKey != policy.AnnotationExternalID {
-		t.note("imds-proxy does not read the annotation %s, so pods that have it get rules.", k.externalIDKey)
+		m.note("imds-proxy does not read the annotation %s, so pods that have it get rules.", k.externalIDKey)
 	}
 	return t
 }
 
-func (k *kube2iam) today(p *pod) access {
+func (k *kube2iam) today(p *pod) podIdentity {
 	a := k.fallback
 	if role, annotated := p.Metadata.Annotations[k.roleKey]; annotated {
-		a = access{role: role, arn: complete(k.base, role)}
+		a = podIdentity{role: role, arn: wholeARN(k.base, role)}
 		if role == "" || !policy.IsARN(a.arn) || k.restricted && a.arn != k.fallback.arn && !k.allows(p.Namespace(), a.arn) {
-			return access{}
+			return podIdentity{}
 		}
 	}
 	if a.arn != "" {
@@ -97,9 +97,9 @@ func (k *kube2iam) today(p *pod) access {
 func (k *kube2iam) allows(namespace, arn string) bool {
 	return slices.ContainsFunc(k.patterns(namespace, k.allowedKey), func(pattern string) bool {
 		if k.byRegexp {
-			return search(complete(k.base, pattern), arn)
+			return search(wholeARN(k.base, pattern), arn)
 		}
-		return policy.Glob(complete(k.base, pattern), arn)
+		return policy.Glob(wholeARN(k.base, pattern), arn)
 	})
 }
 
@@ -111,7 +111,7 @@ func (k *kube2iam) patterns(namespace, key string) []string {
 	return patterns
 }
 
-func (k *kube2iam) consent(namespace string, roles []access) (key, value string, ok bool) {
+func (k *kube2iam) consent(namespace string, roles []podIdentity) (key, value string, ok bool) {
 	patterns := k.patterns(namespace, policy.AnnotationAllowedRoles)
 	if k.restricted {
 		patterns = append(patterns, k.patterns(namespace, k.allowedKey)...)

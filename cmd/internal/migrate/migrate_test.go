@@ -3,7 +3,6 @@ package migrate
 import (
 	"bytes"
 	"encoding/json"
-	"flag"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -16,11 +15,11 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
+	"github.com/imds-proxy/imds-proxy/internal/golden"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
-
-var update = flag.Bool("update", false, "rewrite the golden files")
 
 const (
 	base  = "arn:aws:iam::111122223333:role/"
@@ -69,8 +68,7 @@ func planWith(t *testing.T, options Options, forbidden string, objects ...string
 	if err != nil {
 		t.Fatal(err)
 	}
-	options.Progress = func(string) {}
-	return Plan(t.Context(), client, options)
+	return Make(t.Context(), &inventory.Cluster{Client: client, Progress: func(string) {}}, options)
 }
 
 func mustPlan(t *testing.T, objects ...string) *Report {
@@ -187,15 +185,10 @@ func TestTheReportKeepsItsFormats(t *testing.T) {
 		t.Fatal(err)
 	}
 	asJSON, _ := json.MarshalIndent(report, "", "  ")
-	for golden, got := range map[string][]byte{"testdata/kube2iam.values.yaml": text, "testdata/kube2iam.report.json": append(asJSON, '\n')} {
-		if *update {
-			if err := os.WriteFile(golden, got, 0o644); err != nil {
-				t.Fatal(err)
-			}
-		}
-		if want, _ := os.ReadFile(golden); string(got) != string(want) || strings.Contains(string(got), "hunter2") {
-			t.Errorf("%s differs, or shows a secret:\n%s", golden, got)
-		}
+	golden.File(t, "testdata/kube2iam.values.yaml", string(text))
+	golden.File(t, "testdata/kube2iam.report.json", string(asJSON)+"\n")
+	if strings.Contains(string(text)+string(asJSON), "hunter2") {
+		t.Error("the report shows a secret")
 	}
 }
 

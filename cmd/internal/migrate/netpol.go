@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"net/netip"
@@ -8,21 +9,15 @@ import (
 	"regexp"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 )
 
-// NetworkPolicy is one that names the metadata address. No engine sees a request to
-// imds-proxy, so it will neither allow nor block one.
-type NetworkPolicy struct {
-	Kind string `json:"kind"`
-	// Name is NAMESPACE/NAME, or NAME for a policy of the whole cluster.
-	Name   string   `json:"name"`
-	Ranges []string `json:"ranges"`
-}
-
-// kubernetesKind is the one kind whose meaning migrate knows. The others are only listed.
+// kubernetesKind is the only kind that migrate turns into rules. It merely lists the other kinds.
 const kubernetesKind = "NetworkPolicy"
 
 var networkPolicyKinds = []struct{ kind, path string }{
@@ -35,36 +30,35 @@ var networkPolicyKinds = []struct{ kind, path string }{
 	{"CiliumClusterwideNetworkPolicy", "/apis/cilium.io/v2/ciliumclusterwidenetworkpolicies"},
 }
 
-// addressText finds addresses wherever an engine's format keeps them.
+// addressText finds the addresses in a policy's JSON, whatever the format of its kind.
 var addressText = regexp.MustCompile(`"([0-9a-fA-F][0-9a-fA-F.:]+)(/\d+)?"`)
 
-func (c *cluster) readNetworkPolicies(ctx context.Context, r *inventory.Reader) {
+func (m *migration) readNetworkPolicies(ctx context.Context) {
 	type object struct {
 		kube.Object
 		Spec, Specs json.RawMessage
 	}
-	c.networkPolicies, c.egress = []NetworkPolicy{}, map[string][]*egressPolicy{}
+	m.egress = map[string][]*egressPolicy{}
 	for _, source := range networkPolicyKinds {
-		for _, o := range inventory.List[object](ctx, r, source.path, inventory.Optional) {
+		for _, o := range inventory.List[object](ctx, m.Cluster, source.path, inventory.Optional) {
 			name := path.Join(o.Metadata.Namespace, o.Metadata.Name)
 			if ranges := metadataRanges(string(o.Spec) + string(o.Specs)); len(ranges) > 0 {
-				c.networkPolicies = append(c.networkPolicies, NetworkPolicy{source.kind, name, ranges})
+				m.report.NetworkPolicies = append(m.report.NetworkPolicies, NetworkPolicy{source.kind, name, ranges})
 			}
 			if source.kind != kubernetesKind {
 				continue
 			}
 			if egress, err := parseEgress(o.Metadata.Name, o.Spec); err != nil {
-				c.note("NOT CHECKED: the NetworkPolicy %s cannot be read: %v.", name, err)
+				m.note("NOT CHECKED: the NetworkPolicy %s cannot be read: %v.", name, err)
 			} else if egress != nil {
-				c.egress[o.Metadata.Namespace] = append(c.egress[o.Metadata.Namespace], egress)
+				m.egress[o.Metadata.Namespace] = append(m.egress[o.Metadata.Namespace], egress)
 			}
 		}
 	}
-	c.findBlocks()
 }
 
-// metadataRanges lists the ranges that hold the metadata address, but not those
-// that hold every address.
+// metadataRanges lists the ranges that contain the metadata address. It leaves
+// out the ranges that contain every address, such as 0.0.0.0/0.
 func metadataRanges(spec string) []string {
 	var ranges []string
 	for _, match := range addressText.FindAllStringSubmatch(spec, -1) {
@@ -82,4 +76,108 @@ func metadataRanges(spec string) []string {
 	}
 	slices.Sort(ranges)
 	return slices.Compact(ranges)
+}
+
+// egressPolicy is a Kubernetes NetworkPolicy that limits where its pods may connect.
+// Policies only add up: a pod may use whatever any one of its policies allows.
+type egressPolicy struct {
+	name string
+	pods selector
+	// allows is set if it lets its pods reach the metadata service.
+	allows bool
+	// excepts is set if it cuts the metadata address out of a range that it allows.
+	excepts bool
+}
+
+type egressRule struct {
+	To []struct {
+		IPBlock struct {
+			CIDR   string
+			Except []string
+		}
+	}
+	Ports []egressPort
+}
+
+type egressPort struct {
+	Protocol string
+	Port     *intstr.IntOrString
+	EndPort  int32
+}
+
+// parseEgress returns nil for a policy that limits only ingress.
+func parseEgress(name string, data json.RawMessage) (*egressPolicy, error) {
+	var spec struct {
+		PodSelector metav1.LabelSelector
+		PolicyTypes []string
+		Egress      []egressRule
+	}
+	if err := json.Unmarshal(data, &spec); err != nil {
+		return nil, err
+	}
+	if !slices.Contains(spec.PolicyTypes, "Egress") && (len(spec.PolicyTypes) > 0 || len(spec.Egress) == 0) {
+		return nil, nil
+	}
+	parsed, err := metav1.LabelSelectorAsSelector(&spec.PodSelector)
+	if err != nil {
+		return nil, err
+	}
+	requirements, _ := parsed.Requirements()
+	return &egressPolicy{
+		name: name, pods: selector(requirements),
+		allows:  slices.ContainsFunc(spec.Egress, egressRule.allowsMetadata),
+		excepts: slices.ContainsFunc(spec.Egress, egressRule.exceptsMetadata),
+	}, nil
+}
+
+// allowsMetadata looks mainly at the IPv4 address, which clients use by default, so that
+// ::/0 does not undo a block of that address. Another address of the service counts
+// only if a rule names exactly that address.
+func (r egressRule) allowsMetadata() bool {
+	ipv4 := providers.MetadataAddrs()[0]
+	if len(r.To) == 0 {
+		return r.allowsPort(providers.MetadataPort)
+	}
+	otherAddrs := []netip.AddrPort{
+		netip.AddrPortFrom(providers.MetadataAddrs()[1], providers.MetadataPort),
+		// Some network plugins see a request only after imds-proxy 0.2 has redirected it to these addresses.
+		netip.MustParseAddrPort("169.254.169.169:8169"), netip.MustParseAddrPort("[fd69:6d64:73::1]:8169"),
+	}
+	for _, peer := range r.To {
+		block := peer.IPBlock
+		if inRanges(ipv4, block.CIDR) && !inRanges(ipv4, block.Except...) && r.allowsPort(providers.MetadataPort) {
+			return true
+		}
+		only, _ := netip.ParsePrefix(block.CIDR) // the CIDR is empty if the entry selects pods
+		if only.IsSingleIP() && slices.ContainsFunc(otherAddrs, func(other netip.AddrPort) bool {
+			return other.Addr() == only.Addr() && r.allowsPort(int32(other.Port()))
+		}) {
+			return true
+		}
+	}
+	return false
+}
+
+func (r egressRule) exceptsMetadata() bool {
+	for _, peer := range r.To {
+		if slices.ContainsFunc(providers.MetadataAddrs(), func(addr netip.Addr) bool { return inRanges(addr, peer.IPBlock.Except...) }) {
+			return true
+		}
+	}
+	return false
+}
+
+// allowsPort ignores named ports, because only a pod's port can have a name.
+func (r egressRule) allowsPort(port int32) bool {
+	return len(r.Ports) == 0 || slices.ContainsFunc(r.Ports, func(p egressPort) bool {
+		return cmp.Or(p.Protocol, "TCP") == "TCP" &&
+			(p.Port == nil || p.Port.Type == intstr.Int && p.Port.IntVal <= port && port <= max(p.Port.IntVal, p.EndPort))
+	})
+}
+
+func inRanges(addr netip.Addr, cidrs ...string) bool {
+	return slices.ContainsFunc(cidrs, func(cidr string) bool {
+		prefix, err := netip.ParsePrefix(cidr)
+		return err == nil && prefix.Contains(addr)
+	})
 }

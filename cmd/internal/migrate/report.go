@@ -15,23 +15,23 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// Report is the plan for one cluster.
+// Report holds the chart values for one cluster, and all that the user must know or do before using them.
 type Report struct {
 	Tool       string      `json:"tool"`
 	Components []Component `json:"components"`
 	Values     Values      `json:"values"`
 	// Annotations go on namespaces before the chart is installed.
 	Annotations []Annotation `json:"namespaceAnnotations"`
-	// Pods counts those that were compared.
+	// Pods counts the pods that were compared.
 	Pods            int             `json:"pods"`
 	Differences     []Difference    `json:"differences"`
 	NetworkPolicies []NetworkPolicy `json:"networkPolicies"`
 	DefaultDeny     []DefaultDeny   `json:"defaultDeny"`
-	// PrivilegedPods are those for which nestedContainers was set.
+	// PrivilegedPods are the pods for which nestedContainers was set.
 	PrivilegedPods []string `json:"privilegedPods"`
 	// SecretProviderClasses is nil unless there are some, or the old tool is aad-pod-identity.
 	SecretProviderClasses []SecretProviderClass `json:"secretProviderClasses,omitzero"`
-	// Notes are what changes for every pod, and what is left to do by hand.
+	// Notes say what changes for every pod, and what is left to do by hand.
 	Notes []string `json:"notes"`
 }
 
@@ -70,11 +70,11 @@ type Annotation struct {
 	Namespace string `json:"namespace"`
 	Key       string `json:"key"`
 	Value     string `json:"value"`
-	// Command sets it, from a POSIX shell.
+	// Command sets the annotation, from a POSIX shell.
 	Command string `json:"command"`
 }
 
-// Difference is a pod that the plan does not keep as it is.
+// Difference is a pod that would not keep all that it has today.
 type Difference struct {
 	// Pod is NAMESPACE/POD, or NAMESPACE/KIND/NAME for a workload's next pod.
 	Pod     string   `json:"pod"`
@@ -83,54 +83,37 @@ type Difference struct {
 	Reasons []string `json:"reasons"`
 }
 
-func newAnnotation(namespace, key, value string) Annotation {
-	quoted := "'" + strings.ReplaceAll(value, "'", `'\''`) + "'"
-	return Annotation{namespace, key, value, fmt.Sprintf("kubectl annotate --overwrite namespace %s %s=%s", namespace, key, quoted)}
+// NetworkPolicy is a network policy that names the metadata address. It will have no
+// effect on that address, because requests to imds-proxy never leave the pod.
+type NetworkPolicy struct {
+	Kind string `json:"kind"`
+	// Name is NAMESPACE/NAME, or NAME for a policy of the whole cluster.
+	Name   string   `json:"name"`
+	Ranges []string `json:"ranges"`
 }
 
-// isPlainASCII reports whether a value can be shown in a command as it is.
-func isPlainASCII(value string) bool {
-	return !strings.ContainsFunc(value, func(c rune) bool { return c < ' ' || c > '~' })
+// DefaultDeny is a namespace in which some pods cannot reach the metadata address only
+// because no NetworkPolicy allows it. That may not be on purpose, so the pods get no
+// deny rule, and imds-proxy will serve them.
+type DefaultDeny struct {
+	Namespace       string   `json:"namespace"`
+	NetworkPolicies []string `json:"networkPolicies"`
+	// Pods are the pods that will then get an identity.
+	Pods []string `json:"pods"`
 }
 
-func (p *planner) report(from string, rules *policy.Policy) *Report {
-	t := p.tool
-	report := &Report{
-		Tool: from, Components: []Component{}, Values: t.values, Annotations: []Annotation{},
-		Pods: len(p.served) + len(p.blocked), Differences: p.differences(rules),
-		SecretProviderClasses: p.secretProviderClasses,
-	}
-	report.Values.Provider, report.Values.Annotations = t.env.Cloud, []string{}
-	if t.env.Sources != 0 {
-		report.Values.Annotations = t.env.Sources.Names()
-	}
-	for _, namespace := range slices.Sorted(maps.Keys(p.annotations)) {
-		report.Annotations = append(report.Annotations, p.annotations[namespace])
-	}
-	for _, c := range t.components {
-		if c.place == "" {
-			t.note("%s was not found, so its default flags were assumed.", c.name)
-			continue
-		}
-		report.Components = append(report.Components, c.describe())
-		if c.unlike != "" {
-			t.note("%s also runs as %s, with other flags or in another namespace. Only %s was followed: check that it is the right one.", c.name, c.unlike, c.place)
-		}
-	}
-	if t.values.TokenlessCredentials {
-		t.note("tokenlessCredentials keeps old clients working, as today. Turn it off when none is left: it guards against request forgery.")
-	}
-	if len(t.allowPaths) > 0 {
-		t.note("allowPaths keeps open what every pod can read today. Remove what the audit log shows that nobody reads.")
-	}
-	if host := len(p.Pods) - report.Pods; host > 0 {
-		t.note("Pods on the host network (%d) keep the node's identity, whatever they are annotated with.", host)
-	}
-	report.Notes = t.notes
-	return report
+// SecretProviderClass is a class for which the Key Vault provider uses an identity
+// that is attached to the nodes. The provider is on the host network, so the
+// proxy never sees that request.
+type SecretProviderClass struct {
+	// Name is NAMESPACE/NAME.
+	Name string `json:"name"`
+	// Parameter is useVMManagedIdentity or usePodIdentity.
+	Parameter string `json:"parameter"`
+	Identity  string `json:"identity"`
 }
 
-// Text is a values file for the chart, with the rest of the report as comments.
+// Text returns a values file for the chart, with the rest of the report as comments.
 func (r *Report) Text() ([]byte, error) {
 	var out bytes.Buffer
 	say := func(format string, args ...any) {

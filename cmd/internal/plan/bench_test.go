@@ -15,7 +15,7 @@ import (
 // BenchmarkTenThousandPods is all that follows the listing, with 1,000 rules in
 // two clouds. Each pod is its own workload, half have no rule, and the rest change.
 func BenchmarkTenThousandPods(b *testing.B) {
-	cluster := &inventory.Cluster{}
+	cluster := &inventory.Cluster{Progress: func(string) {}}
 	for i := range 10_000 {
 		pod := &inventory.Pod{Workload: fmt.Sprint("deployment/app-", i)}
 		pod.Metadata.Namespace, pod.Spec.ServiceAccountName = fmt.Sprint("team-", i%80), fmt.Sprint("app-", i%2000)
@@ -28,14 +28,13 @@ func BenchmarkTenThousandPods(b *testing.B) {
 		}
 		return rules
 	}
-	terms := broker.Decider{Env: policy.Env{Cloud: providers.AWS, BaseRoleARN: base, Sources: policy.DefaultSources}, Federated: []providers.CloudName{providers.Azure}}
+	decider := broker.Decider{Env: policy.Env{Cloud: providers.AWS, BaseRoleARN: base, Sources: policy.DefaultSources}, Federated: []providers.CloudName{providers.Azure}}
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	for b.Loop() {
-		old, proposed := terms, terms
-		options := Options{Against: parse(b, rules("old")...), Policy: parse(b, rules("new")...), Progress: func(string) {}}
-		old.Policy, proposed.Policy = options.Against, options.Policy
-		report, err := compare(b.Context(), cluster, old, proposed, options)
+		old, proposed := decider, decider
+		old.Policy, proposed.Policy = parse(b, rules("old")...), parse(b, rules("new")...)
+		report, err := compare(b.Context(), cluster, old, proposed)
 		if err != nil || report.Changed != 5000 {
 			b.Fatal(report.Changed, err)
 		}

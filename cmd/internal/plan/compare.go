@@ -3,7 +3,9 @@ package plan
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -13,77 +15,62 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
+// progressEvery is the number of pods between two lines of progress.
 const progressEvery = 250
 
-// comparison gathers the changes, one for all of a workload's pods that fare alike.
-type comparison struct {
-	options       Options
-	before, after broker.Decider
-	report        *Report
-	changes       map[string]*Change
-	// workloads says of each whether it changes.
-	workloads   map[string]bool
-	assumedBase bool
-}
-
-func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Decider, options Options) (*Report, error) {
-	c := &comparison{options: options, before: before, after: after, changes: map[string]*Change{}, workloads: map[string]bool{}, report: &Report{
-		Clouds: []providers.CloudName{before.Env.Cloud}, Changes: []*Change{}, Notes: []string{},
-	}}
-	c.report.Clouds = append(c.report.Clouds, slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))...)
+// compare decides every pod twice. Pods of one workload that change in the same way share a Change.
+func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Decider) (*Report, error) {
+	federated := slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))
+	r := &Report{Clouds: append([]providers.CloudName{before.Env.Cloud}, federated...), Changes: []*Change{}, Notes: []string{}}
+	workloads, changed, shared := map[string]bool{}, map[string]bool{}, map[string]*Change{}
+	assumedBase := false
 	for i, pod := range cluster.Pods {
 		if i%progressEvery == 0 {
 			if err := context.Cause(ctx); err != nil {
 				return nil, err
 			}
-			options.Progress(fmt.Sprintf("deciding: %d of %d pods", i, len(cluster.Pods)))
+			cluster.Progress(fmt.Sprintf("deciding: %d of %d pods", i, len(cluster.Pods)))
 		}
-		if !pod.Spec.HostNetwork {
-			c.add(pod, cluster.Caller(pod))
+		workload, pods := pod.Namespace()+"/"+pod.Workload, 1
+		if pod.StandIn {
+			pods = 0
+		}
+		workloads[workload] = true
+		r.Pods += pods
+
+		caller := cluster.Caller(pod)
+		old, proposed := before.Decide(caller), after.Decide(caller)
+		changes := []*Change{
+			pathChange(&old[0], &proposed[0]), // only the home cloud relays paths
+			newChange(NestedContainers, r.Clouds[0], nestingSide(before, caller), nestingSide(after, caller)),
+		}
+		for _, cloud := range r.Clouds {
+			had, has := decisionIn(old, cloud), decisionIn(proposed, cloud)
+			changes = append(changes, identityChange(had, has))
+			assumedBase = assumedBase || assumesBase(had) || assumesBase(has)
+		}
+		for _, change := range slices.DeleteFunc(changes, func(change *Change) bool { return change == nil }) {
+			changed[workload] = true
+			key := fmt.Sprintf("%s %s %q %q", workload, change.title(), change.Before, change.After)
+			if shared[key] == nil {
+				change.Namespace, change.Workload = pod.Namespace(), pod.Workload
+				shared[key], r.Changes = change, append(r.Changes, change)
+			}
+			shared[key].Pods += pods
 		}
 	}
-	c.report.Workloads = len(c.workloads)
-	slices.SortStableFunc(c.report.Changes, func(a, b *Change) int {
+	r.Workloads, r.Changed = len(workloads), len(changed)
+	slices.SortStableFunc(r.Changes, func(a, b *Change) int {
 		return cmp.Or(cmp.Compare(slices.Index(worstFirst, a.Effect), slices.Index(worstFirst, b.Effect)),
 			cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Workload, b.Workload))
 	})
-	if c.assumedBase {
-		c.report.Notes = append(c.report.Notes, "ACCOUNT stands for the nodes' AWS account, which the cluster does not record, and matches no real one. For an exact plan, give --aws-base-role-arn.")
+	if assumedBase {
+		r.Notes = append(r.Notes, "ACCOUNT stands for the nodes' AWS account, which the cluster does not record, and matches no real one. For an exact plan, give --aws-base-role-arn.")
 	}
-	return c.report, nil
+	return r, nil
 }
 
-func (c *comparison) add(pod *inventory.Pod, caller policy.Caller) {
-	before, after := c.before.Decide(caller), c.after.Decide(caller)
-	changes := []*Change{pathChange(&before[0], &after[0])} // only the home cloud relays paths
-	changes = append(changes, nestingChange(c.report.Clouds[0], nestingSide(c.options.Against, caller), nestingSide(c.options.Policy, caller)))
-	for _, cloud := range c.report.Clouds {
-		had, has := decisionIn(before, cloud), decisionIn(after, cloud)
-		changes = append(changes, identityChange(had, has))
-		c.assumedBase = c.assumedBase || assumesBase(had) || assumesBase(has)
-	}
-	changes = slices.DeleteFunc(changes, func(change *Change) bool { return change == nil })
-
-	workload, pods := pod.Namespace()+"/"+pod.Workload, 1
-	if pod.StandIn {
-		pods = 0
-	}
-	c.report.Pods += pods
-	if len(changes) > 0 && !c.workloads[workload] {
-		c.report.Changed++
-	}
-	c.workloads[workload] = c.workloads[workload] || len(changes) > 0
-	for _, change := range changes {
-		key := fmt.Sprintf("%s %s %q %q", workload, change.what(), change.Before, change.After)
-		if c.changes[key] == nil {
-			change.Namespace, change.Workload = pod.Namespace(), pod.Workload
-			c.changes[key], c.report.Changes = change, append(c.report.Changes, change)
-		}
-		c.changes[key].Pods += pods
-	}
-}
-
-// decisionIn grants nothing in a cloud that is not served.
+// decisionIn returns the decision for one cloud. In a cloud that is not served, it grants nothing.
 func decisionIn(decisions []broker.Decision, cloud providers.CloudName) *broker.Decision {
 	for _, in := range decisions {
 		if in.Cloud == cloud {
@@ -93,10 +80,133 @@ func decisionIn(decisions []broker.Decision, cloud providers.CloudName) *broker.
 	return &broker.Decision{Cloud: cloud, Decision: policy.Decision{Source: "a cloud that is not federated"}}
 }
 
-func assumesBase(v *broker.Decision) bool {
-	texts := v.Identities
-	if refusal := v.Access.Grant.NoIdentity; refusal != nil {
+// assumesBase reports whether a decision depends on the unknown account of the nodes.
+func assumesBase(d *broker.Decision) bool {
+	texts := d.Identities
+	if refusal := d.Access.Grant.NoIdentity; refusal != nil {
 		texts = []string{refusal.Message}
 	}
 	return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(text, inventory.UnknownBase) })
+}
+
+// newChange returns nil if the two sides are the same. The order of their lists
+// matters, because the first identity is the default.
+func newChange(subject Subject, cloud providers.CloudName, before, after Side) *Change {
+	change := &Change{Effect: Changes, Subject: subject, Cloud: cloud, Before: before, After: after}
+	switch had, has := before.Has, after.Has; {
+	case slices.Equal(had, has) && len(before.Details)+len(after.Details) == 0:
+		return nil
+	case len(had) < len(has) && slices.Equal(had, has[:len(had)]):
+		change.Effect = Gains
+	case len(has) < len(had) && slices.Equal(has, had[:len(has)]):
+		change.Effect = Loses
+	}
+	return change
+}
+
+func identityChange(before, after *broker.Decision) *Change {
+	old, proposed := identitySide(before), identitySide(after)
+	if slices.Equal(old.Has, proposed.Has) {
+		old.Details, proposed.Details = differingDetails(before.Access.Grant, after.Access.Grant)
+	}
+	change := newChange(Identity, after.Cloud, old, proposed)
+	if change != nil {
+		change.HasTokenFile = before.HasTokenFile || after.HasTokenFile
+	}
+	return change
+}
+
+func identitySide(d *broker.Decision) Side {
+	return Side{
+		Has: append([]string{}, d.Identities...), Rule: d.Access.Grant.Rule, Source: d.Source,
+		Refusal: cmp.Or(d.Refusal, d.Access.Grant.NoIdentity),
+	}
+}
+
+// differingDetails compares how two grants give the same identities, such as by which way or with which limits.
+func differingDetails(before, after providers.Grant) (had, has []string) {
+	if before, after = withoutPaths(before), withoutPaths(after); reflect.DeepEqual(before, after) {
+		return nil, nil
+	}
+	had, has = differing(detailsOf(before), detailsOf(after))
+	// An external id is secret, so the report says only that it differs.
+	if before.AWS != nil && after.AWS != nil && before.AWS.ExternalID != after.AWS.ExternalID {
+		had, has = appendIf(had, before.AWS.ExternalID != "", "old external id"), appendIf(has, after.AWS.ExternalID != "", "new external id")
+	}
+	return had, has
+}
+
+// withoutPaths keeps only the fields of a grant that describe its identities.
+func withoutPaths(grant providers.Grant) providers.Grant {
+	grant.Rule, grant.NoIdentity, grant.Tokenless, grant.AllowGroups, grant.AllowPaths, grant.RelayPaths = "", nil, false, nil, nil, nil
+	return grant
+}
+
+// detailsOf reads the grant's JSON, so that a field that a cloud adds later is compared too.
+func detailsOf(grant providers.Grant) []string {
+	data, _ := json.Marshal(grant) // strings and booleans cannot fail
+	details := flatten("", data)
+	for _, reserved := range grant.AzureReserved {
+		details = append(details, "excludes "+cmp.Or(reserved.ClientID, reserved.ObjectID, reserved.ResourceID))
+	}
+	return details
+}
+
+// flatten turns JSON into lines such as aws.via="node".
+func flatten(path string, value json.RawMessage) (lines []string) {
+	var fields map[string]json.RawMessage
+	var items []json.RawMessage
+	switch {
+	case json.Unmarshal(value, &fields) == nil:
+		for name, field := range fields {
+			lines = append(lines, flatten(path+"."+name, field)...)
+		}
+	case json.Unmarshal(value, &items) == nil && len(items) > 0 && items[0][0] == '{':
+		for i, item := range items {
+			lines = append(lines, flatten(fmt.Sprintf("%s[%d]", path, i), item)...)
+		}
+	default:
+		return []string{path[1:] + "=" + string(value)}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+func pathChange(before, after *broker.Decision) *Change {
+	had, has := differing(pathsOf(before), pathsOf(after))
+	return newChange(Paths, after.Cloud,
+		Side{Has: had, Rule: before.Access.Grant.Rule, Refusal: before.Refusal},
+		Side{Has: has, Rule: after.Access.Grant.Rule, Refusal: after.Refusal})
+}
+
+func pathsOf(d *broker.Decision) []string {
+	grant := &d.Access.Grant
+	paths := appendIf(nil, d.Refusal == nil, "metadata")
+	for _, group := range grant.AllowGroups {
+		paths = append(paths, string(group))
+	}
+	for _, prefix := range grant.RelayPaths {
+		paths = append(paths, "relay of "+prefix)
+	}
+	return appendIf(append(paths, grant.AllowPaths...), grant.Tokenless, "tokenless credentials")
+}
+
+func nestingSide(decider broker.Decider, caller policy.Caller) Side {
+	rule, _ := decider.Policy.RuleOf(caller)
+	return Side{Has: appendIf([]string{}, rule.NestedContainers, string(NestedContainers)), Rule: rule.Name}
+}
+
+// differing returns the items that are only in a, and those that are only in b.
+func differing(a, b []string) (onlyA, onlyB []string) {
+	without := func(list, others []string) []string {
+		return slices.DeleteFunc(append([]string{}, list...), func(item string) bool { return slices.Contains(others, item) })
+	}
+	return without(a, b), without(b, a)
+}
+
+func appendIf(list []string, wanted bool, item string) []string {
+	if wanted {
+		return append(list, item)
+	}
+	return list
 }

@@ -1,16 +1,19 @@
-// Package plan says which workloads would gain, lose or change an identity or a
-// path under a new policy. It asks the code that serves requests.
+// Package plan says which workloads would gain, lose or change an identity or a path
+// under a new policy. It gets its decisions from the code that serves requests.
 package plan
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
-	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -20,83 +23,151 @@ type Options struct {
 	Policy *policy.Policy
 	// Values are the settings that come with Policy, if it is from the chart's values.
 	Values *policy.Settings
-	// Against is nil for the policy that the cluster has.
+	// Against is the old policy. If it is nil, the cluster's policy is used.
 	Against *policy.Policy
-	// Settings replace the installed proxy's, where they are set.
+	// Settings replace the installed proxy's settings, where they are set.
 	Settings inventory.Settings
-	// ProxyNamespace and DaemonSet choose among several installations.
-	ProxyNamespace, DaemonSet string
-	Progress                  func(text string)
 	// ProxyStatus, if set, asks the proxy in a pod for its status.
 	ProxyStatus func(ctx context.Context, proxy *inventory.Pod) (*report.Status, error)
 }
 
-// Make reads the cluster, and changes nothing.
-func Make(ctx context.Context, client *kube.Client, options Options) (*Report, error) {
-	options.Progress("finding the proxy")
-	all, err := inventory.FindInstallations(ctx, client, options.ProxyNamespace)
+// Make reads the cluster, and compares the two policies for every workload.
+func Make(ctx context.Context, cluster *inventory.Cluster, options Options) (*Report, error) {
+	cluster.Progress("finding the proxy")
+	installation, err := cluster.Installation(ctx)
 	switch {
 	case errors.Is(err, inventory.ErrNotInstalled) && options.Against == nil:
 		return nil, fmt.Errorf("%w; name the policy to compare with in --against", err)
-	case errors.Is(err, inventory.ErrNotInstalled) && options.ProxyNamespace == "" && options.DaemonSet == "":
-		all = []*inventory.Installation{{Settings: inventory.DefaultSettings()}}
+	case errors.Is(err, inventory.ErrNotInstalled) && cluster.ProxyNamespace == "" && cluster.DaemonSet == "":
+		installation = &inventory.Installation{Settings: inventory.DefaultSettings()}
 	case err != nil:
 		return nil, err
 	}
-	installation, err := inventory.Choose(all, options.DaemonSet)
-	if err != nil {
-		return nil, err
-	}
-	r := &inventory.Reader{Client: client, Progress: options.Progress}
-	before, after, err := bothTerms(ctx, r, installation, options)
+	before, after, err := bothDeciders(ctx, cluster, installation, options)
 	if err != nil {
 		return nil, err
 	}
 	if options.Against == nil {
-		if options.Against, err = installation.Policy(ctx, client); err != nil {
+		if options.Against, err = installation.Policy(ctx, cluster.Client); err != nil {
 			return nil, fmt.Errorf("%w\nto compare with a file in its place, give --against", err)
 		}
 	}
 	before.Policy, after.Policy = options.Against, options.Policy
-	cluster, err := read(ctx, r, before.Env.Sources|after.Env.Sources)
+
+	cluster.ReadWorkloads(ctx)
+	cluster.ReadServiceAccounts(ctx)
+	if (before.Env.Sources | after.Env.Sources).Has(policy.AADPodIdentity) {
+		cluster.ReadBindings(ctx)
+	}
+	if cluster.Err != nil {
+		return nil, cluster.Err
+	}
+	// No kind is optional here, because "no change" must be true of every workload.
+	if len(cluster.Unread) > 0 {
+		return nil, fmt.Errorf("this user may not list %s, so workloads would be missed; use a context that may", strings.Join(cluster.Unread, ", "))
+	}
+	// The policy does not apply to pods on the host network, or on another installation's nodes.
+	cluster.Pods = slices.DeleteFunc(cluster.Pods, func(p *inventory.Pod) bool {
+		return p.Spec.HostNetwork || p.Spec.NodeName != "" && installation.OtherNodes[p.Spec.NodeName]
+	})
+	r, err := compare(ctx, cluster, before, after)
 	if err != nil {
 		return nil, err
 	}
-	leaveOutOthers(cluster, all, installation)
-	report, err := compare(ctx, cluster, before, after, options)
-	if err != nil {
-		return nil, err
-	}
-	report.Before, report.After = options.Against.Hash(), options.Policy.Hash()
+	r.Before, r.After = options.Against.Hash(), options.Policy.Hash()
 	if installation.Name == "" {
-		report.Notes = append(report.Notes, "imds-proxy is not installed, so its default settings were assumed where no flag gave one.")
+		r.Notes = append(r.Notes, "imds-proxy is not installed, so its default settings were assumed where no flag gave one.")
 	}
-	return report, nil
+	return r, nil
 }
 
-// read fails if any kind is missing, since "no change" must be true of them all.
-func read(ctx context.Context, r *inventory.Reader, sources policy.Sources) (*inventory.Cluster, error) {
-	cluster := inventory.Read(ctx, r)
-	cluster.ReadServiceAccounts(ctx, r)
-	if sources.Has(policy.AADPodIdentity) {
-		cluster.ReadBindings(ctx, r)
+// bothDeciders returns deciders with the settings that serve has today, and with those that
+// it would have afterwards. Make adds their policies.
+func bothDeciders(ctx context.Context, cluster *inventory.Cluster, installation *inventory.Installation, options Options) (before, after broker.Decider, err error) {
+	installed, discovered := installation.Settings, discoverBase(ctx, cluster, installation, options)
+	installed.BaseRoleARN = cmp.Or(installed.BaseRoleARN, discovered)
+	if before, err = newDecider(ctx, cluster, installed, options.Settings); err != nil || options.Values == nil {
+		return before, before, err
 	}
-	if r.Err == nil && len(r.Unread) > 0 {
-		return nil, fmt.Errorf("this user may not list %s, so workloads would be missed; use a context that may", strings.Join(r.Unread, ", "))
-	}
-	return cluster, r.Err
+	values := options.Values
+	after, err = newDecider(ctx, cluster, inventory.Settings{
+		Provider: string(before.Env.Cloud), Federate: values.Federate, Annotations: values.Sources.Names(),
+		BaseRoleARN: cmp.Or(values.BaseRoleARN, discovered), Tokenless: values.Tokenless,
+	}, options.Settings)
+	return before, after, err
 }
 
-// leaveOutOthers drops the pods on nodes that have another installation's policy.
-func leaveOutOthers(cluster *inventory.Cluster, all []*inventory.Installation, own *inventory.Installation) {
-	others := map[string]bool{}
-	for _, installation := range all {
-		for _, pod := range installation.Pods {
-			others[pod.Spec.NodeName] = true
+// discoverBase asks a node for the base ARN, if no flag gives it. It returns "" if that fails,
+// as it does for a user who may only list objects. The report then says what it assumed.
+func discoverBase(ctx context.Context, cluster *inventory.Cluster, installation *inventory.Installation, options Options) string {
+	ready := slices.IndexFunc(installation.Pods, func(p *inventory.Pod) bool { return p.Status.Conditions.Has("Ready") })
+	if options.ProxyStatus == nil || ready < 0 || cmp.Or(options.Settings.BaseRoleARN, installation.Settings.BaseRoleARN) != "" {
+		return ""
+	}
+	cluster.Progress("asking a node for its account")
+	status, err := options.ProxyStatus(ctx, installation.Pods[ready])
+	if err != nil || status.Node == nil {
+		return ""
+	}
+	return status.Node.BaseRoleARN
+}
+
+// newDecider checks the settings. Those given by flags override the installed settings.
+func newDecider(ctx context.Context, cluster *inventory.Cluster, installed, given inventory.Settings) (decider broker.Decider, err error) {
+	if given.Federate != nil {
+		installed.Federate = given.Federate
+	}
+	if given.Annotations != nil {
+		installed.Annotations = given.Annotations
+	}
+	decider.Env.Tokenless = installed.Tokenless
+	if decider.Env.Sources, err = policy.ParseSources(installed.Annotations); err != nil {
+		return decider, fmt.Errorf("--annotations: %w", err)
+	}
+	base, err := inventory.BaseARN(cmp.Or(given.BaseRoleARN, installed.BaseRoleARN))
+	if err != nil {
+		return decider, fmt.Errorf("--aws-base-role-arn: %w", err)
+	}
+	decider.Env.BaseRoleARN = cmp.Or(base, inventory.UnknownBase)
+
+	// A misspelt cloud must be an error, because nothing would ever seem to change there.
+	decider.Env.Cloud = cloudName(cmp.Or(given.Provider, installed.Provider))
+	if decider.Env.Cloud == "auto" {
+		if decider.Env.Cloud, err = nodesCloud(ctx, cluster); err != nil {
+			return decider, err
+		}
+	} else if decider.Env.Cloud != providers.None && !policy.Knows(decider.Env.Cloud) {
+		return decider, fmt.Errorf("--provider: %q is not a cloud that imds-proxy serves", decider.Env.Cloud)
+	}
+	for _, name := range installed.Federate {
+		switch cloud := cloudName(name); {
+		case !policy.Knows(cloud):
+			return decider, fmt.Errorf("--federate: %q is not a cloud that imds-proxy serves", name)
+		case cloud != decider.Env.Cloud && !slices.Contains(decider.Federated, cloud):
+			decider.Federated = append(decider.Federated, cloud)
 		}
 	}
-	for _, pod := range own.Pods {
-		delete(others, pod.Spec.NodeName)
+	return decider, nil
+}
+
+func cloudName(typed string) providers.CloudName {
+	return providers.CloudName(strings.ToLower(strings.TrimSpace(typed)))
+}
+
+// nodesCloud finds the cloud in the nodes' provider ids, such as aws:///ZONE/INSTANCE.
+func nodesCloud(ctx context.Context, cluster *inventory.Cluster) (providers.CloudName, error) {
+	found := map[providers.CloudName]bool{}
+	for _, node := range inventory.List[struct{ Spec struct{ ProviderID string } }](ctx, cluster, "/api/v1/nodes", inventory.Required) {
+		if scheme, _, _ := strings.Cut(node.Spec.ProviderID, ":"); policy.Knows(cloudName(scheme)) {
+			found[cloudName(scheme)] = true
+		}
 	}
-	cluster.Pods = slices.DeleteFunc(cluster.Pods, func(p *inventory.Pod) bool { return p.Spec.NodeName != "" && others[p.Spec.NodeName] })
+	if cluster.Err != nil {
+		return "", fmt.Errorf("%w, or give --provider", cluster.Err)
+	}
+	clouds := slices.Sorted(maps.Keys(found))
+	if len(clouds) != 1 {
+		return "", fmt.Errorf("the nodes' provider ids name %s, and not one; give --provider", report.Count(len(clouds), "cloud"))
+	}
+	return clouds[0], nil
 }

@@ -24,12 +24,13 @@ const (
 
 type cluster struct {
 	*apiserver.Server
-	t testing.TB
+	t         testing.TB
+	daemonSet string
 }
 
 // newCluster has the chart installed, with more flags, and with these rules.
 func newCluster(t testing.TB, flags string, rules ...string) cluster {
-	c := cluster{apiserver.New(), t}
+	c := cluster{Server: apiserver.New(), t: t}
 	c.install("imds-proxy", "--provider=aws --aws-base-role-arn="+base+" "+flags, rules...)
 	return c
 }
@@ -73,8 +74,7 @@ func (c cluster) try(options Options) (*Report, error) {
 	if err != nil {
 		c.t.Fatal(err)
 	}
-	options.Progress = func(string) {}
-	return Make(c.t.Context(), client, options)
+	return Make(c.t.Context(), &inventory.Cluster{Client: client, Progress: func(string) {}, DaemonSet: c.daemonSet}, options)
 }
 
 // want compares the table's rows, without their padding, backticks and base ARN.
@@ -237,7 +237,7 @@ func TestTheClustersIncludedFilesAreRead(t *testing.T) {
 }
 
 func TestSettingsComeFromTheClusterOrAreAskedFor(t *testing.T) {
-	c := cluster{apiserver.New(), t}
+	c := cluster{Server: apiserver.New(), t: t}
 	c.put("Pod pay/here", "", "spec: {nodeName: node-1}")
 	c.put("Pod pay/there", "", "spec: {nodeName: node-2}")
 	options := Options{Policy: parse(t, payments)}
@@ -261,7 +261,7 @@ func TestSettingsComeFromTheClusterOrAreAskedFor(t *testing.T) {
 	c.install("two", "")
 	c.put("Pod kube-system/two-x", "labels: {app.kubernetes.io/name: imds-proxy}, "+owner("DaemonSet", "two"), "spec: {nodeName: node-2, hostNetwork: true}")
 	fails("one and two; choose one with --daemonset")
-	options.DaemonSet, options.Against = "one", nil
+	c.daemonSet, options.Against = "one", nil
 	c.want(options, fmt.Sprintf(gains, "here"))
 
 	for words, settings := range map[string]inventory.Settings{

@@ -11,7 +11,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// A comment on a pull request holds 65,536 characters.
+// These limits keep the report within a comment on a pull request, which holds 65,536 characters.
 const (
 	maxTable = 60_000
 	maxCell  = 400
@@ -24,7 +24,7 @@ type Report struct {
 	After  string `json:"after"`
 	// Clouds has the home cloud first.
 	Clouds []providers.CloudName `json:"clouds"`
-	// Workloads and Pods count those that were compared, and Changed the workloads that change.
+	// Workloads and Pods count all that were compared. Changed counts the workloads that change.
 	Workloads int `json:"workloads"`
 	Pods      int `json:"pods"`
 	Changed   int `json:"changed"`
@@ -60,7 +60,7 @@ type Change struct {
 	Namespace string `json:"namespace"`
 	// Workload is KIND/NAME.
 	Workload string `json:"workload"`
-	// Pods is 0 if only the workload's next pod would feel it.
+	// Pods is 0 if the change affects only the workload's next pod.
 	Pods    int                 `json:"pods"`
 	Effect  Effect              `json:"effect"`
 	Subject Subject             `json:"subject"`
@@ -75,9 +75,9 @@ type Change struct {
 type Side struct {
 	// Has lists its identities, or the paths that it lacks under the other policy.
 	Has []string `json:"has"`
-	// Terms lists what differs about identities that stay.
-	Terms []string `json:"terms,omitempty"`
-	// Rule is the first that matches, and Source where the identity comes from.
+	// Details lists what differs about identities that stay the same.
+	Details []string `json:"terms,omitempty"`
+	// Rule is the first rule that matches. Source says where the identity comes from.
 	Rule    string             `json:"rule,omitempty"`
 	Source  string             `json:"source,omitempty"`
 	Refusal *providers.Refusal `json:"refusal,omitempty"`
@@ -101,7 +101,7 @@ func (r *Report) printTable(w io.Writer) {
 	rows := [][]string{{"Change", "Workload", "Pods", "Before", "After"}, {"---", "---", "---", "---", "---"}}
 	var widths [5]int
 	for _, c := range r.Changes {
-		row, width := []string{c.what(), code(c.Namespace + "/" + c.Workload), strconv.Itoa(c.Pods), c.Before.String(), c.After.String()}, 0
+		row, width := []string{c.title(), code(c.Namespace + "/" + c.Workload), strconv.Itoa(c.Pods), c.Before.String(), c.After.String()}, 0
 		for i, cell := range row {
 			widths[i] = max(widths[i], len(cell), len(rows[0][i]))
 			width += widths[i] + len(" | ")
@@ -125,7 +125,7 @@ func (r *Report) printTable(w io.Writer) {
 	}
 }
 
-func (c *Change) what() string {
+func (c *Change) title() string {
 	switch {
 	case c.Subject == Paths:
 		return fmt.Sprint(c.Effect, " paths")
@@ -137,7 +137,7 @@ func (c *Change) what() string {
 	return fmt.Sprint(c.Effect, " ", c.Cloud, " identity")
 }
 
-// String is a cell of the table.
+// String formats the side as a cell of the table.
 func (s Side) String() string {
 	text := "none"
 	if len(s.Has) > 0 {
@@ -145,8 +145,8 @@ func (s Side) String() string {
 	} else if s.Refusal != nil && s.Refusal.Reason != providers.ReasonNoIdentity {
 		text += " (" + string(s.Refusal.Reason) + ")"
 	}
-	if len(s.Terms) > 0 {
-		text += " with " + code(strings.Join(s.Terms, ", "))
+	if len(s.Details) > 0 {
+		text += " with " + code(strings.Join(s.Details, ", "))
 	}
 	switch {
 	case s.Source != "" && (s.Rule == "" || !strings.HasSuffix(s.Source, strconv.Quote(s.Rule))):
@@ -160,7 +160,7 @@ func (s Side) String() string {
 	return text + ", rule " + code(s.Rule)
 }
 
-// code keeps text from becoming a link, a mention or the end of its cell.
+// code formats text as Markdown code, so that it cannot become a link or a mention, or end its cell.
 func code(text string) string {
 	return "`" + strings.NewReplacer("`", `\x60`, "|", `\x7c`).Replace(report.EscapeLine(report.Truncate(text, maxCell))) + "`"
 }

@@ -11,10 +11,10 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// sdk is what a cloud's clients do to get credentials.
+// sdk imitates how a cloud's clients get credentials.
 type sdk struct {
 	fetch func(context.Context, *client, *report.WhoAmI) (reply, error)
-	// hostname, if set, is the name by which some of them call the metadata address.
+	// hostname, if set, is the name by which some of those clients call the metadata address.
 	hostname string
 }
 
@@ -52,7 +52,7 @@ func fetchGoogle(ctx context.Context, c *client, _ *report.WhoAmI) (reply, error
 	return c.send(ctx, service, request{method: http.MethodGet, path: path, header: "Metadata-Flavor", value: "Google", secret: true})
 }
 
-// checkCredentials fetches those of each cloud in which the pod has an identity of its own.
+// checkCredentials fetches credentials in each cloud in which the pod has an identity of its own.
 func (c *client) checkCredentials(ctx context.Context, who *report.WhoAmI, federated []providers.CloudName) (findings []report.Finding) {
 	clouds := who.Clouds
 	for _, name := range federated {
@@ -112,7 +112,7 @@ func (c *client) checkName(ctx context.Context, name string) report.Finding {
 	}
 	switch addrs, err := c.lookup(ctx, name); {
 	case err != nil:
-		// The entry is the operator's choice.
+		// This is only a warning, because the operator may choose to leave the name out of DNS.
 		return finding(report.Warning, "Google's Python, Java and Go clients and gcloud will fail: %v", err).WithFix(fix...)
 	case !slices.Equal(slices.Compact(addrs), []string{want}):
 		return failure("%s is %s, not %s, so clients ask another host for their credentials", name, strings.Join(addrs, ", "), want).WithFix(fix...)

@@ -1,0 +1,183 @@
+// Package migrate reads a cluster, and works out the chart values under which its pods keep
+// their identities. The cluster may run kube2iam, kiam, aad-pod-identity or an earlier imds-proxy.
+package migrate
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
+)
+
+// The values of Options.From.
+const (
+	Auto           = "auto"
+	Kube2iam       = "kube2iam"
+	Kiam           = "kiam"
+	AADPodIdentity = "aad-pod-identity"
+	None           = "none"
+)
+
+// Options give the facts that the cluster may not show.
+type Options struct {
+	// From names the old tool. With Auto, the cluster must not run more than one.
+	From string
+	// BaseRoleARN stands for a base ARN that the old tool discovers on the node.
+	BaseRoleARN string
+}
+
+// A migration is the work on one cluster. Each step adds to the report.
+type migration struct {
+	*inventory.Cluster
+	options Options
+	report  *Report
+
+	// egress holds the NetworkPolicies that limit egress. All three maps are by namespace.
+	egress map[string][]*egressPolicy
+	// blocks holds the pods for which a NetworkPolicy names the metadata address as forbidden.
+	blocks map[string][]block
+	// defaultBlocks holds the pods that cannot reach the address only because no NetworkPolicy allows it.
+	defaultBlocks map[string][]block
+}
+
+type pod = inventory.Pod
+
+// Make reads the cluster, and changes nothing.
+func Make(ctx context.Context, cluster *inventory.Cluster, options Options) (_ *Report, err error) {
+	if options.BaseRoleARN, err = inventory.BaseARN(options.BaseRoleARN); err != nil {
+		return nil, err
+	}
+	// The lists start empty rather than nil, so that JSON has [] and not null.
+	m := &migration{Cluster: cluster, options: options, report: &Report{
+		Components: []Component{}, Annotations: []Annotation{}, Differences: []Difference{},
+		NetworkPolicies: []NetworkPolicy{}, DefaultDeny: []DefaultDeny{}, PrivilegedPods: []string{}, Notes: []string{},
+	}}
+	if m.ReadWorkloads(ctx); m.Err != nil {
+		return nil, m.Err
+	}
+	if m.report.Tool, err = m.chooseTool(); err != nil {
+		return nil, err
+	}
+	m.readNetworkPolicies(ctx)
+	switch m.report.Tool {
+	case Kube2iam:
+		err = m.takeOver(m.readKube2iam())
+	case Kiam:
+		err = m.takeOver(m.readKiam())
+	case AADPodIdentity:
+		err = m.takeOver(m.readAADPodIdentity(ctx))
+	default:
+		err = m.startWithoutTool(ctx)
+	}
+	// A failure to list objects comes first, because it may have caused the other error.
+	if err := cmp.Or(m.Err, err); err != nil {
+		return nil, err
+	}
+	for _, path := range m.Unread {
+		m.note("NOT CHECKED: this user may not list %s.", path)
+	}
+	return m.report, nil
+}
+
+func (m *migration) note(format string, args ...any) {
+	m.report.Notes = append(m.report.Notes, fmt.Sprintf(format, args...))
+}
+
+func (m *migration) chooseTool() (string, error) {
+	if m.options.From != Auto {
+		return m.options.From, nil
+	}
+	var found []string
+	for name, agent := range map[string]program{Kube2iam: kube2iamProgram, Kiam: kiamAgent, AADPodIdentity: nmiProgram} {
+		if m.find(agent, "").place != "" {
+			found = append(found, name)
+		}
+	}
+	slices.Sort(found)
+	switch len(found) {
+	case 0:
+		return None, nil
+	case 1:
+		return found[0], nil
+	}
+	return "", fmt.Errorf("found %s; choose one with --from", strings.Join(found, " and "))
+}
+
+// dropHostPods leaves only the pods whose requests reach a proxy, and counts those that it drops.
+func (m *migration) dropHostPods() int {
+	all := len(m.Pods)
+	m.Pods = slices.DeleteFunc(m.Pods, func(p *pod) bool { return p.Spec.HostNetwork })
+	m.report.Pods = len(m.Pods)
+	return all - len(m.Pods)
+}
+
+// startWithoutTool starts from the policy and the settings of the installed imds-proxy,
+// or from the defaults if none is installed.
+func (m *migration) startWithoutTool(ctx context.Context) error {
+	m.findBlocks()
+	settings, base, err := m.readInstallation(ctx)
+	if err != nil {
+		return err
+	}
+	env := policy.Env{BaseRoleARN: cmp.Or(m.options.BaseRoleARN, withSlash(settings.BaseRoleARN), inventory.UnknownBase)}
+	if env.Sources, err = policy.ParseSources(settings.Annotations); err != nil {
+		return fmt.Errorf("the installed proxy's --annotations: %w", err)
+	}
+	m.ReadServiceAccounts(ctx)
+	if env.Sources.Has(policy.AADPodIdentity) {
+		m.ReadBindings(ctx)
+	}
+	m.readSecretProviderClasses(ctx)
+	m.report.Values = Values{Provider: providers.CloudName(settings.Provider), Annotations: env.Sources.Names(), TokenlessCredentials: settings.Tokenless}
+
+	m.dropHostPods()
+	identities := func(p *pod) []string { return identitiesInAnyCloud(base, m.Caller(p), env) }
+	for _, p := range m.Pods {
+		if by := blocker(m.blocks, p); by != nil && len(identities(p)) > 0 {
+			m.reportDenied(p, strings.Join(identities(p), ", "), by)
+		}
+	}
+	return m.finish(base, func(p *pod) bool { return len(identities(p)) > 0 })
+}
+
+func (m *migration) readInstallation(ctx context.Context) (inventory.Settings, *policy.Policy, error) {
+	installation, err := m.Installation(ctx)
+	if errors.Is(err, inventory.ErrNotInstalled) && m.ProxyNamespace == "" && m.DaemonSet == "" {
+		m.note("No kube2iam, kiam, aad-pod-identity or imds-proxy was found. If an old tool runs under another name, give --from.")
+		m.note("These values give no pod the node's identity. If pods use it today, see docs/migrate-node-identity.md, and keep the deny rules first.")
+		return inventory.DefaultSettings(), policy.Empty(), nil
+	} else if err != nil {
+		return inventory.Settings{}, nil, err
+	}
+	installed, err := installation.Policy(ctx, m.Client)
+	if err != nil {
+		return inventory.Settings{}, nil, err
+	}
+	m.report.Components = append(m.report.Components, Component{
+		Name: inventory.ProxyContainer, Place: installation.Namespace + "/daemonset/" + installation.Name, Image: installation.Template.Proxy().Image, Flags: []Flag{},
+	})
+	m.note("The policy is that of the ConfigMap %s, with rules added. Give helm these values after your own, or copy the new rules to where you keep your policy.", installation.Settings.PolicyConfigMap)
+	for _, fault := range installed.Broken() {
+		m.note("An included file has a fault, so the pods that it touches were taken to have no identity: %s", fault)
+	}
+	return installation.Settings, installed, nil
+}
+
+// identitiesInAnyCloud tries every cloud as the home cloud, because each node discovers its own.
+func identitiesInAnyCloud(rules *policy.Policy, caller policy.Caller, env policy.Env) (names []string) {
+	for _, env.Cloud = range []providers.CloudName{providers.AWS, providers.Azure, providers.GCP} {
+		d := rules.Decide(caller, env)
+		names = append(names, d.Identities...)
+		// While the nodes' account is unknown, a consent, a mayClaim or a template may fail here although it passes on the nodes.
+		if d.Named && len(d.Identities) == 0 && env.Cloud == providers.AWS && env.BaseRoleARN == inventory.UnknownBase {
+			names = append(names, "perhaps the role of "+d.Source)
+		}
+	}
+	return slices.Compact(names)
+}
