@@ -50,7 +50,7 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			// Its fence may be that of another release.
-			if found, err := fence.Inspect(); err == nil && found.Installed && upgrade.Taken(cmd.Context(), upgrade.Dir(stateDir)) {
+			if found, err := fence.Inspect(); err == nil && found.Installed && upgrade.Dir(stateDir).InUse(cmd.Context()) {
 				_, err := fmt.Fprintln(cmd.OutOrStdout(), "Nothing changed: a running proxy keeps the rules.")
 				return err
 			}
@@ -160,7 +160,7 @@ func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (foun
 	if err := daemon.Release(ctx, stateDir); err != nil {
 		return false, fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
 	}
-	if !upgrade.Taken(ctx, upgrade.Dir(stateDir)) && fence.IsBeingRepaired() {
+	if !upgrade.Dir(stateDir).InUse(ctx) && fence.IsBeingRepaired() {
 		return false, errors.New("nothing was removed: a running proxy would put the rules back; stop it, or pass its --state-dir")
 	}
 	// Rules that cannot be read must still go.

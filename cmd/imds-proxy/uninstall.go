@@ -10,10 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
-	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
-	"github.com/imds-proxy/imds-proxy/proxy/podnet"
-	"github.com/imds-proxy/imds-proxy/proxy/report"
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
@@ -54,25 +51,7 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	if err := f.clean(ctx, out); err != nil || !f.stay {
 		return err
 	}
-	dir := upgrade.Dir(f.stateDir)
-	if err := dir.Prepare(); err != nil {
-		return err
-	}
-	now := make(chan struct{})
-	close(now)
-	// Each turn cleans again: a proxy that was restarted in between has put its
-	// rules back.
-	return upgrade.Run(ctx, upgrade.Config{Dir: dir, Ready: now, Logger: zap.NewNop(),
-		Serve: func(ctx context.Context, sockets upgrade.Sockets) error {
-			sockets.TookOver()
-			if err := errors.Join(fence.Remove(), podnet.Clean(f.netnsDirs)); err != nil {
-				return err
-			}
-			return daemon.Serve(ctx, sockets.Control, daemon.ReadyHandler(func() report.Readiness {
-				return report.Readiness{Instance: f.instance, Ready: true}
-			}))
-		},
-	})
+	return daemon.KeepClean(ctx, upgrade.Dir(f.stateDir), f.instance, f.netnsDirs)
 }
 
 func (f *uninstallFlags) clean(ctx context.Context, out io.Writer) error {

@@ -5,6 +5,7 @@ package daemon
 import (
 	"context"
 	"crypto/rand"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -166,7 +167,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	if err = d.assemble(); err == nil {
 		err = d.run(ctx)
 	}
-	if err != nil && d.fence != nil && d.released.Err() == nil && !upgrade.Taken(ctx, d.cfg.StateDir) {
+	if err != nil && d.fence != nil && d.released.Err() == nil && !d.cfg.StateDir.InUse(ctx) {
 		return withFateOfPods(err)
 	}
 	return err
@@ -174,7 +175,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 
 // run is Run on a node that is closed, or is a running proxy's.
 func (d *Daemon) run(ctx context.Context) error {
-	upgrade.AwaitFiles(ctx, d.cfg.StateDir, d.cfg.AdminListen)
+	d.cfg.StateDir.AwaitRepair(ctx, d.cfg.AdminListen)
 	if err := d.cfg.StateDir.Prepare(); err != nil {
 		return err
 	}
@@ -182,7 +183,7 @@ func (d *Daemon) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	d.succeeds = upgrade.Taken(ctx, d.cfg.StateDir)
+	d.succeeds = d.cfg.StateDir.InUse(ctx)
 	var warmUp time.Duration
 	if !newKey && !d.succeeds {
 		warmUp = restartWarmUp
@@ -213,16 +214,17 @@ func (d *Daemon) run(ctx context.Context) error {
 		defer stop()
 		defer context.AfterFunc(life, stop)()
 		err := upgrade.Run(running, upgrade.Config{
-			Dir:        d.cfg.StateDir,
-			Key:        key,
-			Addrs:      slices.Concat(d.cfg.Listen, []netip.AddrPort{d.cfg.AdminListen}),
-			Ready:      d.prepared.Done(),
-			Retired:    d.released.Done(),
-			ServesPods: true,
-			OnStandBy:  d.standBy,
-			Serve:      d.serve,
-			Snapshot:   d.snapshot,
-			Logger:     d.log,
+			Dir:          d.cfg.StateDir,
+			Key:          key,
+			Addrs:        slices.Concat(d.cfg.Listen, []netip.AddrPort{d.cfg.AdminListen}),
+			Ready:        d.prepared.Done(),
+			Retired:      d.released.Done(),
+			ServesPods:   true,
+			OnStandBy:    d.standBy,
+			Serve:        d.serve,
+			ServeControl: func(listener net.Listener) { _ = Serve(context.Background(), listener, ControlHandler(d)) },
+			Snapshot:     d.snapshot,
+			Logger:       d.log,
 		})
 		d.log.Info("draining")
 		d.leavePods()

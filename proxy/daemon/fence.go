@@ -11,7 +11,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
-	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 // newFence returns nil if neither of its mechanisms is wanted.
@@ -35,7 +34,7 @@ func (d *Daemon) closeNode(ctx context.Context) {
 	if err != nil {
 		return // keepFence meets the same error, and reports it
 	}
-	if d.early.closed = found.ClosedAt; found.Closes() || upgrade.Taken(ctx, d.cfg.StateDir) {
+	if d.early.closed = found.ClosedAt; found.Closes() || d.cfg.StateDir.InUse(ctx) {
 		return
 	}
 	if d.fence.Install() == nil {

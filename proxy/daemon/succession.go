@@ -42,7 +42,7 @@ func (d *Daemon) snapshot() upgrade.Snapshot {
 // inherit gives the broker the active process's credentials. It returns the
 // namespaces and service accounts that that process remembers.
 func (d *Daemon) inherit(ctx context.Context) (remembered []kube.Remembered, err error) {
-	parts, err := upgrade.Fetch(ctx, d.cfg.StateDir)
+	parts, err := upgrade.FetchSnapshot(ctx, d.cfg.StateDir)
 	if err != nil {
 		return nil, err
 	}

@@ -2,12 +2,11 @@ package daemon
 
 import (
 	"context"
+	"net"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 const (
@@ -20,13 +19,13 @@ const (
 
 // serve runs while this process is the active one. Only that one writes rules,
 // so two never fight over them.
-func (d *Daemon) serve(ctx context.Context, sockets upgrade.Sockets) error {
+func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver func()) error {
 	d.server.SetRetiring(false)
 	defer d.server.SetRetiring(true)
 	defer d.active.Store(false)
 
 	group, ctx := errgroup.WithContext(ctx)
-	plain, forAdmin := sockets.TCP[:len(sockets.TCP)-1], sockets.TCP[len(sockets.TCP)-1]
+	plain, forAdmin := listeners[:len(listeners)-1], listeners[len(listeners)-1]
 	for _, listener := range plain {
 		context.AfterFunc(ctx, func() { _ = listener.Close() })
 		group.Go(func() error {
@@ -37,9 +36,7 @@ func (d *Daemon) serve(ctx context.Context, sockets upgrade.Sockets) error {
 	group.Go(func() error {
 		return Serve(ctx, forAdmin, Handler(d.health.Stuck, d.Readiness, d.registry))
 	})
-	group.Go(func() error { return Serve(ctx, sockets.Control, ControlHandler(d)) })
 	group.Go(func() error {
-		tookOver := sync.OnceFunc(sockets.TookOver)
 		defer tookOver() // a removal may end the writing early, and must then be let in
 		return d.writeRules(ctx, func() {
 			d.active.Store(true)

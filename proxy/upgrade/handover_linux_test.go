@@ -2,6 +2,7 @@ package upgrade
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -20,7 +21,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// node is a state directory and a port. Whoever has the turn answers a
+// node is a state directory and a port. The active process answers a
 // connection with its name.
 type node struct {
 	t       *testing.T
@@ -60,10 +61,11 @@ func (n *node) launch(name string, addr netip.AddrPort) *runner {
 	n.t.Cleanup(r.stop)
 	cfg := Config{
 		Dir: n.dir, Key: n.key, Snapshot: n.snapshot, Addrs: []netip.AddrPort{addr}, Ready: r.ready, Logger: zap.New(core),
-		Serve: func(ctx context.Context, sockets Sockets) error {
-			sockets.TookOver()
-			return n.serve(ctx, name, sockets.TCP[0])
+		Serve: func(ctx context.Context, listeners []net.Listener, tookOver func()) error {
+			tookOver()
+			return n.serve(ctx, name, listeners[0])
 		},
+		ServeControl: func(net.Listener) {}, OnStandBy: func() {},
 	}
 	go func() { ended <- Run(ctx, cfg) }()
 	return r
@@ -71,13 +73,13 @@ func (n *node) launch(name string, addr netip.AddrPort) *runner {
 
 func (n *node) serve(ctx context.Context, name string, listener net.Listener) error {
 	if n.serving.Add(1) > 1 {
-		n.t.Error("two processes have the turn")
+		n.t.Error("two processes are active")
 	}
 	defer n.serving.Add(-1)
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 	for {
 		conn, err := listener.Accept()
-		if isClosed(err) {
+		if errors.Is(err, net.ErrClosed) {
 			return nil
 		} else if err != nil {
 			return err
@@ -138,17 +140,17 @@ func (n *node) wantServer(name string) {
 func TestTheOldProcessServesUntilTheNewOneIsReady(t *testing.T) {
 	n := newNode(t)
 	old := n.start("old")
-	successor := n.launch("new", n.addr)
-	n.awaitLog(successor, "taking over from it once ready")
+	newer := n.launch("new", n.addr)
+	n.awaitLog(newer, "taking over from it once ready")
 	n.wantServer("old")
-	close(successor.ready)
+	close(newer.ready)
 	n.awaitLog(old, "handed over")
 	n.wantServer("new")
 	old.stop()
 	n.wantServer("new")
 }
 
-func TestTheOldProcessCarriesOnWhenItsSuccessorEnds(t *testing.T) {
+func TestTheOldProcessCarriesOnWhenTheNewOneEnds(t *testing.T) {
 	n := newNode(t)
 	n.start("old")
 	for _, name := range []string{"new", "restarted"} {
@@ -157,7 +159,7 @@ func TestTheOldProcessCarriesOnWhenItsSuccessorEnds(t *testing.T) {
 	}
 }
 
-func TestAProcessThatIsNotReadyStillTakesAFreeTurn(t *testing.T) {
+func TestAProcessThatIsNotReadyStillTakesAFreeLock(t *testing.T) {
 	n := newNode(t)
 	old := n.start("old")
 	n.awaitLog(n.launch("new", n.addr), "taking over from it once ready")
@@ -182,10 +184,10 @@ func TestAnUpgradeMayChangeTheAddressOfAPort(t *testing.T) {
 	n := newNode(t)
 	n.start("old")
 	// The wildcard cannot be bound while the old process holds its address.
-	successor := n.launch("new", netip.AddrPortFrom(netip.IPv4Unspecified(), n.addr.Port()))
-	close(successor.ready)
+	newer := n.launch("new", netip.AddrPortFrom(netip.IPv4Unspecified(), n.addr.Port()))
+	close(newer.ready)
 	n.awaitServer("new")
-	successor.stop()
+	newer.stop()
 	n.awaitServer("old")
 }
 
@@ -202,25 +204,25 @@ func TestAPortThatSomethingElseHoldsIsNamed(t *testing.T) {
 	}
 }
 
-// otherRelease holds the turn, and speaks the protocol from literal bytes.
-func otherRelease(t *testing.T, n *node, offer string) (successor *runner, conn net.Conn, unlock func() error) {
-	lock, err := os.Create(n.dir.Path(LockFile))
+// otherRelease holds the lock, and speaks the protocol from literal bytes.
+func otherRelease(t *testing.T, n *node, offer string) (newer *runner, conn net.Conn, unlock func() error) {
+	lock, err := os.Create(n.dir.Path(lockFile))
 	if err != nil || syscall.Flock(int(lock.Fd()), syscall.LOCK_EX) != nil {
 		t.Fatal("cannot lock", err)
 	}
-	listener, err := n.dir.Listen("unixpacket", HandoverSocket)
+	listener, err := n.dir.listen("unixpacket", handoverSocket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer listener.Close()
-	successor = n.launch("new", n.addr)
-	close(successor.ready)
+	newer = n.launch("new", n.addr)
+	close(newer.ready)
 	if conn, err = listener.Accept(); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = conn.Close() })
 	_, _ = io.WriteString(conn, offer)
-	return successor, conn, lock.Close
+	return newer, conn, lock.Close
 }
 
 func TestVersion2OfTheProtocolStaysAsItIs(t *testing.T) {
@@ -241,8 +243,8 @@ func TestVersion2OfTheProtocolStaysAsItIs(t *testing.T) {
 
 func TestWithNoVersionInCommonTheNewProcessSaysSoAndWaits(t *testing.T) {
 	n := newNode(t)
-	successor, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[3]}`)
-	n.awaitLog(successor, "cannot hand over")
+	newer, conn, unlock := otherRelease(t, n, `{"step":"offer","versions":[3]}`)
+	n.awaitLog(newer, "cannot hand over")
 	_ = unlock()
 	_ = conn.Close()
 	n.awaitServer("new")

@@ -1,33 +1,39 @@
 package upgrade
 
 import (
+	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"syscall"
+	"time"
 )
 
-// The protocol is spoken between releases: one JSON message a packet. The active
-// process sends an offer, which lists the versions that it speaks. Its successor
-// claims the sockets, it releases them, and the successor says that it serves.
+// The protocol is spoken between releases, with one JSON message in each packet:
 //
-// If the offer says so, a snapshot may be asked for in place of the claim. Each
-// of its parts is a message, and then packets of bare bytes. A last message ends it.
+//  1. The active process sends "offer" to every process that connects. The offer lists
+//     its versions of the protocol, and carries its listening sockets.
+//  2. The new process sends "claim" when it is ready.
+//  3. The old process stops writing rules, frees the lock and sends "released".
+//  4. The new process takes the lock and the pods, and sends "serving".
+//
+// In place of the claim, a process may send "snapshot". The answer has a "part" message
+// for each part, followed by packets of the part's bytes, and then an "end" message.
 const (
 	version = 2
-	// Version 1 has the same messages, but its process answers pods on the node, and cannot
-	// serve a pod that has been entered. So it is offered only by a process that serves none.
-	nodeListenerVersion = 1
+	// Version 1 has the same messages, but a process of that version cannot serve a pod that
+	// has been entered. So only a process that serves no pods offers version 1.
+	version1 = 1
 
-	network = "unixpacket"
+	handoverNetwork = "unixpacket"
 
 	stepOffer    = "offer"
 	stepClaim    = "claim"
-	stepReleased = "released"
+	stepUnlocked = "released"
 	stepServing  = "serving"
 	stepSnapshot = "snapshot"
 	stepPart     = "part"
@@ -35,15 +41,17 @@ const (
 
 	maxMessage = 16 << 10
 	maxSockets = 253 // the kernel's limit for one message
+	// maxSnapshot is far above a full cache, and below the chart's memory limit.
+	maxSnapshot = 64 << 20
+	// snapshotTimeout keeps a frozen process from holding up its replacement.
+	snapshotTimeout = 5 * time.Second
 )
 
 type message struct {
 	Step     string `json:"step"`
 	Versions []int  `json:"versions,omitempty"`
-	// Addrs names an offer's descriptors, in order, or those that a claim shares.
+	// Addrs names an offer's descriptors, in order. In a claim, it lists the new process's addresses.
 	Addrs []netip.AddrPort `json:"addrs,omitempty"`
-	// Snapshot, in an offer, says that one may be asked for.
-	Snapshot bool `json:"snapshot,omitempty"`
 	// Name and Size describe a part of a snapshot.
 	Name string `json:"name,omitempty"`
 	Size int    `json:"size,omitempty"`
@@ -57,8 +65,16 @@ func (m message) closeFiles() {
 	}
 }
 
-// peer is a connection to another process. A nil peer is one that has gone.
+// peer is a connection to another process. A nil peer stands for no process.
 type peer struct{ conn *net.UnixConn }
+
+func dialActive(ctx context.Context, dir Dir) (*peer, error) {
+	conn, err := dir.Dial(ctx, handoverNetwork, handoverSocket)
+	if err != nil {
+		return nil, err
+	}
+	return &peer{conn.(*net.UnixConn)}, nil
+}
 
 func (p *peer) close() {
 	if p != nil {
@@ -84,10 +100,10 @@ func (p *peer) send(m message, fds ...int) error {
 
 // offer sends the listeners' descriptors. It does not go through File, which
 // would make the shared sockets blocking for both processes.
-func (p *peer) offer(offered sockets, cfg Config) error {
-	m := message{Step: stepOffer, Versions: []int{version}, Snapshot: cfg.Snapshot != nil}
-	if !cfg.ServesPods {
-		m.Versions = append(m.Versions, nodeListenerVersion)
+func (p *peer) offer(offered listeners, servesPods bool) error {
+	m := message{Step: stepOffer, Versions: []int{version}}
+	if !servesPods {
+		m.Versions = append(m.Versions, version1)
 	}
 	var fds []int
 	for addr, listener := range offered {
@@ -130,11 +146,61 @@ func (p *peer) expect(steps ...string) (message, error) {
 
 // awaitEnd returns when the other process has closed the connection, or died.
 func (p *peer) awaitEnd() {
-	for scrap := make([]byte, 1); ; {
-		if _, err := p.conn.Read(scrap); err != nil {
-			return
+	_, _ = io.Copy(io.Discard, p.conn)
+}
+
+// FetchSnapshot asks the active process for its snapshot. That process goes on serving.
+func FetchSnapshot(ctx context.Context, dir Dir) (Snapshot, error) {
+	ctx, cancel := context.WithTimeout(ctx, snapshotTimeout)
+	defer cancel()
+	active, err := dialActive(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer active.close()
+	defer context.AfterFunc(ctx, func() { _ = active.conn.SetDeadline(time.Now()) })()
+
+	offer, err := active.expect(stepOffer)
+	if err != nil {
+		return nil, err
+	}
+	offer.closeFiles()
+	if err := active.send(message{Step: stepSnapshot}); err != nil {
+		return nil, err
+	}
+	return active.receiveSnapshot()
+}
+
+func (p *peer) sendSnapshot(snapshot Snapshot) error {
+	for name, data := range snapshot {
+		if err := p.send(message{Step: stepPart, Name: name, Size: len(data)}); err != nil {
+			return err
+		}
+		for packet := range slices.Chunk(data, maxMessage) {
+			if _, err := p.conn.Write(packet); err != nil {
+				return err
+			}
+		}
+	}
+	return p.send(message{Step: stepEnd})
+}
+
+func (p *peer) receiveSnapshot() (Snapshot, error) {
+	snapshot := Snapshot{}
+	for room := maxSnapshot; ; {
+		part, err := p.expect(stepPart, stepEnd)
+		switch {
+		case err != nil:
+			return nil, err
+		case part.Step == stepEnd:
+			return snapshot, nil
+		case part.Size < 0 || part.Size > room:
+			return nil, fmt.Errorf("the snapshot is over the limit of %d MiB", maxSnapshot>>20)
+		}
+		room -= part.Size
+		snapshot[part.Name] = make([]byte, part.Size)
+		if _, err := io.ReadFull(p.conn, snapshot[part.Name]); err != nil {
+			return nil, err
 		}
 	}
 }
-
-func isClosed(err error) bool { return errors.Is(err, net.ErrClosed) }

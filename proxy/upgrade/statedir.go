@@ -1,26 +1,45 @@
-// This file keeps the directory that outlives the process: the key of
-// the pods' tokens, and the sockets that only its owner may use.
-
 package upgrade
 
 import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
 	"errors"
 	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 )
 
-// The files in the directory.
+// The files in the state directory.
 const (
 	ControlSocket  = "control.sock"
-	HandoverSocket = "handover.sock"
-	LockFile       = "serve.lock"
-	KeyFile        = "token.key"
 	CallersFile    = "callers.json"
+	handoverSocket = "handover.sock"
+	lockFile       = "serve.lock"
+	keyFile        = "token.key"
 )
 
-// Dir is the directory's path.
+// The key file is this line, then the key in hexadecimal on a line of its own.
+// Every later release must read it, or pods' tokens would die in an upgrade.
+const (
+	keyHeader = "imds-proxy token key v1\n"
+	keySize   = 32
+)
+
+const (
+	// repairTimeout is how long a new process waits for the active process to put its files back.
+	repairTimeout = 3 * time.Second
+	// retryInterval is the time between two looks for something that is about to appear.
+	retryInterval = 10 * time.Millisecond
+)
+
+// Dir is the path of the state directory, which outlives the process.
 type Dir string
 
 // Path returns the path of a file in the directory.
@@ -46,12 +65,12 @@ func (d Dir) prepare() error {
 	if err != nil {
 		return err
 	}
-	// Kubelet makes a hostPath open to all. But a directory with other files in
-	// it, such as /run, is not ours to close; there each file guards itself.
+	// Kubelet makes a hostPath readable by all. But a directory with other programs' files,
+	// such as /run, is not ours to close. There, only the modes of our files protect them.
 	shared := info.Mode()&os.ModeSticky != 0
 	for _, entry := range entries {
 		name := entry.Name()
-		ours := name == ControlSocket || name == HandoverSocket || name == LockFile || strings.HasPrefix(name, KeyFile) || strings.HasPrefix(name, CallersFile)
+		ours := name == ControlSocket || name == handoverSocket || name == lockFile || strings.HasPrefix(name, keyFile) || strings.HasPrefix(name, CallersFile)
 		shared = shared || !ours
 	}
 	switch {
@@ -62,6 +81,62 @@ func (d Dir) prepare() error {
 	}
 	return nil
 }
+
+// InUse reports whether a process is active in the directory.
+func (d Dir) InUse(ctx context.Context) bool { return connected(d.Dial(ctx, "unix", ControlSocket)) }
+
+// AwaitRepair gives a running proxy, whose directory has just been emptied, the time to
+// put its files back. Otherwise this process would make a second key. Without its files,
+// a running proxy can be found only by its admin port.
+func (d Dir) AwaitRepair(ctx context.Context, admin netip.AddrPort) {
+	missing := func(name string) bool {
+		_, err := os.Stat(d.Path(name))
+		return err != nil
+	}
+	damaged := func() bool { return missing(keyFile) || missing(lockFile) || missing(ControlSocket) }
+	ctx, cancel := context.WithTimeout(ctx, repairTimeout)
+	defer cancel()
+	if damaged() && connected(new(net.Dialer).DialContext(ctx, "tcp", admin.String())) {
+		for ctx.Err() == nil && damaged() {
+			time.Sleep(retryInterval)
+		}
+	}
+}
+
+func connected(conn net.Conn, err error) bool {
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
+}
+
+// TokenKey returns the key that signs pods' session tokens, and whether this
+// call created it.
+func (d Dir) TokenKey() (key []byte, created bool, err error) {
+	path := d.Path(keyFile)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		fresh := make([]byte, keySize)
+		_, _ = rand.Read(fresh) // never fails
+		// If two processes start together, only the first link succeeds.
+		if err = d.write(keyFile, keyText(fresh), os.Link); err == nil || errors.Is(err, fs.ErrExist) {
+			created = err == nil
+			text, err = os.ReadFile(path)
+		}
+	}
+	if err != nil {
+		return nil, false, fmt.Errorf("token key: %w", err)
+	}
+	digits, ok := bytes.CutPrefix(text, []byte(keyHeader))
+	key, err = hex.AppendDecode(nil, bytes.TrimSpace(digits))
+	if !ok || err != nil || len(key) != keySize {
+		return nil, false, fmt.Errorf("%s is not a token key that this release can read; "+
+			"remove it to have a new one made, which voids the session tokens that pods hold", path)
+	}
+	return key, created, nil
+}
+
+func keyText(key []byte) []byte { return fmt.Appendf(nil, "%s%x\n", keyHeader, key) }
 
 // Replace puts a file in place in one step.
 func (d Dir) Replace(name string, content []byte) error { return d.write(name, content, os.Rename) }

@@ -52,7 +52,7 @@ func TestProcessesThatStartTogetherAgreeOnOneKey(t *testing.T) {
 			makers++
 		}
 	}
-	if files, _ := os.ReadDir(string(dir)); makers != 1 || len(files) != 1 || modeOf(t, dir.Path(KeyFile)) != 0o600 {
+	if files, _ := os.ReadDir(string(dir)); makers != 1 || len(files) != 1 || modeOf(t, dir.Path(keyFile)) != 0o600 {
 		t.Errorf("%d made the key; the directory holds %v", makers, files)
 	}
 }
@@ -60,9 +60,9 @@ func TestProcessesThatStartTogetherAgreeOnOneKey(t *testing.T) {
 func TestAnUnreadableKeyIsReportedAndKept(t *testing.T) {
 	for _, text := range []string{"", keyHeader + "00ff\n", "imds-proxy token key v2\n" + strings.Repeat("0", 64)} {
 		dir := Dir(t.TempDir())
-		must(t, os.WriteFile(dir.Path(KeyFile), []byte(text), 0o600))
+		must(t, os.WriteFile(dir.Path(keyFile), []byte(text), 0o600))
 		_, _, err := dir.TokenKey()
-		if after, _ := os.ReadFile(dir.Path(KeyFile)); err == nil || !strings.Contains(err.Error(), "remove it") || string(after) != text {
+		if after, _ := os.ReadFile(dir.Path(keyFile)); err == nil || !strings.Contains(err.Error(), "remove it") || string(after) != text {
 			t.Errorf("%q: %v, and the file holds %q", text, err, after)
 		}
 	}
@@ -74,7 +74,7 @@ func TestOnlyADirectoryOfOurOwnIsClosedToOthers(t *testing.T) {
 		holds      string
 		refused    bool
 	}{
-		"a hostPath":       {mode: 0o755, holds: KeyFile, want: 0o700},
+		"a hostPath":       {mode: 0o755, holds: keyFile, want: 0o700},
 		"one such as /run": {mode: 0o755, holds: "other", want: 0o755},
 		"one such as /tmp": {mode: 0o777, holds: "other", want: 0o777, refused: true},
 	} {
@@ -90,7 +90,7 @@ func TestOnlyADirectoryOfOurOwnIsClosedToOthers(t *testing.T) {
 func TestSocketsAreTheOwnersAloneHoweverLongThePath(t *testing.T) {
 	dir := Dir(filepath.Join(t.TempDir(), strings.Repeat("long", 40)))
 	must(t, dir.Prepare())
-	listener, err := dir.Listen("unix", ControlSocket)
+	listener, err := dir.listen("unix", ControlSocket)
 	must(t, err)
 	defer listener.Close()
 	conn, err := dir.Dial(t.Context(), "unix", ControlSocket)

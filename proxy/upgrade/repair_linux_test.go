@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"os"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,11 +15,11 @@ func TestTheActiveProcessPutsItsFilesBackAndCanThenHandOver(t *testing.T) {
 	}
 	for name, damage := range map[string]func(Dir) error{
 		"the directory":       remove(""),
-		"the key":             remove(KeyFile),
-		"the lock":            remove(LockFile),
+		"the key":             remove(keyFile),
+		"the lock":            remove(lockFile),
 		"the control socket":  remove(ControlSocket),
-		"the handover socket": remove(HandoverSocket),
-		"the key's content":   func(dir Dir) error { return os.Truncate(dir.Path(KeyFile), 0) },
+		"the handover socket": remove(handoverSocket),
+		"the key's content":   func(dir Dir) error { return os.Truncate(dir.Path(keyFile), 0) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -27,15 +28,18 @@ func TestTheActiveProcessPutsItsFilesBackAndCanThenHandOver(t *testing.T) {
 			n.start("standby")
 			old := n.start("old")
 
-			if err := damage(n.dir); err != nil {
-				t.Fatal(err)
+			// The second repair shows that a new directory is watched too.
+			for range 2 {
+				old.logs.TakeAll()
+				must(t, damage(n.dir))
+				n.awaitLog(old, "put them back")
+				time.Sleep(4 * repairDelay)
 			}
-			n.awaitLog(old, "put them back")
 
 			if key, created, err := n.dir.TokenKey(); err != nil || created || !bytes.Equal(key, n.key) {
 				t.Errorf("the key is not the same: created %v, %v", created, err)
 			}
-			if !Taken(t.Context(), n.dir) {
+			if !n.dir.InUse(t.Context()) {
 				t.Error("the control socket does not answer")
 			}
 			// Whoever stands by must be held back by the new lock file too.
@@ -54,20 +58,20 @@ func TestAProcessThatWasOvertakenInAnEmptiedDirectoryStandsBy(t *testing.T) {
 	old := n.start("old")
 
 	// Another process's files take the place of the old one's in one step.
-	other := Lock{Dir: Dir(t.TempDir())}
-	defer other.Release()
-	control, err := other.Dir.Listen("unix", ControlSocket)
-	if held, _ := other.Try(); err != nil || !held {
+	other := dirLock{dir: Dir(t.TempDir())}
+	defer other.unlock()
+	control, err := other.dir.listen("unix", ControlSocket)
+	if held, _ := other.try(); err != nil || !held {
 		t.Fatal("cannot lock and listen", err)
 	}
 	defer control.Close()
-	if err := unix.Renameat2(unix.AT_FDCWD, string(other.Dir), unix.AT_FDCWD, string(n.dir), unix.RENAME_EXCHANGE); err != nil {
-		t.Skip("the file system cannot exchange directories:", err)
+	if err := unix.Renameat2(unix.AT_FDCWD, string(other.dir), unix.AT_FDCWD, string(n.dir), unix.RENAME_EXCHANGE); err != nil {
+		t.Fatal("the file system cannot exchange directories:", err)
 	}
 
 	n.awaitLog(old, "another process has become active")
 	n.await("the old process stops serving", func() bool { return n.serving.Load() == 0 })
 	n.awaitLog(old, "does not answer on its handover socket")
-	other.Release()
+	other.unlock()
 	n.wantServer("old")
 }

@@ -15,11 +15,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/server"
 )
 
-// sockets are the listeners that a process holds, by the address asked for.
-type sockets map[netip.AddrPort]*net.TCPListener
+// listeners are the TCP sockets that a process holds on the node, by their configured address.
+type listeners map[netip.AddrPort]*net.TCPListener
 
 // bind listens on the addresses that no other process has passed on.
-func (s sockets) bind(addrs []netip.AddrPort) error {
+func (s listeners) bind(addrs []netip.AddrPort) error {
 	for _, addr := range addrs {
 		if s[addr] != nil {
 			continue
@@ -40,7 +40,7 @@ func (s sockets) bind(addrs []netip.AddrPort) error {
 }
 
 // adopt keeps the offered listeners that are wanted, and closes the files.
-func (s sockets) adopt(addrs []netip.AddrPort, files []*os.File, wanted []netip.AddrPort) {
+func (s listeners) adopt(addrs []netip.AddrPort, files []*os.File, wanted []netip.AddrPort) {
 	for i, file := range files {
 		if i < len(addrs) && s[addrs[i]] == nil && slices.Contains(wanted, addrs[i]) {
 			// A failure shows when the address is bound instead.
@@ -53,7 +53,8 @@ func (s sockets) adopt(addrs []netip.AddrPort, files []*os.File, wanted []netip.
 	}
 }
 
-func (s sockets) keepOnly(addrs []netip.AddrPort) {
+// keepOnly closes the listeners at all other addresses.
+func (s listeners) keepOnly(addrs []netip.AddrPort) {
 	for addr, listener := range s {
 		if !slices.Contains(addrs, addr) {
 			_ = listener.Close()
@@ -62,7 +63,8 @@ func (s sockets) keepOnly(addrs []netip.AddrPort) {
 	}
 }
 
-func (s sockets) share(addrs []netip.AddrPort) []net.Listener {
+// share returns listeners that can be closed without closing the sockets.
+func (s listeners) share(addrs []netip.AddrPort) []net.Listener {
 	shared := make([]net.Listener, len(addrs))
 	for i, addr := range addrs {
 		_ = s[addr].SetDeadline(time.Time{})
@@ -74,15 +76,15 @@ func (s sockets) share(addrs []netip.AddrPort) []net.Listener {
 // sharedListener stops accepting when it is closed, and leaves the socket open.
 type sharedListener struct {
 	listener *net.TCPListener
-	ended    atomic.Bool
-	end      sync.Once
+	closed   atomic.Bool
+	once     sync.Once
 }
 
 func (l *sharedListener) Addr() net.Addr { return l.listener.Addr() }
 
 func (l *sharedListener) Accept() (net.Conn, error) {
 	conn, err := l.listener.Accept()
-	if err != nil && l.ended.Load() {
+	if err != nil && l.closed.Load() {
 		return nil, net.ErrClosed
 	}
 	return conn, err
@@ -90,8 +92,8 @@ func (l *sharedListener) Accept() (net.Conn, error) {
 
 // Close acts once, so that a late call cannot interrupt the socket's next user.
 func (l *sharedListener) Close() (err error) {
-	l.end.Do(func() {
-		l.ended.Store(true)
+	l.once.Do(func() {
+		l.closed.Store(true)
 		err = l.listener.SetDeadline(time.Unix(1, 0))
 	})
 	return err

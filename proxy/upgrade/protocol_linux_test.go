@@ -18,26 +18,26 @@ func TestASnapshotArrivesWholeAndLeavesItsSenderServing(t *testing.T) {
 	n.snapshot = func() Snapshot { return want }
 	n.start("old")
 
-	if got, err := Fetch(t.Context(), n.dir); err != nil || !maps.EqualFunc(got, want, bytes.Equal) {
+	if got, err := FetchSnapshot(t.Context(), n.dir); err != nil || !maps.EqualFunc(got, want, bytes.Equal) {
 		t.Errorf("got %d parts, %v", len(got), err)
 	}
 	n.wantServer("old")
 }
 
 func TestASnapshotThatIsCutOrTooLargeIsAnError(t *testing.T) {
-	const offer = `{"step":"offer","versions":[1],"snapshot":true}`
+	const offer = `{"step":"offer","versions":[1]}`
 	for want, packets := range map[string][]string{
 		io.ErrUnexpectedEOF.Error(): {offer, `{"step":"part","name":"aws","size":9}`, "half"},
 		"over the limit":            {offer, `{"step":"part","name":"aws","size":99999999999}`},
 	} {
 		dir := Dir(t.TempDir())
-		listener, err := dir.Listen(network, HandoverSocket)
+		listener, err := dir.listen(handoverNetwork, handoverSocket)
 		if err != nil {
 			t.Fatal(err)
 		}
 		fetched := make(chan error)
 		go func() {
-			_, err := Fetch(t.Context(), dir)
+			_, err := FetchSnapshot(t.Context(), dir)
 			fetched <- err
 		}()
 		conn, err := listener.AcceptUnix()

@@ -1,0 +1,49 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
+)
+
+// KeepClean takes the place of the proxy on a node whose rules have been removed, until
+// ctx ends. It answers no pods, and lets 'imds-proxy ready' pass.
+func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs []string) error {
+	if err := dir.Prepare(); err != nil {
+		return err
+	}
+	var clean atomic.Bool
+	control := ReadyHandler(func() report.Readiness {
+		if !clean.Load() {
+			return report.Readiness{Instance: instance, Waiting: []string{"the removal of the rules"}}
+		}
+		return report.Readiness{Instance: instance, Ready: true}
+	})
+	now := make(chan struct{})
+	close(now)
+	return upgrade.Run(ctx, upgrade.Config{
+		Dir: dir, Ready: now, Logger: zap.NewNop(),
+		// A proxy that was active in between has put its rules back, so Serve cleans again.
+		Serve: func(ctx context.Context, _ []net.Listener, tookOver func()) error {
+			tookOver()
+			if err := errors.Join(fence.Remove(), podnet.Clean(netnsDirs)); err != nil {
+				return err
+			}
+			clean.Store(true)
+			defer clean.Store(false)
+			<-ctx.Done()
+			return nil
+		},
+		ServeControl: func(listener net.Listener) { _ = Serve(context.Background(), listener, control) },
+		Snapshot:     func() upgrade.Snapshot { return nil },
+		OnStandBy:    func() {},
+	})
+}
