@@ -93,7 +93,7 @@ func (c *cluster) addProxy(namespace, prefix, node string, phase corev1.PodPhase
 			Namespace: namespace, Name: prefix + "." + node, Labels: chartLabels,
 			OwnerReferences: []metav1.OwnerReference{{Kind: "DaemonSet", Name: "imds-proxy", Controller: new(true)}},
 		},
-		Spec: proxySpec(node), Status: corev1.PodStatus{Phase: phase},
+		Spec: proxySpec(node), Status: corev1.PodStatus{Phase: phase, Conditions: []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}},
 	})
 }
 

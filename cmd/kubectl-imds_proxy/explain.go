@@ -31,7 +31,7 @@ rule, what state its credentials are in, and what was refused of late.`,
 		},
 		ValidArgsFunction: completeNames(kubectl, "pods", true),
 	}
-	newFleet(cmd, kubectl, answerTimeout, askExplain)
+	attachFleet(cmd, kubectl, answerTimeout, askExplain)
 	return cmd
 }
 

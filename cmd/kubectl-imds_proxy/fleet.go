@@ -57,7 +57,7 @@ type result interface {
 
 // askNodes makes cmd put a question to all nodes, or to those that its flags choose.
 func askNodes(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, timeout time.Duration, ask question) *cobra.Command {
-	f := newFleet(cmd, kubectl, timeout, func(ctx context.Context, f *fleet, args []string) (result, error) {
+	f := attachFleet(cmd, kubectl, timeout, func(ctx context.Context, f *fleet, args []string) (result, error) {
 		if err := f.findNodes(ctx, f.nodeNames); err != nil {
 			return nil, err
 		}
@@ -71,8 +71,8 @@ func askNodes(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, timeou
 	return cmd
 }
 
-// newFleet adds the flags that all commands share, and makes cmd connect, ask and print.
-func newFleet(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, timeout time.Duration, ask question) *fleet {
+// attachFleet adds the shared flags to cmd, and sets its RunE to connect, ask and print.
+func attachFleet(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, timeout time.Duration, ask question) *fleet {
 	f := &fleet{parallel: 32}
 	cli.AddProxyNamespaceFlag(cmd, &f.proxyNamespace)
 	cmd.Flags().DurationVar(&f.timeout, "timeout", timeout, "how long one node may take")

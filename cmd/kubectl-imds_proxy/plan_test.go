@@ -9,6 +9,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/cmd/internal/plan"
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 func TestPlansExitCodeSaysWhetherAnythingChanges(t *testing.T) {
@@ -33,4 +35,21 @@ func TestPlansExitCodeSaysWhetherAnythingChanges(t *testing.T) {
 			t.Errorf("%q: %s", text, got.stdout)
 		}
 	}
+}
+
+func TestPlanAsksAProxyForTheNodesAccount(t *testing.T) {
+	c := newCluster(t, "serve", "--provider=aws", "--policy-configmap=kube-system/policy")
+	c.PutConfigMap("kube-system", "policy", map[string]string{"policy.yaml": "version: 1\nrules: []"})
+	c.PutPod(apiserver.Pod{Name: "app"})
+	c.addServedNode("a", nil)
+	path := filepath.Join(t.TempDir(), "policy.yaml")
+	if err := os.WriteFile(path, []byte("version: 1\nrules: [{name: r, match: {namespaces: [default]}, aws: {role: app}}]"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	c.exec = func(string, []string) reply {
+		return reply{stdout: report.Status{Node: &providers.Node{BaseRoleARN: roles}}}
+	}
+	c.run("plan", "--policy", path).want(t, "would change", roles+"app")
+	c.exec = func(string, []string) reply { return reply{stderr: "forbidden", exit: 1} }
+	c.run("plan", "--policy", path).want(t, "would change", "ACCOUNT stands for")
 }

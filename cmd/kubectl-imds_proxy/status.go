@@ -92,8 +92,8 @@ func (s *statusReport) addProblems(n *node, status *report.Status) {
 	}
 	add("API server not watched", status.Callers.Fault)
 	add("fence broken", status.Intercept.Fault)
-	for _, guard := range status.Intercept.MissingParts {
-		add("missing guard "+guard.Name, guard.Reason)
+	for _, part := range status.Intercept.MissingParts {
+		add("missing guard "+part.Name, part.Reason)
 	}
 	for _, upstream := range status.Upstreams {
 		if !upstream.Healthy {

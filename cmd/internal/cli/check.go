@@ -56,9 +56,9 @@ A file of tests says what pods must get:
 	}
 	flags := cmd.Flags()
 	f.add(cmd)
-	flags.StringVar(&f.tests, "tests", "", "a `FILE` of what pods must get under the policy")
+	flags.StringVar(&f.tests, "tests", "", "`FILE` of tests that say what given pods must get")
 	flags.BoolVar(&f.strict, "strict", false, "fail on warnings too")
-	ChoiceFlag(cmd, &f.callers, "callers", "", "also refuse what serve would refuse with these callers", "any", "kubernetes", "static")
+	ChoiceFlag(cmd, &f.callers, "callers", "", "also reject rules that serve would reject with this --callers", "any", "kubernetes", "static")
 	out := AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd, out) }
 	return cmd

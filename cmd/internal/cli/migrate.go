@@ -12,7 +12,7 @@ func newMigrateCommand(cluster Cluster) *cobra.Command {
 	var options migrate.Options
 	cmd := &cobra.Command{
 		Use:   "migrate",
-		Short: "Write the chart values under which today's pods keep what they have",
+		Short: "Write chart values that let today's pods keep their access",
 		Long: `Migrate reads a cluster and changes nothing. It starts from kube2iam, kiam or
 aad-pod-identity if it finds one, and otherwise from the installed imds-proxy's policy,
 if there is one. It adds deny rules for the pods that a NetworkPolicy keeps from the

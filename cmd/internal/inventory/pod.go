@@ -10,9 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// These types hold only the fields that are read, because the node's program must not link k8s.io/api.
-
-// Meta is the part of an object's metadata that is read.
+// Meta is the part of an object's metadata that is read. This package has its own small
+// types, because the node's program includes it and must not link k8s.io/api.
 type Meta struct {
 	Namespace, Name     string
 	Labels, Annotations map[string]string

@@ -90,7 +90,7 @@ func (d *draft) index(name string) int {
 // every pod that its rule matches, so a rule for whole namespaces gets a narrower copy. Other
 // rules are changed in place, because a copy that names a namespace could escape a later mayClaim.
 func (d *draft) allowNesting(p *pod, rule policy.Rule) {
-	at, m := d.index(rule.Name), rule.Match
+	at, match := d.index(rule.Name), rule.Match
 	switch {
 	case rule.Name == "": // no rule matches the pod
 		at = len(d.rules)
@@ -99,7 +99,7 @@ func (d *draft) allowNesting(p *pod, rule policy.Rule) {
 		rules := d.files[file].Rules
 		rules[slices.IndexFunc(rules, func(r policy.Rule) bool { return r.Name == name })].NestedContainers = true
 		return
-	case len(m.ServiceAccounts) > 0 || m.PodLabels != "" || m.NamespaceLabels != "":
+	case len(match.ServiceAccounts) > 0 || match.PodLabels != "" || match.NamespaceLabels != "":
 		d.rules[at].NestedContainers = true
 		return
 	}

@@ -109,7 +109,7 @@ func (m *migration) chooseTool() (string, error) {
 	return "", fmt.Errorf("found %s; choose one with --from", strings.Join(found, " and "))
 }
 
-// dropHostPods leaves only the pods whose requests reach a proxy, and counts those that it drops.
+// dropHostPods leaves only the pods whose requests reach a proxy, and returns how many it dropped.
 func (m *migration) dropHostPods() int {
 	all := len(m.Pods)
 	m.Pods = slices.DeleteFunc(m.Pods, func(p *pod) bool { return p.Spec.HostNetwork })
@@ -163,8 +163,8 @@ func (m *migration) readInstallation(ctx context.Context) (inventory.Settings, *
 		Name: inventory.ProxyContainer, Place: installation.Namespace + "/daemonset/" + installation.Name, Image: installation.Template.Proxy().Image, Flags: []Flag{},
 	})
 	m.note("The policy is that of the ConfigMap %s, with rules added. Give helm these values after your own, or copy the new rules to where you keep your policy.", installation.Settings.PolicyConfigMap)
-	for _, fault := range installed.Broken() {
-		m.note("An included file has a fault, so the pods that it touches were taken to have no identity: %s", fault)
+	for _, problem := range installed.Broken() {
+		m.note("An included file has a fault, so the pods that it touches were taken to have no identity: %s", problem)
 	}
 	return installation.Settings, installed, nil
 }
@@ -174,7 +174,7 @@ func identitiesInAnyCloud(rules *policy.Policy, caller policy.Caller, env policy
 	for _, env.Cloud = range []providers.CloudName{providers.AWS, providers.Azure, providers.GCP} {
 		d := rules.Decide(caller, env)
 		names = append(names, d.Identities...)
-		// While the nodes' account is unknown, a consent, a mayClaim or a template may fail here although it passes on the nodes.
+		// While the nodes' account is unknown, a role may be refused here although the nodes would allow it.
 		if d.Named && len(d.Identities) == 0 && env.Cloud == providers.AWS && env.BaseRoleARN == inventory.UnknownBase {
 			names = append(names, "perhaps the role of "+d.Source)
 		}

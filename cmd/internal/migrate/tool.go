@@ -16,8 +16,8 @@ type oldTool struct {
 	env policy.Env
 	// today returns the identity that the tool gives a pod.
 	today func(*pod) podIdentity
-	// consent returns a namespace annotation that also allows these roles. It is nil, or
-	// returns false, if the old tool would allow more than those roles once it read the annotation.
+	// consent returns a namespace annotation that also allows these roles. The old tool reads
+	// that annotation too, so consent is nil, or returns false, if no value is safe for both.
 	consent func(namespace string, roles []podIdentity) (key, value string, ok bool)
 	// exceptions are the first rules of the new policy.
 	exceptions []policy.Rule
@@ -41,54 +41,54 @@ type podIdentity struct {
 }
 
 func identityOf(grant providers.Grant) podIdentity {
-	var a podIdentity
+	var id podIdentity
 	if role := grant.AWS; role != nil {
-		a = podIdentity{node: role.Via == providers.ViaNode, arn: role.Role, externalID: role.ExternalID}
+		id = podIdentity{node: role.Via == providers.ViaNode, arn: role.Role, externalID: role.ExternalID}
 	}
 	for _, identity := range grant.Azure {
 		if identity.Via == providers.ViaNode {
-			a.node = true
+			id.node = true
 		} else {
-			a.azure = append(a.azure, policy.Azure{ClientID: identity.ClientID})
+			id.azure = append(id.azure, policy.Azure{ClientID: identity.ClientID})
 		}
 	}
-	return a
+	return id
 }
 
-func (a podIdentity) none() bool { return !a.node && a.arn == "" && len(a.azure) == 0 }
+func (id podIdentity) none() bool { return !id.node && id.arn == "" && len(id.azure) == 0 }
 
-func (a podIdentity) same(b podIdentity) bool {
-	return a.String() == b.String() && a.externalID == b.externalID
+func (id podIdentity) same(other podIdentity) bool {
+	return id.String() == other.String() && id.externalID == other.externalID
 }
 
-func (a podIdentity) String() string {
-	var ids []string
-	for _, identity := range a.azure {
-		ids = append(ids, identity.ClientID)
+func (id podIdentity) String() string {
+	var clientIDs []string
+	for _, identity := range id.azure {
+		clientIDs = append(clientIDs, identity.ClientID)
 	}
-	slices.Sort(ids)
+	slices.Sort(clientIDs)
 	switch {
-	case a.node:
+	case id.node:
 		return "the node's identity"
-	case a.arn != "" && a.externalID != "":
-		return "role " + a.arn + " with an external id"
-	case a.arn != "":
-		return "role " + a.arn
-	case len(ids) > 0:
-		return "client id " + strings.Join(ids, ", ")
+	case id.arn != "" && id.externalID != "":
+		return "role " + id.arn + " with an external id"
+	case id.arn != "":
+		return "role " + id.arn
+	case len(clientIDs) > 0:
+		return "client id " + strings.Join(clientIDs, ", ")
 	}
 	return "no identity"
 }
 
 // rule returns a rule, without a name or a match, that gives this identity.
-func (a podIdentity) rule(cloud providers.CloudName) policy.Rule {
+func (id podIdentity) rule(cloud providers.CloudName) policy.Rule {
 	switch {
-	case a.node && cloud == providers.AWS:
+	case id.node && cloud == providers.AWS:
 		return policy.Rule{AWS: &policy.AWS{Via: providers.ViaNode}}
-	case a.node:
+	case id.node:
 		return policy.Rule{Azure: []policy.Azure{{Via: providers.ViaNode}}}
-	case a.arn != "":
-		return policy.Rule{AWS: &policy.AWS{Role: a.role, ExternalID: a.externalID}}
+	case id.arn != "":
+		return policy.Rule{AWS: &policy.AWS{Role: id.role, ExternalID: id.externalID}}
 	}
-	return policy.Rule{Azure: a.azure}
+	return policy.Rule{Azure: id.azure}
 }

@@ -72,10 +72,8 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 
 // decisionIn returns the decision for one cloud. In a cloud that is not served, it grants nothing.
 func decisionIn(decisions []broker.Decision, cloud providers.CloudName) *broker.Decision {
-	for _, in := range decisions {
-		if in.Cloud == cloud {
-			return &in
-		}
+	if i := slices.IndexFunc(decisions, func(d broker.Decision) bool { return d.Cloud == cloud }); i >= 0 {
+		return &decisions[i]
 	}
 	return &broker.Decision{Cloud: cloud, Decision: policy.Decision{Source: "a cloud that is not federated"}}
 }
@@ -123,9 +121,10 @@ func identitySide(d *broker.Decision) Side {
 	}
 }
 
-// differingDetails compares how two grants give the same identities, such as by which way or with which limits.
+// differingDetails compares two grants of the same identities. They may differ in via, for
+// example, or in a session policy.
 func differingDetails(before, after providers.Grant) (had, has []string) {
-	if before, after = withoutPaths(before), withoutPaths(after); reflect.DeepEqual(before, after) {
+	if before, after = identityFields(before), identityFields(after); reflect.DeepEqual(before, after) {
 		return nil, nil
 	}
 	had, has = differing(detailsOf(before), detailsOf(after))
@@ -136,8 +135,8 @@ func differingDetails(before, after providers.Grant) (had, has []string) {
 	return had, has
 }
 
-// withoutPaths keeps only the fields of a grant that describe its identities.
-func withoutPaths(grant providers.Grant) providers.Grant {
+// identityFields clears the fields of a grant that do not describe its identities.
+func identityFields(grant providers.Grant) providers.Grant {
 	grant.Rule, grant.NoIdentity, grant.Tokenless, grant.AllowGroups, grant.AllowPaths, grant.RelayPaths = "", nil, false, nil, nil, nil
 	return grant
 }

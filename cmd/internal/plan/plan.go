@@ -112,7 +112,7 @@ func discoverBase(ctx context.Context, cluster *inventory.Cluster, installation 
 	return status.Node.BaseRoleARN
 }
 
-// newDecider checks the settings. Those given by flags override the installed settings.
+// newDecider checks the settings. The settings that flags give override the installed settings.
 func newDecider(ctx context.Context, cluster *inventory.Cluster, installed, given inventory.Settings) (decider broker.Decider, err error) {
 	if given.Federate != nil {
 		installed.Federate = given.Federate

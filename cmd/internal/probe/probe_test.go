@@ -2,7 +2,10 @@ package probe
 
 import (
 	"context"
+	"io"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
@@ -24,6 +27,26 @@ func TestGooglesNameMustLeadToTheMetadataAddress(t *testing.T) {
 		got := c.checkNames(t.Context(), []providers.CloudName{providers.Azure, providers.GCP})
 		if len(got) != 1 || got[0].Result != want || (len(got[0].Fix) == 0) != (want == report.OK) {
 			t.Errorf("%q: got %+v, want %s", addrs, got, want)
+		}
+	}
+}
+
+// Without the list of clouds, the probe would pass without trying the pod's credentials.
+func TestAnAnswerInAnotherFormatFails(t *testing.T) {
+	for body, want := range map[string]report.Result{
+		`{"pod": "a", "clouds": [{"cloud": "aws"}]}`: report.OK, `{"pod": "a", "role": "r"}`: report.Failure,
+	} {
+		proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set(report.VersionHeader, "v1")
+			_, _ = io.WriteString(w, body)
+		}))
+		defer proxy.Close()
+		dialProxy := func(context.Context, string, string) (net.Conn, error) {
+			return net.Dial("tcp", proxy.Listener.Addr().String())
+		}
+		c := &client{timeout: time.Minute, transport: &http.Transport{DialContext: dialProxy}}
+		if _, got, _ := c.checkMetadata(t.Context(), ""); got.Result != want {
+			t.Errorf("%s: got %+v, want %s", body, got, want)
 		}
 	}
 }
