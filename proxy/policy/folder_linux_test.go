@@ -3,6 +3,7 @@ package policy
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -13,14 +14,14 @@ import (
 	"time"
 )
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func writeRules(t *testing.T, path string, n int) {
+func writeRules(t testing.TB, path string, n int) {
 	t.Helper()
 	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
 	must(t, os.WriteFile(path, []byte(manyRules(n)), 0o644))
@@ -78,7 +79,7 @@ func (w watched) wantRules(n int) {
 func TestThePolicyIsReloadedHoweverItIsSaved(t *testing.T) {
 	t.Parallel()
 	for name, save := range map[string]func(t *testing.T, path string, n int){
-		"written in place": writeRules,
+		"written in place": func(t *testing.T, path string, n int) { writeRules(t, path, n) },
 		"replaced by a rename": func(t *testing.T, path string, n int) {
 			writeRules(t, path+".new", n)
 			must(t, os.Rename(path+".new", path))
@@ -86,6 +87,10 @@ func TestThePolicyIsReloadedHoweverItIsSaved(t *testing.T) {
 		"removed and made again": func(t *testing.T, path string, n int) {
 			must(t, os.RemoveAll(filepath.Dir(path)))
 			writeRules(t, path, n)
+		},
+		"copied in place with its size and time kept": func(t *testing.T, path string, n int) {
+			must(t, os.WriteFile(path, fmt.Appendf(nil, "%-1000s", manyRules(n)), 0o644))
+			must(t, os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
 		},
 		"written through another name, as under a bind mount": func(t *testing.T, path string, n int) {
 			other := filepath.Join(t.TempDir(), "other")
@@ -155,15 +160,30 @@ func TestAFileStillOpenForWritingIsNotLoaded(t *testing.T) {
 	if result := w.next(); !errors.Is(result.err, errBeingWritten) {
 		t.Errorf("WatchFile: %+v", result)
 	}
-	info, err := os.Stat(path)
-	must(t, err)
-	if !hasVisibleWriter(info) {
-		t.Error("without a lease, the writer is not found")
-	}
 
 	_, err = writer.WriteString("- {name: last, deny: true}\n")
 	must(t, errors.Join(err, writer.Close()))
 	w.wantRules(2)
+}
+
+func TestAFileCountsAsCompleteOnceItHasStayedUnchanged(t *testing.T) {
+	for _, c := range []struct {
+		name         string
+		age          time.Duration
+		locked, want bool
+	}{
+		{"closed a moment ago, as between two appends", saveDelay / 2, true, false},
+		{"closed", 2 * saveDelay, true, true},
+		{"perhaps still open", quietDelay / 2, false, false},
+		{"changed during the read", -time.Millisecond, false, false},
+		{"quiet", quietDelay, false, true},
+		{"stamped by a clock that is ahead", -time.Hour, false, true},
+	} {
+		now := time.Now()
+		if got := hasSettled(now.Add(-c.age), now, c.locked); got != c.want {
+			t.Errorf("%s: got %t", c.name, got)
+		}
+	}
 }
 
 func TestAnEndlessFileStopsAtTheLimit(t *testing.T) {
@@ -205,7 +225,7 @@ func TestAnIncludedFileHeldOpenBreaksNoOther(t *testing.T) {
 		saved, err := os.Create(filepath.Join(dir, "saved"))
 		must(t, err)
 		go func() {
-			time.Sleep(patience + patience/2)
+			time.Sleep(writerTimeout + writerTimeout/2)
 			_, _ = saved.WriteString("version: 1")
 			_ = saved.Close()
 		}()
@@ -214,7 +234,7 @@ func TestAnIncludedFileHeldOpenBreaksNoOther(t *testing.T) {
 		if broken := p.Broken(); len(broken) != 1 || filepath.Base(broken[0].File) != "held" {
 			t.Error(broken)
 		}
-		time.Sleep(patience)
+		time.Sleep(writerTimeout)
 	})
 }
 
@@ -235,5 +255,53 @@ func TestAnIncludedFileIsARegularFileInTheFolder(t *testing.T) {
 		if got := p.Broken().Error(); !strings.Contains(got, want) || (p.Len() == 1) != (want == "") {
 			t.Errorf("want %q, got %d rules and %q", want, p.Len(), got)
 		}
+	}
+}
+
+func TestEachOfAThousandIncludedFilesIsPolled(t *testing.T) {
+	t.Parallel()
+	f := manyIncludes(t)
+	last := f.path(fmt.Sprint("team", maxIncludes-1))
+	for range maxIncludes {
+		if f.changed() {
+			t.Fatal("an untouched folder has changed")
+		}
+	}
+
+	writeRules(t, last, 2)
+	polls := 1
+	for ; !f.changed(); polls++ {
+		if polls > maxIncludes/filesPerPoll {
+			t.Fatalf("a write in place was not seen in %d polls", polls)
+		}
+	}
+
+	_, err := f.load(t.Context())
+	must(t, err)
+	writeRules(t, last+".new", 3)
+	must(t, os.Rename(last+".new", last))
+	if !f.changed() {
+		t.Error("a rename was not seen at the next poll")
+	}
+}
+
+// manyIncludes returns a loaded folder with as many included files as a policy may have.
+func manyIncludes(t testing.TB) *folder {
+	f := &folder{main: filepath.Join(t.TempDir(), "policy.yaml")}
+	var includes []string
+	for i := range maxIncludes {
+		includes = append(includes, fmt.Sprintf("include: team%d, namespaces: team%[1]d, mayClaim: {}", i))
+		writeRules(t, f.path(fmt.Sprint("team", i)), 1)
+	}
+	must(t, os.WriteFile(f.main, []byte(file(includes...)), 0o644))
+	_, err := f.load(t.Context())
+	must(t, err)
+	return f
+}
+
+func BenchmarkAnIdlePollOfAThousandIncludedFiles(b *testing.B) {
+	f := manyIncludes(b)
+	for b.Loop() {
+		f.changed()
 	}
 }

@@ -1,0 +1,214 @@
+package policy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
+)
+
+const (
+	// pollInterval is as long as it can be for a change to load within two seconds,
+	// because each wake-up is a good part of what an idle node costs.
+	pollInterval = 1500 * time.Millisecond
+	// filesPerPoll bounds the work of an idle poll, however many files are included.
+	filesPerPoll = 32
+	// saveDelay is enough for an editor to finish the renames and writes of one save.
+	saveDelay = 50 * time.Millisecond
+	// quietDelay is how long a file must stay unchanged to count as complete, where
+	// the system does not say whether a writer has it open.
+	quietDelay = time.Second
+	// writerTimeout is how long a load waits for a file that is being written.
+	writerTimeout = 2 * time.Second
+)
+
+// Reloading is the name under which the health check reports a stuck reload.
+const Reloading = "reloading the policy"
+
+var errBeingWritten = errors.New("the file is still open for writing, so it may be incomplete; close it, or write another file and rename that")
+
+// WatchFile calls loaded with the file's policy or its error: once at the start, and
+// again after each change to the file or to a file that it includes. It returns nil
+// when ctx ends.
+//
+// It polls, because that works the same through symlinks, bind mounts and network file
+// systems, and needs no inotify instance, of which a busy node may have none left.
+func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loaded func(*Policy, error)) error {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() && !info.IsDir() {
+		<-ctx.Done() // a pipe can be read only once
+		return nil
+	}
+	f := &folder{main: path}
+	for {
+		end := monitor.Begin(Reloading)
+		if f.changed() && lifecycle.Sleep(ctx, saveDelay) {
+			if p, err := f.load(ctx); ctx.Err() == nil {
+				loaded(p, err)
+			}
+		}
+		end()
+		if !lifecycle.Sleep(ctx, pollInterval) {
+			return nil
+		}
+	}
+}
+
+// folder reads a policy's files from the disk, and notices when they change.
+type folder struct {
+	// main is the path of the main file. The included files are beside it.
+	main string
+	// files are those that the last load read, the main file first.
+	files []fileState
+	// info is the folder's own state at the last poll.
+	info fs.FileInfo
+	// next is the index of the included file that was polled longest ago.
+	next int
+}
+
+// fileState is what came of reading a file: either info or err.
+type fileState struct {
+	// name is empty for the main file.
+	name string
+	info fs.FileInfo
+	err  error
+}
+
+// changed reports whether the policy needs loading again. Creating, removing or renaming
+// a file changes the folder too, as does kubelet's update of a ConfigMap. While the folder
+// is unchanged, only a write in place is left to find, and the included files take turns.
+func (f *folder) changed() bool {
+	if len(f.files) == 0 {
+		return true
+	}
+	included := f.files[1:]
+	if len(included) > filesPerPoll {
+		previous := f.info
+		if f.info, _ = os.Stat(f.path(".")); sameVersion(previous, f.info) {
+			start := f.next % len(included)
+			f.next = min(start+filesPerPoll, len(included))
+			included = included[start:f.next]
+		}
+	}
+	return f.fileChanged(f.files[0]) || slices.ContainsFunc(included, f.fileChanged)
+}
+
+func (f *folder) fileChanged(last fileState) bool {
+	if last.err != nil {
+		// An error can end with no change to the file, as when its writer closes it.
+		_, _, err := f.read(last.name)
+		return err == nil || err.Error() != last.err.Error()
+	}
+	info, _ := os.Stat(f.path(last.name))
+	return !sameVersion(last.info, info)
+}
+
+// sameVersion reports whether a file is unchanged. Nil stands for a failed stat.
+func sameVersion(a, b fs.FileInfo) bool {
+	return os.SameFile(a, b) && a.Size() == b.Size() && changeTime(a).Equal(changeTime(b))
+}
+
+func (f *folder) load(ctx context.Context) (*Policy, error) {
+	previous := f.files
+	f.files = nil
+	read := func(name string) ([]byte, error) {
+		// A file that one team keeps open must not delay every reload for the others.
+		timedOut := func(s fileState) bool { return s.name == name && errors.Is(s.err, errBeingWritten) }
+		wait := !slices.ContainsFunc(previous, timedOut) && !slices.ContainsFunc(f.files, timedOut)
+		deadline := time.Now().Add(writerTimeout)
+		data, info, err := f.read(name)
+		for wait && errors.Is(err, errBeingWritten) && time.Now().Before(deadline) && lifecycle.Sleep(ctx, saveDelay) {
+			data, info, err = f.read(name)
+		}
+		f.files = append(f.files, fileState{name, info, err})
+		return data, err
+	}
+	data, err := read("")
+	switch {
+	case errors.Is(err, errBeingWritten):
+		return nil, fmt.Errorf("%s: %w", f.main, err)
+	case err != nil:
+		return nil, fmt.Errorf("reading the policy: %w", err)
+	}
+	return assemble(textFile(f.main, data, nil), func(name string) policyFile {
+		data, err := read(name)
+		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+			err = pathErr.Err // the message already names the file
+		}
+		return textFile(f.path(name), data, err)
+	})
+}
+
+// read fails with errBeingWritten if the file may be incomplete. The first half of a
+// policy is often valid, and can give a pod the wrong identity.
+func (f *folder) read(name string) ([]byte, fs.FileInfo, error) {
+	file, err := f.open(name)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer file.Close()
+	locked, err := lockOutWriters(file)
+	if err != nil {
+		return nil, nil, err
+	}
+	start := time.Now()
+	data, err := io.ReadAll(io.LimitReader(file, MaxSize+1))
+	if err != nil {
+		return nil, nil, err
+	}
+	// This comes after the read, so that it also shows a write during the read.
+	info, err := file.Stat()
+	if err != nil {
+		return nil, nil, err
+	}
+	if info.Mode().IsRegular() && !hasSettled(changeTime(info), start, locked) {
+		return nil, nil, errBeingWritten
+	}
+	return data, info, nil
+}
+
+// hasSettled reports whether a file had stayed unchanged for long enough when its read started.
+func hasSettled(changed, readStart time.Time, locked bool) bool {
+	delay := quietDelay
+	if locked {
+		delay = saveDelay
+	}
+	// A time far in the future comes from another machine's clock, and is no reason to wait.
+	return readStart.Sub(changed) >= delay || time.Until(changed) > quietDelay
+}
+
+// open follows an included file's symlinks only within the folder, and refuses a pipe,
+// on which a team could make every reload hang.
+func (f *folder) open(name string) (*os.File, error) {
+	if name == "" {
+		return os.Open(f.main)
+	}
+	root, err := os.OpenRoot(f.path("."))
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	file, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, errors.Join(errors.New("it is not a regular file"), file.Close())
+	}
+	return file, nil
+}
+
+func (f *folder) path(name string) string {
+	if name == "" {
+		return f.main
+	}
+	dir, _ := filepath.Split(f.main) // not cleaned, since .. may follow a symlink
+	return dir + name
+}
