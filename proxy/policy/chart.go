@@ -87,7 +87,7 @@ type chartFile struct {
 
 func (c *chart) add(path string, data []byte) error {
 	defer collectEagerly(len(data))()
-	r := &report{file: path, held: c.held, blocks: map[int]string{}, throughHelm: true}
+	r := &report{file: path, held: c.held, throughHelm: true}
 	if c.size += len(data); c.size > maxValuesFiles {
 		r.add(1, "together the values files are larger than the limit of 2 MiB")
 		return r.err()

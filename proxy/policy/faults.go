@@ -54,8 +54,6 @@ type report struct {
 	selectors map[string]labels.Requirements
 	// held counts the YAML nodes that are in memory, of this file and of those that hold it.
 	held int
-	// blocks, if not nil, takes the text under each "key: |", by that key's line.
-	blocks map[int]string
 	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
 	throughHelm bool
 	// include and including, the main file's rules, are set while an included file is read.

@@ -1,15 +1,15 @@
 package policy
 
 import (
-	"encoding/json"
 	"errors"
 	"io"
-	"regexp"
+	"reflect"
 	"runtime/debug"
 	"strings"
 	"sync"
 
 	"go.yaml.in/yaml/v4"
+	"go.yaml.in/yaml/v4/plugin/loaderlimits"
 )
 
 // The limits of a policy file, which keep its loading within 128 MiB. MaxSize is
@@ -24,59 +24,46 @@ const (
 	maxRules = 40_000
 	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
 	maxTagLine = 64
-	// readAhead is more than the parser reads beyond the token that it is at.
-	readAhead = 4096
-	// maxParsed bounds what the YAML parser holds, in nodes of about 200 bytes.
-	maxParsed = 300_000
-	// queuedWeight is the nodes that a value costs while its tokens wait in the parser's queue.
-	queuedWeight = 3
+	// maxParserBytes bounds what the YAML parser holds.
+	maxParserBytes = 60_000_000
 )
 
-var (
-	errTooManyValues = errors.New("too many values")
-	errTooDeep       = errors.New("max depth")
+// What the YAML parser takes for each thing that it holds, in bytes. Tokens and comments
+// are in slices, which briefly exist twice while they grow.
+const (
+	nodeBytes    = 200
+	tokenBytes   = 340
+	commentBytes = 480
 )
 
-// meter feeds text to the YAML parser, and stops before the parser would hold too
-// much. The parser has no such limit, so the meter estimates from the punctuation.
-//
-// A collection in brackets that could turn out to be a key makes the parser queue all
-// of its tokens. The meter learns that it has ended from the start of the next one.
+var errTooManyValues = errors.New("too many values")
+
+// meter feeds text to the YAML parser, and stops before the parser holds too much. The
+// parser has no such limit, and a hostile file of 1 MiB can make it take 300 MiB.
 type meter struct {
 	text   string
 	offset int
-	// values is at least the number of nodes in text[:offset].
-	values int
-	// prepaid is how much of the next colon's pair is counted already.
-	prepaid int
-	// keyless is how many outer levels of the first collection in brackets cannot be keys.
-	keyless int
-	// started is set once that collection has begun.
-	started, queueing bool
-	// keyAhead is the offset up to which the parser may be at a bracket that could start a key.
-	keyAhead int
-	// strays counts, in halves of a value, tokens that may belong to no node. The
-	// parser would refuse those, but only after it has queued them.
-	strays int
-	// queueStart is values when the queue was last empty.
-	queueStart, longestQueue int
+	// parser is the library's own state, of which the meter reads three counts. No public
+	// API shows them. If a later version renames one, every test of this package fails.
+	parser reflect.Value
+	// heldNodes are those of other files that are still in memory.
+	heldNodes int
+	// announced is the most nodes that the punctuation of text[:offset] can stand for.
+	announced int
+	// counted is how many nodes of the next "key: value" pair are in announced already.
+	counted int
+	// collectedAt is the capacity of the parser's slices at the last forced collection.
+	collectedAt int
+	exceeded    bool
 }
 
-var (
-	rulesInBrackets = regexp.MustCompile(`^((#.*|---|version: +["']?[\d.]+["']?| *)\n)*rules: +\[`)
-	endsInKey       = regexp.MustCompile(`\s[a-zA-Z]+: $`)
-)
-
-// newMeter counts on from the nodes that are held already.
-func newMeter(text string, held int) *meter {
-	m := &meter{text: text, values: held, queueStart: held}
-	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") && json.Valid([]byte(rest)) {
-		// After --- the document cannot be a key, and nor can its members' values.
-		m.text, m.keyless = strings.ReplaceAll(text[:len(text)-len(rest)], " ", "")+"--- "+rest, 2
-	} else if rulesInBrackets.MatchString(text) {
-		m.keyless = 1
+// newLoader returns a YAML loader that reads through the meter.
+func (m *meter) newLoader() (*yaml.Loader, error) {
+	loader, err := yaml.NewLoader(m, yaml.WithV3Defaults(), yaml.WithPlugin(loaderlimits.New(loaderlimits.DepthValue(maxDepth+1))))
+	if err == nil {
+		m.parser = reflect.ValueOf(loader).Elem().FieldByName("loader").Elem().FieldByName("composer").Elem().FieldByName("Parser")
 	}
-	return m
+	return loader, err
 }
 
 func (m *meter) Read(buffer []byte) (int, error) {
@@ -85,76 +72,52 @@ func (m *meter) Read(buffer []byte) (int, error) {
 		return 0, io.EOF
 	}
 	for range n {
-		m.count()
+		m.countNodes()
 		m.offset++
 	}
-	if !m.queueing {
-		m.queueStart = m.values
+	// The parser queues every token of a [...] or {...} that could turn out to be a key.
+	queue, comments := m.parser.FieldByName("tokens").Cap(), m.parser.FieldByName("comments").Cap()
+	if size := queue + comments; size > m.collectedAt+10_000 {
+		// Under load the collector lags, and the slices' outgrown arrays would pile up.
+		debug.FreeOSMemory()
+		m.collectedAt = size
 	}
-	if m.longestQueue = max(m.longestQueue, m.values-m.queueStart+m.strays/2); m.exceeded() {
+	// A token makes at most two nodes. That is the closer bound where the punctuation is
+	// inside a long string, as when chart values hold a policy as text.
+	nodes := m.heldNodes + min(m.announced, 2*int(m.parser.FieldByName("tokens_parsed").Int())+2*queue)
+	if m.exceeded = nodes*nodeBytes+queue*tokenBytes+comments*commentBytes > maxParserBytes; m.exceeded {
 		return 0, errTooManyValues
 	}
 	return n, nil
 }
 
-func (m *meter) count() {
+// countNodes adds the nodes that the byte at the offset can start. It may count too many.
+func (m *meter) countNodes() {
 	const blank = " \t\n"
 	// is reports whether the byte at a distance is in the set, or outside the text.
 	is := func(distance int, set string) bool {
 		i := m.offset + distance
 		return i < 0 || i >= len(m.text) || strings.IndexByte(set, m.text[i]) >= 0
 	}
-	c := m.text[m.offset]
-	if (c == '[' || c == '{') && !endsInKey.MatchString(m.text[max(m.offset-24, 0):m.offset]) {
-		m.keyAhead = m.offset + readAhead
-	}
-	switch {
+	switch c := m.text[m.offset]; {
 	case c == '{':
-		m.values, m.prepaid = m.values+2, 2
+		m.announced, m.counted = m.announced+2, 2
 	case c == ',':
-		m.values, m.prepaid = m.values+2, 1
+		m.announced, m.counted = m.announced+2, 1
 	case c == '[':
-		m.values, m.prepaid = m.values+1, 0
+		m.announced, m.counted = m.announced+1, 0
 	case c == ']', c == '}':
-		m.prepaid = 0
+		m.counted = 0
 	case c == ':' && (is(1, blank+",[]{}") || is(-1, blank+`,[]{}"'`)):
-		m.values, m.prepaid = m.values+2-m.prepaid, 0
-	case c == '?' && is(1, blank), c == '#' && is(-1, blank):
-		m.values += 2
-	case c == '-' && is(1, blank), c == '&', c == '*' && !is(1, `"'`):
-		m.values++
-	case c == '"', c == '\'':
-		m.strays++
-	case c == '!', c == '*', (c == '%' || c == '.') && is(-1, "\n"):
-		m.strays += 2
+		m.announced, m.counted = m.announced+2-m.counted, 0
+	case c == '?' && is(1, blank):
+		m.announced += 2
+	case c == '-' && is(1, blank), c == '&', c == '*' && !is(1, `"'`), c == '!' && is(-1, blank+",[{"):
+		m.announced++
 	}
 }
-
-func (m *meter) exceeded() bool { return m.values+queuedWeight*m.longestQueue > maxParsed }
 
 func (m *meter) line() int { return 1 + strings.Count(m.text[:m.offset], "\n") }
-
-// CheckDepth is called by the parser at the start of each collection.
-func (m *meter) CheckDepth(depth int, in *yaml.DepthContext) error {
-	flow := in.Kind == yaml.DepthKindFlow
-	if flow && depth == 1 {
-		if m.started {
-			m.keyless = 0
-		}
-		m.started = true
-	}
-	if !flow || depth <= m.keyless+1 {
-		m.queueStart, m.strays = m.values, 0
-	}
-	m.queueing = flow && (depth > 1 || m.offset < m.keyAhead)
-	if depth > maxDepth+1 {
-		return errTooDeep
-	}
-	return nil
-}
-
-// CheckAlias has nothing to do: the parser is asked for nodes, and expands no alias.
-func (*meter) CheckAlias(int, int) error { return nil }
 
 // expansion is how much of a document has been seen, aliases followed.
 type expansion struct{ values, text int }

@@ -2,14 +2,15 @@ package policy
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"io"
 	"strings"
-	"unicode/utf16"
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v4"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // readYAML returns the root of the file's one document, or nil after a fault.
@@ -31,12 +32,13 @@ func (r *report) readDocument(data []byte) (root *yaml.Node) {
 	if !ok {
 		return nil
 	}
-	if r.blocks != nil {
-		text = r.liftBlocks(text)
+	// After --- a document in braces cannot be a key, so the parser need not queue all of it.
+	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") {
+		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
-	input := newMeter(text, r.held)
-	r.lines = strings.Split(input.text, "\n")
-	loader, err := yaml.NewLoader(input, yaml.WithV3Defaults(), yaml.WithPlugin(input))
+	r.lines = strings.Split(text, "\n")
+	input := &meter{text: text, heldNodes: r.held}
+	loader, err := input.newLoader()
 	for err == nil {
 		var document yaml.Node
 		switch err = loader.Load(&document); {
@@ -47,15 +49,15 @@ func (r *report) readDocument(data []byte) (root *yaml.Node) {
 			return nil
 		default:
 			root = document.Content[0]
-			r.restoreBlocks(root)
 		}
 	}
-	switch r.held = input.values; {
-	case input.exceeded():
+	switch {
+	case input.exceeded:
 		r.add(input.line(), "the file passes the limit of about %d values, of which one in a long [...] or {...} counts four times; use wildcards, or a list with \"- \"", maxValues)
 	case !errors.Is(err, io.EOF):
 		r.addSyntax(err)
 	case root != nil && r.withinLimits(root):
+		r.held += r.size.values
 		return root
 	}
 	return nil
@@ -63,19 +65,12 @@ func (r *report) readDocument(data []byte) (root *yaml.Node) {
 
 // decodeText turns the encodings and line ends of editors into UTF-8 and LF.
 func (r *report) decodeText(data []byte) (string, bool) {
-	text := string(data)
-	if order := utf16Order(data); order != nil {
-		if len(data)%2 != 0 {
-			r.add(1, "the file is UTF-16 and ends in half a character; it may have been cut short")
-			return "", false
-		}
-		units := make([]uint16, len(data)/2)
-		for i := range units {
-			units[i] = order.Uint16(data[2*i:])
-		}
-		text = string(utf16.Decode(units))
+	decoded, _, _ := transform.Bytes(unicode.BOMOverride(encodingWithoutBOM(data).NewDecoder()), data) // bad input becomes U+FFFD
+	if len(data)%2 != 0 && bytes.Contains(data, []byte{0}) && bytes.HasSuffix(decoded, []byte("\ufffd")) {
+		r.add(1, "the file is UTF-16 and ends in half a character; it may have been cut short")
+		return "", false
 	}
-	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimLeft(text, "\ufeff"))
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimLeft(string(decoded), "\ufeff"))
 
 	number := 0
 	for line := range strings.Lines(text) {
@@ -106,18 +101,15 @@ func isControl(c rune) bool {
 	return c < ' ' && c != '\t' && c != '\n' || c >= 0x7f && c <= 0x9f || c == '\u2028' || c == '\u2029'
 }
 
-// utf16Order is nil unless data starts with a UTF-16 byte order mark or with an
-// ASCII character in UTF-16.
-func utf16Order(data []byte) binary.ByteOrder {
-	switch {
-	case len(data) < 2:
-		return nil
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}), data[0] != 0 && data[1] == 0:
-		return binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}), data[0] == 0 && data[1] != 0:
-		return binary.BigEndian
+// encodingWithoutBOM follows the YAML specification: a zero byte in the first character means UTF-16.
+func encodingWithoutBOM(data []byte) encoding.Encoding {
+	switch bytes.IndexByte(data, 0) {
+	case 0:
+		return unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
+	case 1:
+		return unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
 	}
-	return nil
+	return encoding.Nop
 }
 
 // addSyntax words a parser's error, naming the usual causes plainly.
@@ -133,7 +125,7 @@ func (r *report) addSyntax(err error) {
 	switch {
 	case strings.Contains(indent, "\t"):
 		r.add(number, "this line is indented with a tab; YAML needs spaces")
-	case strings.Contains(syntax.Message, errTooDeep.Error()):
+	case strings.Contains(syntax.Message, "max depth"):
 		r.addTooDeep(number)
 	case strings.Contains(line, "*") && strings.Contains(syntax.ContextMsg+syntax.Message, "alias"), strings.Contains(syntax.Message, "unknown anchor"):
 		r.add(number, `%s; a value that starts with * needs quotes, as in "*"`, syntax.Message)
