@@ -200,7 +200,7 @@ func policyOf(rule policy.Rule) (*policy.Policy, error) {
 		return nil, err
 	}
 	parsed, err := policy.Parse("flags", text)
-	if faults, ok := errors.AsType[policy.Faults](err); ok {
+	if faults, ok := errors.AsType[policy.Problems](err); ok {
 		var causes []error
 		for _, fault := range faults {
 			causes = append(causes, fmt.Errorf("in the identity's flags: %s", fault.Cause))

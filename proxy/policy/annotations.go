@@ -87,9 +87,9 @@ func (a *annotation) candidate(pod *Pod, env Env) *candidate {
 }
 
 // annotated returns what the pod's annotations name, or nil if nothing.
-func (v *vocabulary) annotated(pod *Pod, env Env) *candidate {
+func (spec *cloudSpec) annotated(pod *Pod, env Env) *candidate {
 	var withheld *candidate
-	for _, a := range v.annotations {
+	for _, a := range spec.annotations {
 		c := a.candidate(pod, env)
 		if c != nil && !c.withheld {
 			return c
@@ -102,13 +102,13 @@ func (v *vocabulary) annotated(pod *Pod, env Env) *candidate {
 }
 
 // overridden describes the pod's annotations that ask for more than the rule gives.
-func (v *vocabulary) overridden(by *candidate, pod *Pod, env Env) []string {
+func (spec *cloudSpec) overridden(by *candidate, pod *Pod, env Env) []string {
 	given := func(id Identity) bool {
 		return slices.ContainsFunc(by.identities, func(own Identity) bool { return own.Name == id.Name })
 	}
 	var notes []string
-	for _, a := range v.annotations {
-		if c := a.candidate(pod, env); c != nil && !c.withheld && (len(c.identities) == 0 || !all(c.identities, given)) {
+	for _, a := range spec.annotations {
+		if c := a.candidate(pod, env); c != nil && !c.withheld && (len(c.identities) == 0 || !every(c.identities, given)) {
 			value, _ := a.on.lookUp(pod, a.key)
 			notes = append(notes, fmt.Sprintf("the %s %s asks for %s, but %s overrides it; remove it, or give that rule fallback: true", a.on, a.key, quote(value), by.source))
 		}

@@ -11,9 +11,9 @@ import (
 // withFallback would show a refusal that fell through, as "node".
 var withFallback = file("name: rest, match: {namespaces: '*'}, fallback: true, aws: {via: node}, azure: {via: node}")
 
-func annotated(onPod, onAccount, onNamespace pairs) Caller {
+func annotated(onPod, onItsServiceAccount, onNamespace pairs) Caller {
 	c := pod("shop", "api", nil)
-	c.Pod.Annotations, c.Pod.ServiceAccountAnnotations, c.Pod.NamespaceAnnotations = onPod, onAccount, onNamespace
+	c.Pod.Annotations, c.Pod.ServiceAccountAnnotations, c.Pod.NamespaceAnnotations = onPod, onItsServiceAccount, onNamespace
 	return c
 }
 
@@ -32,7 +32,7 @@ func TestAnnotations(t *testing.T) {
 	role := func(name string) pairs { return pairs{AnnotationRole: name} }
 	globs := func(list string) pairs { return pairs{AnnotationAllowedRoles: list} }
 	permitted := func(expression string) pairs { return pairs{AnnotationPermitted: expression} }
-	irsa, clientID, anyRole := pairs{AnnotationRoleARN: base + "irsa"}, pairs{AnnotationClientID: strings.ToUpper(guidA)}, globs(`["*"]`)
+	irsa, clientID, anyRole := pairs{annotationRoleARN: base + "irsa"}, pairs{annotationClientID: strings.ToUpper(guidA)}, globs(`["*"]`)
 	const foreign = "arn:aws:iam::444455556666:role/r"
 	first, second := AzureBinding{Name: "a", ClientID: guidA}, AzureBinding{Name: "b", ClientID: guidB}
 	principal := AzureBinding{Name: "p", Type: 1, ClientID: guidA}
@@ -50,15 +50,15 @@ func TestAnnotations(t *testing.T) {
 
 		{"IRSA is served by web identity", onAWS, annotated(nil, irsa, nil), "web-identity irsa", ""},
 		{"IRSA comes before kube2iam", onAWS, annotated(role("r"), irsa, anyRole), "web-identity irsa", ""},
-		{"IRSA takes a bare name", onAWS, annotated(nil, pairs{AnnotationRoleARN: "r\n"}, nil), "web-identity r", ""},
-		{"a cut IRSA role is final", onAWS, annotated(role("r"), pairs{AnnotationRoleARN: "arn:aws:iam::1"}, anyRole), "bad_annotation", AnnotationRoleARN},
-		{"an empty IRSA role is not the fallback", onAWS, annotated(nil, pairs{AnnotationRoleARN: ""}, nil), "bad_annotation", "is empty"},
+		{"IRSA takes a bare name", onAWS, annotated(nil, pairs{annotationRoleARN: "r\n"}, nil), "web-identity r", ""},
+		{"a cut IRSA role is final", onAWS, annotated(role("r"), pairs{annotationRoleARN: "arn:aws:iam::1"}, anyRole), "bad_annotation", annotationRoleARN},
+		{"an empty IRSA role is not the fallback", onAWS, annotated(nil, pairs{annotationRoleARN: ""}, nil), "bad_annotation", "is empty"},
 		{"skip-containers withholds IRSA", onAWS, annotated(pairs{annotationSkipAWS: "side"}, irsa, nil), "no_identity", "remove " + annotationSkipAWS},
 		{"skip-containers leaves the pod's own role", onAWS, annotated(pairs{annotationSkipAWS: "side", AnnotationRole: "r"}, irsa, anyRole), "assume-role r", ""},
 
 		{"workload identity is federated", onAzure, annotated(nil, clientID, nil), "federated " + guidA, ""},
-		{"workload identity names its tenant", onAzure, annotated(nil, pairs{AnnotationClientID: guidA, annotationTenantID: guidB}, nil), "federated " + guidA + " " + guidB, ""},
-		{"a tenant cannot bend a URL", onAzure, annotated(nil, pairs{AnnotationClientID: guidA, annotationTenantID: "../x?y"}, nil), "bad_annotation", annotationTenantID},
+		{"workload identity names its tenant", onAzure, annotated(nil, pairs{annotationClientID: guidA, annotationTenantID: guidB}, nil), "federated " + guidA + " " + guidB, ""},
+		{"a tenant cannot bend a URL", onAzure, annotated(nil, pairs{annotationClientID: guidA, annotationTenantID: "../x?y"}, nil), "bad_annotation", annotationTenantID},
 		{"skip-containers withholds federation", onAzure, annotated(pairs{annotationSkipAzure: "side"}, clientID, nil), "no_identity", annotationSkipAzure},
 
 		{"a role needs consent", onAWS, annotated(role("r"), nil, nil), "no_consent", `kubectl annotate namespace shop iam.amazonaws.com/allowed-roles='["` + base + `r"]'`},
@@ -113,7 +113,7 @@ func TestAnnotations(t *testing.T) {
 }
 
 func TestARuleComesBeforeAnnotations(t *testing.T) {
-	caller := annotated(nil, pairs{AnnotationRoleARN: "irsa"}, nil)
+	caller := annotated(nil, pairs{annotationRoleARN: "irsa"}, nil)
 	for keys, want := range map[string]string{
 		"aws: {role: r}":        "assume-role r",
 		"deny: true":            "denied",
@@ -136,7 +136,7 @@ func TestASourceThatIsOffIsNamedInTheRefusal(t *testing.T) {
 func FuzzAnnotations(f *testing.F) {
 	keys := []string{
 		AnnotationRole, AnnotationExternalID, AnnotationSessionName, AnnotationAllowedRoles, AnnotationPermitted,
-		AnnotationRoleARN, AnnotationClientID, annotationTenantID, LabelBinding,
+		annotationRoleARN, annotationClientID, annotationTenantID, LabelBinding,
 	}
 	for i := range keys {
 		for _, value := range []string{
@@ -150,7 +150,7 @@ func FuzzAnnotations(f *testing.F) {
 	p := mustParse(f, withFallback)
 	f.Fuzz(func(t *testing.T, which uint8, value string) {
 		key := keys[int(which)%len(keys)]
-		all := pairs{AnnotationRole: "r", AnnotationAllowedRoles: `["*"]`, AnnotationClientID: guidA, key: value}
+		all := pairs{AnnotationRole: "r", AnnotationAllowedRoles: `["*"]`, annotationClientID: guidA, key: value}
 		caller := annotated(all, all, all)
 		if key == LabelBinding {
 			caller = bound("web", AzureBinding{Name: value, Identity: value, ClientID: value}, AzureBinding{Name: value, ClientID: guidA, ResourceID: value})

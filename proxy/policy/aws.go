@@ -9,27 +9,27 @@ import (
 
 // The annotation of IAM roles for service accounts, and its source.
 const (
-	AnnotationRoleARN = "eks.amazonaws.com/role-arn"
+	annotationRoleARN = "eks.amazonaws.com/role-arn"
 	annotationSkipAWS = "eks.amazonaws.com/skip-containers"
 
 	IRSA Sources = 1 << 0
 )
 
-var awsVocabulary = vocabulary{
-	section:   section{string(providers.AWS), []string{"role", "via", "externalId", "session", "sessionTags", "policyArns"}},
-	example:   "aws: {role: ROLE%s}",
-	exchanges: []providers.Via{providers.ViaWebIdentity},
+var awsSpec = cloudSpec{
+	section:      section{string(providers.AWS), []string{"role", "via", "externalId", "session", "sessionTags", "policyArns"}},
+	example:      "aws: {role: ROLE%s}",
+	exchangeVias: []providers.Via{providers.ViaWebIdentity},
 	annotations: []annotation{
-		{sources: map[Sources]string{IRSA: "irsa"}, on: onServiceAccount, key: AnnotationRoleARN, skip: annotationSkipAWS, read: readRoleARN},
+		{sources: map[Sources]string{IRSA: "irsa"}, on: onServiceAccount, key: annotationRoleARN, skip: annotationSkipAWS, read: readRoleARN},
 		{sources: map[Sources]string{Kube2iam: "kube2iam", Kiam: "kiam"}, on: onPod, key: AnnotationRole, homeOnly: true, read: readPodRole},
 	},
-	prefixes:       []string{"eks.amazonaws.com", "iam.amazonaws.com"},
-	tokenVariables: []string{"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"},
-	pattern:        templated(normalRolePattern),
-	complete:       resolveRole,
-	bases:          baseARNs,
-	paths:          regexp.MustCompile(`(?i)^/(latest|1\.0|\d{4}-\d\d-\d\d)(/|$)`),
-	root:           "/latest on AWS",
+	annotationPrefixes: []string{"eks.amazonaws.com", "iam.amazonaws.com"},
+	tokenVariables:     []string{"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"},
+	normalizePattern:   templated(normalizeRolePattern),
+	complete:           resolveRole,
+	bases:              baseARNs,
+	pathSyntax:         regexp.MustCompile(`(?i)^/(latest|1\.0|\d{4}-\d\d-\d\d)(/|$)`),
+	pathHint:           "/latest on AWS",
 }
 
 // AWS is a rule's identity on AWS.
@@ -53,19 +53,19 @@ const (
 
 type awsCloud struct{}
 
-func (awsCloud) vocabulary() *vocabulary { return &awsVocabulary }
+func (awsCloud) spec() *cloudSpec { return &awsSpec }
 
-func (awsCloud) parse(r *report, aws field, rule *Rule) {
-	before := len(r.faults)
-	f := r.fields(aws, awsVocabulary.section)
+func (awsCloud) parse(r *fileReader, aws field, rule *Rule) {
+	before := len(r.problems)
+	f := r.fields(aws, awsSpec.section)
 	via := r.text(f["via"], oneOf(providers.ViaAssumeRole, providers.ViaWebIdentity, providers.ViaNode))
-	understood := len(r.faults) == before
+	keysValid := len(r.problems) == before
 	identity := &AWS{
-		Role:        r.text(f["role"], templated(normalRole)),
+		Role:        r.text(f["role"], templated(normalizeRole)),
 		Via:         cmp.Or(providers.Via(via), providers.ViaAssumeRole),
-		ExternalID:  r.text(f["externalId"], normalExternalID),
+		ExternalID:  r.text(f["externalId"], normalizeExternalID),
 		SessionTags: r.boolean(f["sessionTags"]),
-		PolicyARNs:  r.set(f["policyArns"], normalPolicyARN),
+		PolicyARNs:  r.list(f["policyArns"], normalizePolicyARN),
 	}
 	rule.AWS = identity
 	if r.text(f["session"], oneOf(sessionPerServiceAccount, sessionPerPod)) == sessionPerPod {
@@ -84,7 +84,7 @@ func (awsCloud) parse(r *report, aws field, rule *Rule) {
 	case providers.ViaWebIdentity:
 		r.refuseKeys(f, "via: web-identity, for which STS does not take it", "externalId", "sessionTags")
 	}
-	if understood && !f["role"].given() {
+	if keysValid && !f["role"].isSet() {
 		r.add(aws.line, "aws names no role; add role, or via: node")
 	}
 }
@@ -103,7 +103,7 @@ func (awsCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *p
 		if role, refusal = resolveRole(role, pod, env); refusal != nil {
 			return refusal
 		}
-		if _, err := normalRole(role); err != nil {
+		if _, err := normalizeRole(role); err != nil {
 			return noIdentity("rule %q gives this pod the role %s, which %v", rule.Name, quote(role), err).
 				WithFix("shorten the service account's name, or give the pod a rule of its own")
 		}
@@ -114,7 +114,7 @@ func (awsCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *p
 	})
 }
 
-func (awsCloud) review(r *report, rule *Rule) {
+func (awsCloud) review(r *fileReader, rule *Rule) {
 	static := len(rule.Match.CIDRs) > 0 && rule.AWS != nil
 	if static && rule.AWS.Session == sessionPerPod {
 		r.add(rule.line, "rule %q has session: pod, which changes nothing for static callers: their session is named after the rule", rule.Name)
@@ -126,7 +126,7 @@ func (awsCloud) review(r *report, rule *Rule) {
 }
 
 func readRoleARN(c *candidate, pod *Pod, env Env) *providers.Refusal {
-	role, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, AnnotationRoleARN, normalRole)
+	role, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, annotationRoleARN, normalizeRole)
 	if refusal != nil {
 		return refusal
 	}

@@ -29,7 +29,7 @@ var notInSessionName = regexp.MustCompile(`[^\w+=,.@-]`)
 
 func readPodRole(c *candidate, pod *Pod, env Env) *providers.Refusal {
 	role, refusal := readAnnotation("pod", pod.Annotations, AnnotationRole, func(text string) (string, error) {
-		return normalRole(strings.TrimPrefix(text, "/")) // as kiam does
+		return normalizeRole(strings.TrimPrefix(text, "/")) // as kiam does
 	})
 	if refusal != nil {
 		return refusal
@@ -39,7 +39,7 @@ func readPodRole(c *candidate, pod *Pod, env Env) *providers.Refusal {
 	}
 	identity := c.grant.AWS
 	if pod.Annotations[AnnotationExternalID] != "" {
-		if identity.ExternalID, refusal = readAnnotation("pod", pod.Annotations, AnnotationExternalID, normalExternalID); refusal != nil {
+		if identity.ExternalID, refusal = readAnnotation("pod", pod.Annotations, AnnotationExternalID, normalizeExternalID); refusal != nil {
 			return refusal
 		}
 	}
@@ -102,19 +102,19 @@ func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
 	if json.Unmarshal([]byte(value), &globs) != nil {
 		return malformed("namespace", AnnotationAllowedRoles, value, errors.New(`is not a JSON list of strings such as ["reports", "team-a/*"]`))
 	}
-	var undecided *providers.Refusal
+	var resolveRefusal *providers.Refusal
 	for _, glob := range globs {
 		whole, refusal := env.completeRole(glob)
 		if refusal != nil {
-			undecided = refusal
+			resolveRefusal = refusal
 		} else if Glob(whole, role) {
 			return nil
 		}
 	}
-	if undecided != nil {
-		return undecided
+	if resolveRefusal != nil {
+		return resolveRefusal
 	}
-	return noConsent("the pod asks for role %s, but %s of namespace %s allows only %s", role, AnnotationAllowedRoles, quote(pod.Namespace), brief(quoteAll(globs))).
+	return noConsent("the pod asks for role %s, but %s of namespace %s allows only %s", role, AnnotationAllowedRoles, quote(pod.Namespace), shortList(quoteAll(globs))).
 		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role)
 }
 

@@ -69,7 +69,7 @@ func IsARN(role string) bool {
 	return len(role) >= 4 && strings.EqualFold(role[:4], "arn:")
 }
 
-func normalRole(text string) (string, error) {
+func normalizeRole(text string) (string, error) {
 	name := text
 	if IsARN(text) {
 		text = "arn:" + text[4:]
@@ -88,36 +88,36 @@ func normalRole(text string) (string, error) {
 	return text, nil
 }
 
-func normalRolePattern(text string) (string, error) {
+func normalizeRolePattern(text string) (string, error) {
 	start, _, wild := strings.Cut(text, "*")
 	switch {
 	case !wild:
-		return normalRole(text)
+		return normalizeRole(text)
 	case len(text) > 700 || !rolePatternSyntax.MatchString(text) || IsARN(text) && strings.Contains(start, "/") && !roleARNSyntax.MatchString(start):
 		return "", errors.New(`is not a role's name or ARN with * for any run of characters, such as "payments.*"`)
 	}
 	return text, nil
 }
 
-// standInBaseARN completes bare names where the node's account is not known and does not matter.
-const standInBaseARN = "arn:aws:iam::000000000000:role/"
+// placeholderBaseARN completes bare names where the node's account is not known and does not matter.
+const placeholderBaseARN = "arn:aws:iam::000000000000:role/"
 
-func normalBaseARN(text string) (string, error) {
+func normalizeBaseARN(text string) (string, error) {
 	base := strings.TrimSuffix(text, "/") + "/"
-	if _, err := normalRole(base + "name"); err != nil || !IsARN(base) {
+	if _, err := normalizeRole(base + "name"); err != nil || !IsARN(base) {
 		return "", errors.New("is not a base ARN such as arn:aws:iam::111122223333:role/")
 	}
 	return base, nil
 }
 
-func normalPolicyARN(text string) (string, error) {
+func normalizePolicyARN(text string) (string, error) {
 	if len(text) > 2048 || !policyARNSyntax.MatchString(text) {
 		return "", errors.New("is not a whole policy ARN, which looks like arn:aws:iam::111122223333:policy/NAME")
 	}
 	return text, nil
 }
 
-func normalExternalID(text string) (string, error) {
+func normalizeExternalID(text string) (string, error) {
 	if len(text) < 2 || len(text) > 1224 || !externalIDSyntax.MatchString(text) {
 		return "", errors.New("is not an external id: STS takes 2 to 1224 letters, digits and _+=,.@:/-")
 	}

@@ -12,26 +12,26 @@ import (
 
 // The annotations of Azure Workload Identity, and their source.
 const (
-	AnnotationClientID  = "azure.workload.identity/client-id"
+	annotationClientID  = "azure.workload.identity/client-id"
 	annotationTenantID  = "azure.workload.identity/tenant-id"
 	annotationSkipAzure = "azure.workload.identity/skip-containers"
 
 	WorkloadIdentity Sources = 1 << 1
 )
 
-var azureVocabulary = vocabulary{
-	section:   section{string(providers.Azure), []string{"clientId", "via", "objectId", "resourceId", "tenantId", "resources"}},
-	example:   "azure: [{clientId: CLIENT_ID%s}]",
-	exchanges: []providers.Via{providers.ViaFederated},
+var azureSpec = cloudSpec{
+	section:      section{string(providers.Azure), []string{"clientId", "via", "objectId", "resourceId", "tenantId", "resources"}},
+	example:      "azure: [{clientId: CLIENT_ID%s}]",
+	exchangeVias: []providers.Via{providers.ViaFederated},
 	annotations: []annotation{
-		{sources: map[Sources]string{WorkloadIdentity: "workload-identity"}, on: onServiceAccount, key: AnnotationClientID, skip: annotationSkipAzure, read: readClientID},
+		{sources: map[Sources]string{WorkloadIdentity: "workload-identity"}, on: onServiceAccount, key: annotationClientID, skip: annotationSkipAzure, read: readClientID},
 		{sources: map[Sources]string{AADPodIdentity: "aad-pod-identity"}, on: inLabels, key: LabelBinding, homeOnly: true, read: readBindings},
 	},
-	prefixes:       []string{"azure.workload.identity"},
-	tokenVariables: []string{"AZURE_FEDERATED_TOKEN_FILE"},
-	pattern:        normalClientIDPattern,
-	paths:          regexp.MustCompile(`(?i)^/metadata(/|$)`),
-	root:           "/metadata on Azure",
+	annotationPrefixes: []string{"azure.workload.identity"},
+	tokenVariables:     []string{"AZURE_FEDERATED_TOKEN_FILE"},
+	normalizePattern:   normalizeClientIDPattern,
+	pathSyntax:         regexp.MustCompile(`(?i)^/metadata(/|$)`),
+	pathHint:           "/metadata on Azure",
 }
 
 // Azure is one of a rule's identities on Azure.
@@ -53,16 +53,16 @@ func (a Azure) identity() providers.AzureIdentity {
 
 type azureCloud struct{}
 
-func (azureCloud) vocabulary() *vocabulary { return &azureVocabulary }
+func (azureCloud) spec() *cloudSpec { return &azureSpec }
 
-func (azureCloud) parse(r *report, azure field, rule *Rule) {
+func (azureCloud) parse(r *fileReader, azure field, rule *Rule) {
 	list := items(azure)
 	if len(list) == 0 {
 		r.addEmpty(azure)
 	}
 	lines := map[string]int{}
 	for _, item := range list {
-		identity := r.azureIdentity(item)
+		identity := r.parseAzureIdentity(item)
 		rule.Azure = append(rule.Azure, identity)
 		// A request selects by any of the ids, so each must lead to one identity.
 		ids := []string{identity.ClientID, identity.ObjectID, identity.ResourceID}
@@ -80,22 +80,22 @@ func (azureCloud) parse(r *report, azure field, rule *Rule) {
 	}
 }
 
-func (r *report) azureIdentity(item field) Azure {
-	before := len(r.faults)
-	f := r.fields(item, azureVocabulary.section)
+func (r *fileReader) parseAzureIdentity(item field) Azure {
+	before := len(r.problems)
+	f := r.fields(item, azureSpec.section)
 	via := r.text(f["via"], oneOf(providers.ViaManagedIdentity, providers.ViaFederated, providers.ViaNode))
-	understood := len(r.faults) == before
+	keysValid := len(r.problems) == before
 	identity := Azure{
-		ClientID:   r.text(f["clientId"], normalGUID),
+		ClientID:   r.text(f["clientId"], normalizeGUID),
 		Via:        cmp.Or(providers.Via(via), providers.ViaManagedIdentity),
-		ObjectID:   r.text(f["objectId"], normalGUID),
-		ResourceID: r.text(f["resourceId"], normalResourceID),
-		TenantID:   r.text(f["tenantId"], normalTenant),
-		Resources:  r.set(f["resources"], normalResource),
+		ObjectID:   r.text(f["objectId"], normalizeGUID),
+		ResourceID: r.text(f["resourceId"], normalizeResourceID),
+		TenantID:   r.text(f["tenantId"], normalizeTenant),
+		Resources:  r.list(f["resources"], normalizeResource),
 	}
 	if identity.Via == providers.ViaNode {
 		r.refuseKeys(f, "via: node, where the request selects the identity", "clientId", "objectId", "resourceId", "tenantId")
-	} else if understood && !f["clientId"].given() {
+	} else if keysValid && !f["clientId"].isSet() {
 		r.add(item.line, "this Azure identity has no clientId; add it, or via: node")
 	}
 	return identity
@@ -113,7 +113,7 @@ func (azureCloud) grant(c *candidate, p *Policy, rule *Rule, _ *Pod, _ Env) *pro
 	for _, a := range rule.Azure {
 		c.addAzure(a.identity())
 		if a.Via == providers.ViaNode {
-			c.grant.AzureReserved = p.reservedFrom(rule)
+			c.grant.AzureReserved = p.reservedAzureIdentities(rule)
 		}
 	}
 	return nil
@@ -124,9 +124,9 @@ func (c *candidate) addAzure(identity providers.AzureIdentity) {
 	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID})
 }
 
-// reservedFrom lists the Azure identities that other rules or any mayClaim name, and
+// reservedAzureIdentities lists the Azure identities that other rules or any mayClaim name, and
 // own does not.
-func (p *Policy) reservedFrom(own *Rule) []providers.AzureIdentity {
+func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
 	var reserved []providers.AzureIdentity
 	reserve := func(identity Azure) {
 		shared := slices.ContainsFunc(own.Azure, func(a Azure) bool { return a.ClientID == identity.ClientID })
@@ -150,7 +150,7 @@ func (p *Policy) reservedFrom(own *Rule) []providers.AzureIdentity {
 		// Of an included file only client ids inside the cap count, or a team could
 		// take the node's identity from its users. Without * those are listed already.
 		if slices.Contains(rule.MayClaim[string(providers.Azure)], "*") {
-			for _, inner := range rule.inner() {
+			for _, inner := range rule.includedRules() {
 				reserveAll(inner, false)
 			}
 		}
@@ -158,7 +158,7 @@ func (p *Policy) reservedFrom(own *Rule) []providers.AzureIdentity {
 	return reserved
 }
 
-func (azureCloud) review(r *report, rule *Rule) {
+func (azureCloud) review(r *fileReader, rule *Rule) {
 	r.warnOfCredentialPaths(rule, "/metadata/identity")
 }
 
@@ -166,11 +166,11 @@ func readClientID(c *candidate, pod *Pod, _ Env) *providers.Refusal {
 	annotations := pod.ServiceAccountAnnotations
 	identity := providers.AzureIdentity{Via: providers.ViaFederated}
 	var refusal *providers.Refusal
-	if identity.ClientID, refusal = readAnnotation("service account", annotations, AnnotationClientID, normalGUID); refusal != nil {
+	if identity.ClientID, refusal = readAnnotation("service account", annotations, annotationClientID, normalizeGUID); refusal != nil {
 		return refusal
 	}
 	if annotations[annotationTenantID] != "" {
-		if identity.TenantID, refusal = readAnnotation("service account", annotations, annotationTenantID, normalTenant); refusal != nil {
+		if identity.TenantID, refusal = readAnnotation("service account", annotations, annotationTenantID, normalizeTenant); refusal != nil {
 			return refusal
 		}
 	}
@@ -187,7 +187,7 @@ var (
 		`/providers/microsoft\.managedidentity/userassignedidentities/[\w-]+$`)
 )
 
-func normalGUID(text string) (string, error) {
+func normalizeGUID(text string) (string, error) {
 	guid := strings.ToLower(text)
 	if strings.HasPrefix(guid, "{") && strings.HasSuffix(guid, "}") {
 		guid = guid[1 : len(guid)-1]
@@ -198,22 +198,22 @@ func normalGUID(text string) (string, error) {
 	return guid, nil
 }
 
-// normalClientIDPattern takes no partial wildcard, since client ids are random.
-func normalClientIDPattern(text string) (string, error) {
+// normalizeClientIDPattern takes no partial wildcard, since client ids are random.
+func normalizeClientIDPattern(text string) (string, error) {
 	if text == "*" {
 		return text, nil
 	}
-	return normalGUID(text)
+	return normalizeGUID(text)
 }
 
-func normalTenant(text string) (string, error) {
+func normalizeTenant(text string) (string, error) {
 	if domain := strings.ToLower(text); len(domain) <= 253 && domainSyntax.MatchString(domain) {
 		return domain, nil
 	}
-	return normalGUID(text)
+	return normalizeGUID(text)
 }
 
-func normalResourceID(text string) (string, error) {
+func normalizeResourceID(text string) (string, error) {
 	id := strings.ToLower(text)
 	if len(id) > 1024 || strings.ContainsFunc(id, isInvisible) || !resourceIDSyntax.MatchString(id) {
 		return "", errors.New("is not an identity's resource id, which looks like " +
@@ -222,7 +222,7 @@ func normalResourceID(text string) (string, error) {
 	return id, nil
 }
 
-func normalResource(text string) (string, error) {
+func normalizeResource(text string) (string, error) {
 	switch {
 	case strings.HasSuffix(text, "/.default"):
 		return "", errors.New("is a scope; remove /.default to name its resource")

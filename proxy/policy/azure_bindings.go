@@ -46,9 +46,9 @@ func readBindings(c *candidate, pod *Pod, _ Env) *providers.Refusal {
 			WithFix("create the binding and its AzureIdentity in this namespace, or add a rule with match: {namespaces: [%s], podLabels: %s} and azure: [{clientId: CLIENT_ID}] to the policy",
 				quote(pod.Namespace), quote(LabelBinding+"="+label)))
 	}
-	c.source += ", by the bindings " + brief(served)
+	c.source += ", by the bindings " + shortList(served)
 	if len(leftOut) > 0 {
-		c.source += fmt.Sprintf(" (%s cannot be served)", brief(leftOut))
+		c.source += fmt.Sprintf(" (%s cannot be served)", shortList(leftOut))
 	}
 	return nil
 }
@@ -63,15 +63,15 @@ func BoundIdentity(binding AzureBinding) (providers.AzureIdentity, *providers.Re
 			WithFix("create that AzureIdentity there, or correct the binding")
 	case binding.Type != 0:
 		return none, badBinding("AzureIdentity %s is of type %d, and only managed identities (type 0) are served", name, binding.Type).
-			WithFix("give the service principal a federated credential, and name it in the service account's annotation %s or in a rule with via: federated", AnnotationClientID)
+			WithFix("give the service principal a federated credential, and name it in the service account's annotation %s or in a rule with via: federated", annotationClientID)
 	}
 	identity := providers.AzureIdentity{Via: providers.ViaManagedIdentity}
 	var err error
-	if identity.ClientID, err = normalGUID(strings.TrimSpace(binding.ClientID)); err != nil {
+	if identity.ClientID, err = normalizeGUID(strings.TrimSpace(binding.ClientID)); err != nil {
 		return none, badBinding("the clientID of AzureIdentity %s: %s %v", name, quote(binding.ClientID), err).WithFix("correct that AzureIdentity")
 	}
 	if binding.ResourceID != "" {
-		if identity.ResourceID, err = normalResourceID(strings.TrimSpace(binding.ResourceID)); err != nil {
+		if identity.ResourceID, err = normalizeResourceID(strings.TrimSpace(binding.ResourceID)); err != nil {
 			return none, badBinding("the resourceID of AzureIdentity %s: %s %v", name, quote(binding.ResourceID), err).WithFix("correct that AzureIdentity")
 		}
 	}

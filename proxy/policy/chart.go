@@ -17,7 +17,7 @@ import (
 
 // maxValuesFiles bounds the chart's values files together. Indentation makes them
 // larger than the policy in them.
-const maxValuesFiles = 2 * MaxSize
+const maxValuesFiles = 2 * maxFileSize
 
 // FromValues reads the policy that the chart makes of values files, with the settings
 // that bear on it. Later files win, as with helm's -f, and - is stdin.
@@ -71,7 +71,7 @@ type chart struct {
 	existing           string
 	settings           Settings
 	// size and held are the bytes and the YAML nodes of all the files.
-	size, held int
+	size, heldNodes int
 }
 
 // chartFile is a policy in the values: either text, or keys and values.
@@ -87,22 +87,22 @@ type chartFile struct {
 
 func (c *chart) add(path string, data []byte) error {
 	defer collectEagerly(len(data))()
-	r := &report{file: path, held: c.held, throughHelm: true}
+	r := &fileReader{file: path, heldNodes: c.heldNodes, throughHelm: true}
 	if c.size += len(data); c.size > maxValuesFiles {
 		r.add(1, "together the values files are larger than the limit of 2 MiB")
 		return r.err()
 	}
 	root := r.readDocument(data)
-	if c.held = r.held; root == nil {
+	if c.heldNodes = r.heldNodes; root == nil {
 		return r.err()
 	}
 	values := r.mapping(field{"the file", root.Line, root})
-	if subchart := values["imds-proxy"]; subchart.given() {
+	if subchart := values["imds-proxy"]; subchart.isSet() {
 		values = r.mapping(subchart) // an umbrella chart's values
 	}
 	c.policy.merge(r, values["policy"])
 	c.policyFile.merge(r, values["policyFile"])
-	if files := values["policyFiles"]; files.given() && isNull(files.value) {
+	if files := values["policyFiles"]; files.isSet() && isNull(files.value) {
 		clear(c.files)
 	}
 	for name, f := range r.mapping(values["policyFiles"]) {
@@ -113,10 +113,10 @@ func (c *chart) add(path string, data []byte) error {
 			delete(c.files, name)
 		}
 	}
-	if f := values["existingPolicyConfigMap"]; f.given() {
+	if f := values["existingPolicyConfigMap"]; f.isSet() {
 		c.existing = scalar(f.value)
 	}
-	if f := values["tokenlessCredentials"]; f.given() {
+	if f := values["tokenlessCredentials"]; f.isSet() {
 		c.settings.Tokenless = !isNull(f.value) && r.boolean(f)
 	}
 	c.settings.read(r, values["annotations"], values["federate"], r.mapping(values["aws"])["baseRoleArn"])
@@ -131,10 +131,10 @@ func scalar(node *yaml.Node) string {
 }
 
 // mapping reads any keys. A value that is missing or null has none.
-func (r *report) mapping(f field) map[string]field {
+func (r *fileReader) mapping(f field) map[string]field {
 	fields := map[string]field{}
 	switch {
-	case !f.given() || isNull(f.value):
+	case !f.isSet() || isNull(f.value):
 	case f.value.Kind != yaml.MappingNode:
 		r.add(f.line, "%s needs keys and values, but has %s", f.key, describe(f.value))
 	default:
@@ -146,8 +146,8 @@ func (r *report) mapping(f field) map[string]field {
 }
 
 // merge follows Helm: keys add up, null removes one, and anything else replaces.
-func (c *chartFile) merge(r *report, f field) {
-	if !f.given() {
+func (c *chartFile) merge(r *fileReader, f field) {
+	if !f.isSet() {
 		return
 	}
 	if f.value.Kind == yaml.ScalarNode && (f.key != "policy" || isNull(f.value)) {
@@ -164,7 +164,7 @@ func (c *chartFile) merge(r *report, f field) {
 			c.keys["version"] = &yaml.Node{Kind: yaml.ScalarNode, Value: "1", Line: f.line} // the chart's default
 		}
 	}
-	if c.name == "" || entries["rules"].given() {
+	if c.name == "" || entries["rules"].isSet() {
 		c.name, c.lines, c.line = r.file, r.lines, f.line
 	}
 	for key, entry := range entries {
@@ -174,12 +174,12 @@ func (c *chartFile) merge(r *report, f field) {
 	}
 }
 
-// open gives a file whose faults have their lines in the values file.
+// open gives a file whose problems have their lines in the values file.
 func (c *chart) open(file *chartFile) policyFile {
-	return policyFile{file.name, c.size, func(r *report) *yaml.Node {
+	return policyFile{file.name, c.size, func(r *fileReader) *yaml.Node {
 		if file.keys == nil {
-			r.held = c.held
-			return r.readYAML([]byte(strings.Repeat("\n", file.line-1) + file.text))
+			r.heldNodes = c.heldNodes
+			return r.readPolicyYAML([]byte(strings.Repeat("\n", file.line-1) + file.text))
 		}
 		root := &yaml.Node{Kind: yaml.MappingNode, Line: file.line}
 		for _, key := range slices.Sorted(maps.Keys(file.keys)) {
@@ -195,7 +195,7 @@ func (c *chart) open(file *chartFile) policyFile {
 var helmMayChange = regexp.MustCompile(`(?i)^([-+.\d]|(y|n|yes|no|on|off|true|false)$)`)
 
 // checkAfterHelm refuses a value that Helm would turn into another, such as 007 into 7.
-func (r *report) checkAfterHelm(f field, normalize normalizer) {
+func (r *fileReader) checkAfterHelm(f field, normalize normalizer) {
 	text := f.value.Value
 	if !r.throughHelm || f.value.Style != 0 || !helmMayChange.MatchString(text) {
 		return

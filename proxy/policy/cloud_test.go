@@ -28,8 +28,8 @@ func TestAFederatedCloudTakesOnlyWaysThatExchangeTheToken(t *testing.T) {
 		{"the default stays assume-role", "aws: {role: r}", onAWS, plain, "no_identity", "write via: web-identity", true},
 		{"there is no node", "azure: {via: node}", onAzure, plain, "no_identity", "write via: federated", true},
 		{"a second identity does not become the default", "azure: [{clientId: " + guidA + "}, {clientId: " + guidB + ", via: federated}]", onAzure, plain, "no_identity", "via: managed-identity", true},
-		{"IRSA counts", "deny: false", onAWS, annotated(nil, pairs{AnnotationRoleARN: "r"}, nil), "web-identity r", "", true},
-		{"a malformed annotation names one", "deny: false", onAWS, annotated(nil, pairs{AnnotationRoleARN: "?"}, nil), "bad_annotation", "", true},
+		{"IRSA counts", "deny: false", onAWS, annotated(nil, pairs{annotationRoleARN: "r"}, nil), "web-identity r", "", true},
+		{"a malformed annotation names one", "deny: false", onAWS, annotated(nil, pairs{annotationRoleARN: "?"}, nil), "bad_annotation", "", true},
 		{"kube2iam does not count", "deny: false", onAWS, kube2iam, "no_identity", "not read, because the node is not in aws", false},
 		{"nor does it displace a fallback", "fallback: true, aws: {role: f, via: web-identity}", onAWS, kube2iam, "web-identity f", "", true},
 		{"bindings do not count", "deny: false", onAzure, bound("web", AzureBinding{ClientID: guidA}), "no_identity", "via: federated}]", false},
@@ -51,7 +51,7 @@ func TestOnlyAKnownCloudHasIdentitiesAndOnlyNoneRelays(t *testing.T) {
 		providers.None: "no_identity [] [/hetzner/v1/]",
 		"toy":          "no_identity [] []",
 	} {
-		d := p.Decide(annotated(nil, pairs{AnnotationRoleARN: "r"}, nil), Env{Cloud: cloud, BaseRoleARN: base, Sources: DefaultSources})
+		d := p.Decide(annotated(nil, pairs{annotationRoleARN: "r"}, nil), Env{Cloud: cloud, BaseRoleARN: base, Sources: DefaultSources})
 		if got := fmt.Sprintf("%s %v %v", outcome(d), d.Identities, d.Grant.RelayPaths); got != want || d.Named != (cloud == providers.AWS) {
 			t.Errorf("%s: got %q, named %v", cloud, got, d.Named)
 		}
@@ -67,9 +67,9 @@ func TestATokenFileCountsForItsOwnCloud(t *testing.T) {
 }
 
 func TestAnAnnotationIsOverriddenOnlyByAnotherIdentity(t *testing.T) {
-	caller := annotated(pairs{AnnotationRole: "same"}, pairs{AnnotationRoleARN: "other\x1b"}, nil)
+	caller := annotated(pairs{AnnotationRole: "same"}, pairs{annotationRoleARN: "other\x1b"}, nil)
 	got := mustParse(t, file("name: a, match: {namespaces: shop}, aws: {role: same}")).Decide(caller, onAWS).Overridden
-	if len(got) != 1 || !strings.Contains(got[0], AnnotationRoleARN+` asks for "other\x1b", but rule "a" overrides it`) {
+	if len(got) != 1 || !strings.Contains(got[0], annotationRoleARN+` asks for "other\x1b", but rule "a" overrides it`) {
 		t.Errorf("got %q", got)
 	}
 	if got := mustParse(t, withFallback).Decide(caller, onAWS).Overridden; got != nil {
@@ -80,7 +80,7 @@ func TestAnAnnotationIsOverriddenOnlyByAnotherIdentity(t *testing.T) {
 func TestEveryCloudsAnnotationsAreKeptAndHaveTheirOwnSource(t *testing.T) {
 	var seen Sources
 	for _, c := range clouds {
-		for _, a := range c.vocabulary().annotations {
+		for _, a := range c.spec().annotations {
 			if a.on != inLabels && !ReadsAnnotation(a.key) || a.skip != "" && !ReadsAnnotation(a.skip) {
 				t.Errorf("the watch would drop %s", a.key)
 			}

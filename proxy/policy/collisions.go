@@ -15,18 +15,18 @@ type mention struct {
 }
 
 // mentions lists a rule's identities in a cloud, and then its patterns.
-func (r *Rule) mentions(in cloud) []string {
+func (r *Rule) mentions(target cloud) []string {
 	var names []string
-	for _, id := range in.identities(r) {
+	for _, id := range target.identities(r) {
 		names = append(names, id.label())
 	}
-	return append(names, r.MayClaim[in.vocabulary().name]...)
+	return append(names, r.MayClaim[target.spec().name]...)
 }
 
-// keepsToNamespace reports whether all that the rule gives has ${namespace} in it,
+// grantsOnlyTemplates reports whether all that the rule gives has ${namespace} in it,
 // so that it does not matter who gets to match the rule.
-func (r *Rule) keepsToNamespace() bool {
-	return !r.opensMore() && all(clouds, func(c cloud) bool { return all(r.mentions(c), isTemplate) })
+func (r *Rule) grantsOnlyTemplates() bool {
+	return !r.grantsExtras() && every(clouds, func(c cloud) bool { return every(r.mentions(c), isTemplate) })
 }
 
 func (r *Rule) hasTemplate() bool {
@@ -34,10 +34,10 @@ func (r *Rule) hasTemplate() bool {
 }
 
 // mentionsOf lists what the rules mention in a cloud, of one kind.
-func mentionsOf(rules []*Rule, in cloud, wanted func(string) bool) []mention {
+func mentionsOf(rules []*Rule, target cloud, wanted func(string) bool) []mention {
 	var list []mention
 	for _, rule := range rules {
-		for _, name := range rule.mentions(in) {
+		for _, name := range rule.mentions(target) {
 			if wanted(name) {
 				list = append(list, mention{name, rule})
 			}
@@ -47,9 +47,9 @@ func mentionsOf(rules []*Rule, in cloud, wanted func(string) bool) []mention {
 }
 
 // templates lists the different templates of a file.
-func templates(rules []*Rule, in cloud) []mention {
+func templates(rules []*Rule, target cloud) []mention {
 	seen := map[string]bool{}
-	return mentionsOf(rules, in, func(name string) bool {
+	return mentionsOf(rules, target, func(name string) bool {
 		if !isTemplate(name) || seen[name] {
 			return false
 		}
@@ -60,7 +60,7 @@ func templates(rules []*Rule, in cloud) []mention {
 
 // checkCollisions refuses a template that one namespace could fill as another fills an
 // earlier one: of the same file, of the main file, or of another included file.
-func (r *report) checkCollisions(rules []*Rule) {
+func (r *fileReader) checkCollisions(rules []*Rule) {
 	for _, c := range clouds {
 		own := templates(rules, c)
 		if len(own) > maxTemplates {
@@ -70,10 +70,10 @@ func (r *report) checkCollisions(rules []*Rule) {
 		if len(own) == 0 {
 			continue
 		}
-		earlier, others := templates(r.including, c), r.otherFiles(c)
+		earlier, others := templates(r.mainRules, c), r.otherFiles(c)
 		for _, t := range own {
 			rivals := slices.Concat(earlier, others(t.name))
-			if i := slices.IndexFunc(rivals, func(e mention) bool { return c.vocabulary().anySpelling(t.name, e.name, collide) }); i >= 0 {
+			if i := slices.IndexFunc(rivals, func(e mention) bool { return c.spec().inAnySpelling(t.name, e.name, collide) }); i >= 0 {
 				r.add(t.rule.line, "different namespaces could fill %s and %s of %s alike; start both with the same text up to the separator after ${namespace}, or with different words",
 					quote(t.name), quote(rivals[i].name), rivals[i].rule.title())
 			}
@@ -84,12 +84,12 @@ func (r *report) checkCollisions(rules []*Rule) {
 
 // otherFiles gives, for a template, those of the files loaded so far whose caps let them
 // name the same identities. Any other file's can do no harm, and must not break this one.
-func (r *report) otherFiles(in cloud) func(template string) []mention {
-	v := in.vocabulary()
+func (r *fileReader) otherFiles(target cloud) func(template string) []mention {
+	spec := target.spec()
 	var includes []*Rule
 	var theirs [][]mention
-	for _, include := range r.including {
-		if list := templates(include.inner(), in); len(list) > 0 {
+	for _, include := range r.mainRules {
+		if list := templates(include.includedRules(), target); len(list) > 0 {
 			includes, theirs = append(includes, include), append(theirs, list)
 		}
 	}
@@ -98,7 +98,9 @@ func (r *report) otherFiles(in cloud) func(template string) []mention {
 	}
 	return func(template string) (rivals []mention) {
 		for i, include := range includes {
-			if slices.ContainsFunc(include.MayClaim[v.name], func(pattern string) bool { return !isTemplate(pattern) && v.anySpelling(pattern, template, couldFit) }) {
+			if slices.ContainsFunc(include.MayClaim[spec.name], func(pattern string) bool {
+				return !isTemplate(pattern) && spec.inAnySpelling(pattern, template, couldFit)
+			}) {
 				rivals = append(rivals, theirs[i]...)
 			}
 		}
@@ -106,17 +108,19 @@ func (r *report) otherFiles(in cloud) func(template string) []mention {
 	}
 }
 
-// isUncapped reports a pattern whose plain purpose is to allow everything.
-func isUncapped(pattern string) bool { return pattern == "*" || pattern == "arn:*" }
+// allowsEverything reports a pattern whose plain purpose is to allow everything.
+func allowsEverything(pattern string) bool { return pattern == "*" || pattern == "arn:*" }
 
 // warnOfReach looks for identities that a template or a wildcard opens to namespaces
 // that their own rule is not for. That may be meant.
 func (w *reviewer) warnOfReach(p *Policy) {
 	for _, c := range clouds {
-		wide := mentionsOf(p.rules, c, func(name string) bool { return isTemplate(name) || strings.Contains(name, "*") && !isUncapped(name) })
-		for _, owned := range mentionsOf(slices.Collect(p.everyRule()), c, func(name string) bool { return len(wide) > 0 && !isUncapped(name) }) {
+		wide := mentionsOf(p.rules, c, func(name string) bool {
+			return isTemplate(name) || strings.Contains(name, "*") && !allowsEverything(name)
+		})
+		for _, owned := range mentionsOf(slices.Collect(p.everyRule()), c, func(name string) bool { return len(wide) > 0 && !allowsEverything(name) }) {
 			for _, by := range wide {
-				if !w.afford(20+owned.rule.Match.size()*by.rule.Match.size()) || w.warnOfReachTo(owned, by, c.vocabulary()) {
+				if !w.spend(20+owned.rule.Match.size()*by.rule.Match.size()) || w.warnOfReachTo(owned, by, c.spec()) {
 					break
 				}
 			}
@@ -124,26 +128,26 @@ func (w *reviewer) warnOfReach(p *Policy) {
 	}
 }
 
-func (w *reviewer) warnOfReachTo(owned, by mention, v *vocabulary) (warned bool) {
+func (w *reviewer) warnOfReachTo(owned, by mention, spec *cloudSpec) (warned bool) {
 	var namespace string
-	spelt := func(template, name string) (found bool) {
+	fills := func(template, name string) (found bool) {
 		namespace, found = namespaceThatFills(template, name)
 		return found
 	}
 	rule := owned.rule
 	if isTemplate(by.name) {
-		if warned = !isTemplate(owned.name) && v.anySpelling(by.name, owned.name, spelt) && by.rule.Match.admitsNamespace(namespace) && !rule.Match.admitsNamespace(namespace); warned {
-			w.of(rule).add(rule.line, "%s has %s, which a namespace named %q would reach through %s of %s; rename the identity, or keep that namespace from the template",
+		if warned = !isTemplate(owned.name) && spec.inAnySpelling(by.name, owned.name, fills) && by.rule.Match.admitsNamespace(namespace) && !rule.Match.admitsNamespace(namespace); warned {
+			w.inFileOf(rule).add(rule.line, "%s has %s, which a namespace named %q would reach through %s of %s; rename the identity, or keep that namespace from the template",
 				rule.title(), quote(owned.name), namespace, quote(by.name), by.rule.title())
 		}
 		return warned
 	}
 	switch {
-	case len(rule.Match.within) > 0 && rule.Include == "": // its include's cap stands for it
-	case isTemplate(owned.name) && v.anySpelling(owned.name, by.name, spelt): // the case above, the other way round
+	case len(rule.Match.includeNamespaces) > 0 && rule.Include == "": // its include's cap stands for it
+	case isTemplate(owned.name) && spec.inAnySpelling(owned.name, by.name, fills): // the case above, the other way round
 	case !isTemplate(owned.name) && len(rule.Match.CIDRs) == 0 && coversNames(rule.Match.narrowestNamespaces(), by.rule.Match.narrowestNamespaces()):
-	case v.anySpelling(by.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
-		w.of(rule).add(rule.line, "%s has %s, which %s can reach through %s; narrow that pattern, or rename the identity",
+	case spec.inAnySpelling(by.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
+		w.inFileOf(rule).add(rule.line, "%s has %s, which %s can reach through %s; narrow that pattern, or rename the identity",
 			rule.title(), quote(owned.name), by.rule.title(), quote(by.name))
 		return true
 	}

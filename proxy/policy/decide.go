@@ -64,8 +64,8 @@ type Step struct {
 // Explain is Decide, with each rule that was tried and why it did not match.
 func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
 	var steps []Step
-	found := p.firstMatch(caller, func(rule *Rule, result miss) {
-		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(result, caller), Matched: result == noMiss}
+	found := p.firstMatch(caller, func(rule *Rule, result mismatch) {
+		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(result, caller), Matched: result == noMismatch}
 		switch {
 		case step.Matched && rule.refusal != nil:
 			step.Outcome = "matches, but has a fault, so its pods are refused"
@@ -79,17 +79,17 @@ func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
 
 // Decide says what a caller may have. It depends on its arguments alone.
 func (p *Policy) Decide(caller Caller, env Env) Decision {
-	return p.decide(p.firstMatch(caller, func(*Rule, miss) {}), caller, env)
+	return p.decide(p.firstMatch(caller, func(*Rule, mismatch) {}), caller, env)
 }
 
 // RuleOf returns the caller's rule, if it has one.
 func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
-	rule := p.firstMatch(caller, func(*Rule, miss) {}).rule
+	rule := p.firstMatch(caller, func(*Rule, mismatch) {}).rule
 	return *rule, rule.Name != ""
 }
 
 // matched is a caller's place in the policy.
-type matched struct {
+type matchResult struct {
 	// rule is an empty one if none matches.
 	rule *Rule
 	// include is that of the rule's file, if it is an included one.
@@ -98,11 +98,11 @@ type matched struct {
 	caps []*Rule
 }
 
-func (p *Policy) firstMatch(caller Caller, tried func(*Rule, miss)) matched {
+func (p *Policy) firstMatch(caller Caller, tried func(*Rule, mismatch)) matchResult {
 	matches := func(rule *Rule) bool {
-		result := rule.Match.test(caller)
+		result := rule.Match.firstMismatch(caller)
 		tried(rule, result)
-		return result == noMiss
+		return result == noMismatch
 	}
 	// A team cannot lift its cap by leaving a pod out of its file.
 	var includes []*Rule
@@ -111,17 +111,17 @@ func (p *Policy) firstMatch(caller Caller, tried func(*Rule, miss)) matched {
 			continue
 		}
 		if rule.Include == "" || rule.refusal != nil {
-			return matched{rule, nil, append(includes, capsBehind(rule, p.rules[i+1:], caller)...)}
+			return matchResult{rule, nil, append(includes, inheritedCaps(rule, p.rules[i+1:], caller)...)}
 		}
 		includes = append(includes, rule)
-		if j := slices.IndexFunc(rule.inner(), matches); j >= 0 {
-			return matched{rule.inner()[j], rule, includes}
+		if j := slices.IndexFunc(rule.includedRules(), matches); j >= 0 {
+			return matchResult{rule.includedRules()[j], rule, includes}
 		}
 	}
-	return matched{&Rule{}, nil, includes}
+	return matchResult{&Rule{}, nil, includes}
 }
 
-func (p *Policy) decide(found matched, caller Caller, env Env) Decision {
+func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
 	rule, refusal := found.rule, found.rule.refusal
 	if rule.Deny {
 		refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "rule %q denies this caller the metadata service", rule.Name).
@@ -166,30 +166,30 @@ type candidate struct {
 }
 
 // identify makes the part of a decision that depends on the cloud.
-func (p *Policy) identify(in cloud, found matched, caller Caller, env Env) Decision {
-	v, rule, pod := in.vocabulary(), found.rule, caller.Pod
-	named := len(in.identities(rule)) > 0
+func (p *Policy) identify(target cloud, found matchResult, caller Caller, env Env) Decision {
+	spec, rule, pod := target.spec(), found.rule, caller.Pod
+	named := len(target.identities(rule)) > 0
 	d := Decision{admitted: true}
-	d.HasTokenFile = pod != nil && slices.ContainsFunc(pod.TokenVariables, func(name string) bool { return slices.Contains(v.tokenVariables, name) })
+	d.HasTokenFile = pod != nil && slices.ContainsFunc(pod.TokenVariables, func(name string) bool { return slices.Contains(spec.tokenVariables, name) })
 
 	var c *candidate
 	if pod != nil && (!named || rule.Fallback) {
-		c = v.annotated(pod, env)
+		c = spec.annotated(pod, env)
 	}
 	switch {
 	case c != nil:
 		for _, by := range append(found.caps, rule) {
-			c.applyCap(by, v, pod, env)
+			c.applyCap(by, spec, pod, env)
 		}
 	case named:
-		if c = p.ruleCandidate(in, rule, pod, env); pod != nil {
-			d.Overridden = v.overridden(c, pod, env)
+		if c = p.ruleCandidate(target, rule, pod, env); pod != nil {
+			d.Overridden = spec.overridden(c, pod, env)
 		}
 		if found.include != nil {
-			c.applyCap(found.include, v, pod, env)
+			c.applyCap(found.include, spec, pod, env)
 		}
 	default:
-		d.Grant.NoIdentity = p.whyNone(v, rule, caller, env)
+		d.Grant.NoIdentity = p.explainNoIdentity(spec, rule, caller, env)
 		return d
 	}
 	d.Source, d.Named, d.Grant.NoIdentity = c.source, true, c.refusal
@@ -202,20 +202,20 @@ func (p *Policy) identify(in cloud, found matched, caller Caller, env Env) Decis
 	return d
 }
 
-func (p *Policy) ruleCandidate(in cloud, rule *Rule, pod *Pod, env Env) *candidate {
+func (p *Policy) ruleCandidate(target cloud, rule *Rule, pod *Pod, env Env) *candidate {
 	c := &candidate{source: fmt.Sprintf("rule %q", rule.Name)}
 	if rule.Fallback {
 		c.source = "fallback " + c.source
 	}
 	// One such identity refuses them all: leaving it out could change the default.
-	for _, id := range in.identities(rule) {
+	for _, id := range target.identities(rule) {
 		if env.Federated && !ExchangesToken(id.Via) {
 			c.refusal = noIdentity("rule %q reaches %s by via: %s, which works only on a node in that cloud", rule.Name, env.Cloud, id.Via).
-				WithFix("write via: %s in that rule, and have the identity trust the pod's service account", in.vocabulary().exchanges[0])
+				WithFix("write via: %s in that rule, and have the identity trust the pod's service account", target.spec().exchangeVias[0])
 			return c
 		}
 	}
-	c.refusal = in.grant(c, p, rule, pod, env)
+	c.refusal = target.grant(c, p, rule, pod, env)
 	return c
 }
 

@@ -147,7 +147,7 @@ func TestAPodWithoutAnIdentityIsToldWhyAndNothingOfOthers(t *testing.T) {
 		"name: paths, match: {namespaces: shop, serviceAccounts: boot}, allowPaths: user-data",
 		"name: api, match: {namespaces: shop, serviceAccounts: [api, boot]}, aws: {role: secret}"))
 	misplaced := pod("shop", "default", nil)
-	misplaced.Pod.Annotations = pairs{AnnotationRoleARN: base + "r"}
+	misplaced.Pod.Annotations = pairs{annotationRoleARN: base + "r"}
 	for want, caller := range map[string]Caller{
 		`rule "api" is for this namespace, but service account "default" is not in [api, boot]`:   pod("shop", "default", nil),
 		`add a rule with match: {namespaces: ["other"], serviceAccounts: ["default"]} and aws: {`: pod("other", "default", nil),

@@ -34,23 +34,23 @@ func DefaultSettings() Settings { return Settings{Sources: DefaultSources} }
 func asTyped(text string) (string, error) { return text, nil }
 
 // read takes the settings that are given. As in the chart, an empty one is none.
-func (s *Settings) read(r *report, annotations, federate, base field) {
+func (s *Settings) read(r *fileReader, annotations, federate, base field) {
 	list := func(f field, normalize normalizer) []string {
 		if isNull(f.value) {
 			return nil
 		}
-		return r.setOrNone(f, normalize)
+		return r.optionalList(f, normalize)
 	}
-	if annotations.given() {
+	if annotations.isSet() {
 		names := list(annotations, oneOf(append(sourceNames(), "none")...))
 		s.Sources, _ = ParseSources(names) // without a valid name it gives none
 	}
-	if federate.given() {
+	if federate.isSet() {
 		s.Federate = list(federate, oneOf(cloudNames()...))
 	}
-	if base.given() {
+	if base.isSet() {
 		if s.BaseRoleARN = ""; scalar(base.value) != "" {
-			s.BaseRoleARN = r.text(base, normalBaseARN)
+			s.BaseRoleARN = r.text(base, normalizeBaseARN)
 		}
 	}
 }
@@ -58,7 +58,7 @@ func (s *Settings) read(r *report, annotations, federate, base field) {
 func (s *Settings) env(cloud string) Env {
 	env := Env{Cloud: providers.CloudName(cloud), Federated: slices.Contains(s.Federate, cloud), Sources: s.Sources, BaseRoleARN: s.BaseRoleARN}
 	if !env.Federated {
-		env.BaseRoleARN = cmp.Or(env.BaseRoleARN, standInBaseARN)
+		env.BaseRoleARN = cmp.Or(env.BaseRoleARN, placeholderBaseARN)
 	}
 	return env
 }
@@ -66,33 +66,33 @@ func (s *Settings) env(cloud string) Env {
 // TestResults is the outcome of a file of tests.
 type TestResults struct {
 	Passed int `json:"passed"`
-	// Failures has the tests that failed, and any fault of the file itself.
-	Failures Faults `json:"failures"`
+	// Failures has the tests that failed, and any problem of the file itself.
+	Failures Problems `json:"failures"`
 }
 
 // RunTests holds the policy to a file of what callers must get. The file's own
 // settings win over those given.
 func (p *Policy) RunTests(path string, stdin io.Reader, settings Settings) (TestResults, error) {
-	data, err := readAtMost(path, stdin, MaxSize+1)
+	data, err := readAtMost(path, stdin, maxFileSize+1)
 	if err != nil {
 		return TestResults{}, fmt.Errorf("reading the tests: %w", err)
 	}
 	defer collectEagerly(len(data))()
-	r, passed := &report{file: path}, 0
-	for _, item := range r.tests(data, &settings) {
-		before := len(r.faults)
+	r, passed := &fileReader{file: path}, 0
+	for _, item := range r.parseTests(data, &settings) {
+		before := len(r.problems)
 		if p.runTest(r, item, &settings); r.full() {
 			break
 		}
-		if len(r.faults) == before {
+		if len(r.problems) == before {
 			passed++
 		}
 	}
-	return TestResults{passed, append(Faults{}, r.sorted()...)}, nil
+	return TestResults{passed, append(Problems{}, r.sorted()...)}, nil
 }
 
-func (r *report) tests(data []byte, settings *Settings) []field {
-	if len(data) > MaxSize {
+func (r *fileReader) parseTests(data []byte, settings *Settings) []field {
+	if len(data) > maxFileSize {
 		r.add(1, "the file is larger than the limit of 1 MiB; split it")
 		return nil
 	}
@@ -100,35 +100,35 @@ func (r *report) tests(data []byte, settings *Settings) []field {
 	if root := r.readDocument(data); root != nil {
 		top = r.fields(field{line: root.Line, value: root}, testsSection)
 	}
-	r.text(top["version"], normalVersion)
+	r.text(top["version"], normalizeVersion)
 	settings.read(r, top["annotations"], top["federate"], top["baseRoleArn"])
 	list := items(top["tests"])
-	if len(r.faults) == 0 && (len(list) == 0 || isNull(top["tests"].value)) {
+	if len(r.problems) == 0 && (len(list) == 0 || isNull(top["tests"].value)) {
 		r.add(1, `the file has no tests; under "tests:" list some, as in "- {pod: {namespace: shop}, expect: {aws: none}}"`)
 	}
-	if len(r.faults) > 0 {
+	if len(r.problems) > 0 {
 		return nil
 	}
 	return list
 }
 
-func (p *Policy) runTest(r *report, item field, settings *Settings) {
-	before := len(r.faults)
+func (p *Policy) runTest(r *fileReader, item field, settings *Settings) {
+	before := len(r.problems)
 	f := r.fields(item, testSection)
-	if len(r.faults) == before && (f["pod"].given() == f["address"].given() || !f["expect"].given()) {
+	if len(r.problems) == before && (f["pod"].isSet() == f["address"].isSet() || !f["expect"].isSet()) {
 		r.add(item.line, "a test needs expect, and either pod or address")
 	}
-	if len(r.faults) > before {
+	if len(r.problems) > before {
 		return
 	}
-	caller, who := r.caller(f)
-	who = cmp.Or(r.text(f["name"], normalRuleName), who)
+	caller, who := r.parseCaller(f)
+	who = cmp.Or(r.text(f["name"], normalizeRuleName), who)
 	expect := r.fields(f["expect"], expectSection)
-	if len(r.faults) == before && len(expect) == 0 {
+	if len(r.problems) == before && len(expect) == 0 {
 		r.addEmpty(f["expect"])
 	}
 	rule, denied := r.text(expect["rule"], asTyped), r.boolean(expect["denied"])
-	if len(r.faults) > before {
+	if len(r.problems) > before {
 		return
 	}
 
@@ -136,18 +136,18 @@ func (p *Policy) runTest(r *report, item field, settings *Settings) {
 	if got := cmp.Or(d.Grant.Rule, "none"); rule != "" && rule != got {
 		r.add(expect["rule"].line, "%s: expected the rule %s, but it has %q", who, quote(rule), got)
 	}
-	if expect["denied"].given() && denied != (d.Refusal != nil) {
+	if expect["denied"].isSet() && denied != (d.Refusal != nil) {
 		r.add(expect["denied"].line, "%s: expected denied: %t, but under its rule, %q, that is %t", who, denied, cmp.Or(d.Grant.Rule, "none"), !denied)
 	}
 	for _, c := range clouds {
-		if v := c.vocabulary(); expect[v.name].given() {
-			env := settings.env(v.name)
-			r.expectIdentities(who, expect[v.name], p.Decide(caller, env), v, caller.Pod, env)
+		if spec := c.spec(); expect[spec.name].isSet() {
+			env := settings.env(spec.name)
+			r.expectIdentities(who, expect[spec.name], p.Decide(caller, env), spec, caller.Pod, env)
 		}
 	}
 }
 
-func (r *report) expectIdentities(who string, f field, d Decision, v *vocabulary, pod *Pod, env Env) {
+func (r *fileReader) expectIdentities(who string, f field, d Decision, spec *cloudSpec, pod *Pod, env Env) {
 	var want []string
 	for _, item := range items(f) {
 		if name := r.text(item, asTyped); name != "none" {
@@ -155,22 +155,22 @@ func (r *report) expectIdentities(who string, f field, d Decision, v *vocabulary
 		}
 	}
 	if slices.EqualFunc(want, d.Identities, func(name, got string) bool {
-		whole, _ := v.resolve(name, nil, env)
-		asInMayClaim, _ := v.pattern(name) // which has a word for the pod's own service account
+		whole, _ := spec.resolve(name, nil, env)
+		asInMayClaim, _ := spec.normalizePattern(name) // which has a word for the pod's own service account
 		return name == got || strings.EqualFold(whole, got) || fillFor(asInMayClaim, pod) == got
 	}) {
 		return
 	}
-	got := brief(d.Identities) + " from " + d.Source
+	got := shortList(d.Identities) + " from " + d.Source
 	if refusal := cmp.Or(d.Refusal, d.Grant.NoIdentity); refusal != nil {
 		got = "none: " + refusal.Message
 	}
-	r.add(f.line, "%s: expected %s in %s, but it gets %s", who, brief(quoteAll(want)), v.name, got)
+	r.add(f.line, "%s: expected %s in %s, but it gets %s", who, shortList(quoteAll(want)), spec.name, got)
 }
 
 // caller reads a test's pod or address, and names it for messages.
-func (r *report) caller(test map[string]field) (Caller, string) {
-	if address := test["address"]; address.given() {
+func (r *fileReader) parseCaller(test map[string]field) (Caller, string) {
+	if address := test["address"]; address.isSet() {
 		text := r.text(address, asTyped)
 		addr, err := netip.ParseAddr(text)
 		if err != nil && text != "" {
@@ -178,16 +178,16 @@ func (r *report) caller(test map[string]field) (Caller, string) {
 		}
 		return Caller{Addr: addr}, addr.String()
 	}
-	before := len(r.faults)
+	before := len(r.problems)
 	f := r.fields(test["pod"], podSection)
-	if len(r.faults) == before && !f["namespace"].given() {
+	if len(r.problems) == before && !f["namespace"].isSet() {
 		r.add(test["pod"].line, "this pod has no namespace")
 	}
 	pod := &Pod{
-		Namespace: r.text(f["namespace"], normalNamespaces), ServiceAccount: cmp.Or(r.text(f["serviceAccount"], normalServiceAccounts), "default"),
-		Labels: r.pairs(f["labels"]), Annotations: r.pairs(f["annotations"]),
-		NamespaceLabels: r.pairs(f["namespaceLabels"]), NamespaceAnnotations: r.pairs(f["namespaceAnnotations"]),
-		ServiceAccountAnnotations: r.pairs(f["serviceAccountAnnotations"]),
+		Namespace: r.text(f["namespace"], normalizeNamespaces), ServiceAccount: cmp.Or(r.text(f["serviceAccount"], normalizeServiceAccounts), "default"),
+		Labels: r.stringMap(f["labels"]), Annotations: r.stringMap(f["annotations"]),
+		NamespaceLabels: r.stringMap(f["namespaceLabels"]), NamespaceAnnotations: r.stringMap(f["namespaceAnnotations"]),
+		ServiceAccountAnnotations: r.stringMap(f["serviceAccountAnnotations"]),
 	}
 	if strings.Contains(pod.Namespace+pod.ServiceAccount, "*") {
 		r.add(test["pod"].line, "a test is of one pod, so its names have no *")
@@ -196,7 +196,7 @@ func (r *report) caller(test map[string]field) (Caller, string) {
 	return Caller{Pod: pod}, fmt.Sprintf("service account %s/%s", pod.Namespace, pod.ServiceAccount)
 }
 
-func (r *report) pairs(f field) map[string]string {
+func (r *fileReader) stringMap(f field) map[string]string {
 	values := map[string]string{}
 	for key, entry := range r.mapping(f) {
 		if entry.value.Kind != yaml.ScalarNode {

@@ -12,77 +12,77 @@ import (
 )
 
 const (
-	// maxFaultsShown keeps the error for a wholly wrong file fit for a log line.
-	maxFaultsShown = 50
-	// maxFaults bounds the memory that such a file takes.
-	maxFaults = 1000
+	// maxProblemsShown keeps the error for a wholly wrong file fit for a log line.
+	maxProblemsShown = 50
+	// maxProblems bounds the memory that such a file takes.
+	maxProblems = 1000
 )
 
-// Fault is one thing wrong with a policy file.
-type Fault struct {
+// Problem is one thing wrong with a policy file.
+type Problem struct {
 	File string `json:"file"`
 	// Line counts from 1.
 	Line  int    `json:"line"`
 	Cause string `json:"cause"`
 }
 
-func (f Fault) String() string {
+func (f Problem) String() string {
 	return fmt.Sprintf("%s:%d: %s", f.File, f.Line, f.Cause)
 }
 
-// Faults is the error for an invalid policy: all that is wrong, in file order.
-type Faults []Fault
+// Problems is the error for an invalid policy: all that is wrong, in file order.
+type Problems []Problem
 
-func (faults Faults) Error() string {
+func (problems Problems) Error() string {
 	var lines []string
-	for _, fault := range faults[:min(len(faults), maxFaultsShown)] {
-		lines = append(lines, fault.String())
+	for _, problem := range problems[:min(len(problems), maxProblemsShown)] {
+		lines = append(lines, problem.String())
 	}
-	if more := len(faults) - maxFaultsShown; more > 0 {
+	if more := len(problems) - maxProblemsShown; more > 0 {
 		lines = append(lines, fmt.Sprintf("and %d more", more))
 	}
 	return strings.Join(lines, "\n")
 }
 
-// report collects the faults of one file.
-type report struct {
-	file   string
-	faults Faults
+// report collects the problems of one file.
+type fileReader struct {
+	file     string
+	problems Problems
 	// lines is the file's text, once it has been decoded.
 	lines     []string
 	size      expansion
 	selectors map[string]labels.Requirements
 	// held counts the YAML nodes that are in memory, of this file and of those that hold it.
-	held int
+	heldNodes int
 	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
 	throughHelm bool
 	// include and including, the main file's rules, are set while an included file is read.
 	include   *Rule
-	including []*Rule
+	mainRules []*Rule
 }
 
-func (r *report) add(line int, format string, args ...any) {
-	if len(r.faults) == maxFaults {
-		format, args = "there are more than %d of these messages, and the rest are left out", []any{maxFaults}
+func (r *fileReader) add(line int, format string, args ...any) {
+	if len(r.problems) == maxProblems {
+		format, args = "there are more than %d of these messages, and the rest are left out", []any{maxProblems}
 	}
 	if !r.full() {
-		r.faults = append(r.faults, Fault{File: r.file, Line: max(line, 1), Cause: fmt.Sprintf(format, args...)})
+		r.problems = append(r.problems, Problem{File: r.file, Line: max(line, 1), Cause: fmt.Sprintf(format, args...)})
 	}
 }
 
-func (r *report) full() bool { return len(r.faults) > maxFaults }
+func (r *fileReader) full() bool { return len(r.problems) > maxProblems }
 
-func (r *report) err() error {
-	if len(r.faults) == 0 {
+func (r *fileReader) err() error {
+	if len(r.problems) == 0 {
 		return nil
 	}
 	return r.sorted()
 }
 
-func (r *report) sorted() Faults {
-	slices.SortStableFunc(r.faults, func(a, b Fault) int { return cmp.Compare(a.Line, b.Line) })
-	r.faults = slices.Compact(r.faults) // an alias repeats its anchor's faults
-	return r.faults
+func (r *fileReader) sorted() Problems {
+	slices.SortStableFunc(r.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+	r.problems = slices.Compact(r.problems) // an alias repeats its anchor's problems
+	return r.problems
 }
 
 // quote makes untrusted text safe and short enough for a message.

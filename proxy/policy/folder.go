@@ -159,7 +159,7 @@ func (f *folder) read(name string) ([]byte, fs.FileInfo, error) {
 		return nil, nil, err
 	}
 	start := time.Now()
-	data, err := io.ReadAll(io.LimitReader(file, MaxSize+1))
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
 	if err != nil {
 		return nil, nil, err
 	}

@@ -138,7 +138,7 @@ func TestABadOrMissingFileIsReportedAndTheWatchGoesOn(t *testing.T) {
 		t.Fatalf("got %+v", result)
 	}
 	must(t, os.WriteFile(path, nil, 0o644))
-	if result := w.next(); !errors.As(result.err, &Faults{}) {
+	if result := w.next(); !errors.As(result.err, &Problems{}) {
 		t.Fatalf("got %+v", result)
 	}
 	writeRules(t, path, 1)
@@ -187,7 +187,7 @@ func TestAFileCountsAsCompleteOnceItHasStayedUnchanged(t *testing.T) {
 }
 
 func TestAnEndlessFileStopsAtTheLimit(t *testing.T) {
-	if _, err := Load("/dev/zero"); !errors.As(err, &Faults{}) {
+	if _, err := Load("/dev/zero"); !errors.As(err, &Problems{}) {
 		t.Error(err)
 	}
 }

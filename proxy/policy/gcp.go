@@ -11,7 +11,7 @@ import (
 
 // The annotation of Workload Identity Federation for GKE, and its source.
 const (
-	AnnotationGCPServiceAccount = "iam.gke.io/gcp-service-account"
+	annotationGCPServiceAccount = "iam.gke.io/gcp-service-account"
 
 	GKE Sources = 1 << 5
 )
@@ -19,16 +19,16 @@ const (
 // directSubject names the identity of via: direct, which is the pod's own service account.
 const directSubject = "system:serviceaccount:" + varNamespace + ":" + varServiceAccount
 
-var gcpVocabulary = vocabulary{
-	section:   section{string(providers.GCP), []string{"serviceAccount", "via"}},
-	example:   "gcp: {serviceAccount: EMAIL%s}",
-	exchanges: []providers.Via{providers.ViaImpersonation, providers.ViaDirect},
+var gcpSpec = cloudSpec{
+	section:      section{string(providers.GCP), []string{"serviceAccount", "via"}},
+	example:      "gcp: {serviceAccount: EMAIL%s}",
+	exchangeVias: []providers.Via{providers.ViaImpersonation, providers.ViaDirect},
 	annotations: []annotation{
-		{sources: map[Sources]string{GKE: "gke"}, on: onServiceAccount, key: AnnotationGCPServiceAccount, read: readGCPServiceAccount},
+		{sources: map[Sources]string{GKE: "gke"}, on: onServiceAccount, key: annotationGCPServiceAccount, read: readGCPServiceAccount},
 	},
-	prefixes:       []string{"iam.gke.io"},
-	tokenVariables: []string{"GOOGLE_APPLICATION_CREDENTIALS"},
-	pattern:        normalGCPPattern,
+	annotationPrefixes: []string{"iam.gke.io"},
+	tokenVariables:     []string{"GOOGLE_APPLICATION_CREDENTIALS"},
+	normalizePattern:   normalizeGCPPattern,
 }
 
 // GCP is a rule's identity on Google.
@@ -40,20 +40,20 @@ type GCP struct {
 
 type gcpCloud struct{}
 
-func (gcpCloud) vocabulary() *vocabulary { return &gcpVocabulary }
+func (gcpCloud) spec() *cloudSpec { return &gcpSpec }
 
-func (gcpCloud) parse(r *report, gcp field, rule *Rule) {
-	before := len(r.faults)
-	f := r.fields(gcp, gcpVocabulary.section)
-	via := r.text(f["via"], oneOf(gcpVocabulary.exchanges...))
-	understood := len(r.faults) == before
+func (gcpCloud) parse(r *fileReader, gcp field, rule *Rule) {
+	before := len(r.problems)
+	f := r.fields(gcp, gcpSpec.section)
+	via := r.text(f["via"], oneOf(gcpSpec.exchangeVias...))
+	keysValid := len(r.problems) == before
 	rule.GCP = &GCP{
-		ServiceAccount: r.text(f["serviceAccount"], inLowerCase(templated(normalEmail))),
+		ServiceAccount: r.text(f["serviceAccount"], inLowerCase(templated(normalizeEmail))),
 		Via:            cmp.Or(providers.Via(via), providers.ViaImpersonation),
 	}
 	if rule.GCP.Via == providers.ViaDirect {
 		r.refuseKeys(f, "via: direct, where the pod's own service account is the identity", "serviceAccount")
-	} else if understood && !f["serviceAccount"].given() {
+	} else if keysValid && !f["serviceAccount"].isSet() {
 		r.add(gcp.line, "gcp names no serviceAccount; add its email, or via: direct")
 	}
 }
@@ -75,10 +75,10 @@ func (g gcpCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, _ Env) *p
 	return nil
 }
 
-func (gcpCloud) review(*report, *Rule) {}
+func (gcpCloud) review(*fileReader, *Rule) {}
 
 func readGCPServiceAccount(c *candidate, pod *Pod, _ Env) *providers.Refusal {
-	email, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, AnnotationGCPServiceAccount, inLowerCase(normalEmail))
+	email, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, annotationGCPServiceAccount, inLowerCase(normalizeEmail))
 	if refusal == nil {
 		c.grant.GCP = &providers.GCPIdentity{Via: providers.ViaImpersonation, ServiceAccount: email}
 		c.identities = []Identity{{providers.ViaImpersonation, email}}
@@ -99,21 +99,21 @@ func inLowerCase(normalize normalizer) normalizer {
 	}
 }
 
-func normalEmail(text string) (string, error) {
+func normalizeEmail(text string) (string, error) {
 	if len(text) > 254 || !emailSyntax.MatchString(text) {
 		return "", errors.New("is not a service account's email, such as NAME@PROJECT.iam.gserviceaccount.com, where NAME has only letters, digits and hyphens")
 	}
 	return text, nil
 }
 
-func normalGCPPattern(text string) (string, error) {
+func normalizeGCPPattern(text string) (string, error) {
 	if strings.EqualFold(text, string(providers.ViaDirect)) || text == directSubject {
 		return directSubject, nil
 	}
 	return inLowerCase(templated(func(pattern string) (string, error) {
 		switch {
 		case !strings.Contains(pattern, "*"):
-			return normalEmail(pattern)
+			return normalizeEmail(pattern)
 		case len(pattern) > 254 || !emailPatternSyntax.MatchString(pattern):
 			return "", errors.New("is neither direct nor a pattern of emails, such as *@PROJECT.iam.gserviceaccount.com")
 		}

@@ -23,7 +23,7 @@ func onGoogle(d Decision) string {
 }
 
 func TestAPodsIdentityOnGoogle(t *testing.T) {
-	asks := func(email string) Caller { return annotated(nil, pairs{AnnotationGCPServiceAccount: email}, nil) }
+	asks := func(email string) Caller { return annotated(nil, pairs{annotationGCPServiceAccount: email}, nil) }
 	for _, c := range []struct {
 		name, keys string
 		caller     Caller

@@ -20,44 +20,44 @@ var fileNameSyntax = regexp.MustCompile(`^[\w.-]+$`)
 // included is what became of an included file.
 type included struct {
 	rules []*Rule
-	// faults are those of a broken file, or of rules outside the cap.
-	faults Faults
+	// problems are those of a broken file, or of rules outside the cap.
+	problems Problems
 	// weight is the file's share of maxValues, which the files of a policy have together.
-	weight int
+	share int
 }
 
-func normalFileName(text string) (string, error) {
+func normalizeFileName(text string) (string, error) {
 	if len(text) > 253 || !fileNameSyntax.MatchString(text) || text == "." || strings.HasPrefix(text, "..") {
 		return "", errors.New("is not the name of a file beside this one, or of a ConfigMap's key: use letters, digits and _.- and no folder")
 	}
 	return text, nil
 }
 
-func (r *report) includeEntry(item field) *Rule {
-	before := len(r.faults)
+func (r *fileReader) parseInclude(item field) *Rule {
+	before := len(r.problems)
 	if r.include != nil {
 		r.add(item.line, "an included file cannot include another; put the rules here, or the include in the main policy")
 		return &Rule{}
 	}
 	f := r.fields(item, includeSection)
-	if len(r.faults) == before && !f["namespaces"].given() {
+	if len(r.problems) == before && !f["namespaces"].isSet() {
 		r.add(item.line, "this include has no namespaces; list those that the file's rules are for")
 	}
-	if len(r.faults) == before && !f["mayClaim"].given() {
+	if len(r.problems) == before && !f["mayClaim"].isSet() {
 		r.add(item.line, "this include has no mayClaim; list the identities that the file and its pods may name, or write {} to allow none")
 	}
 	rule := &Rule{
 		file: r.file, line: item.line,
-		Include:    r.text(f["include"], normalFileName),
-		Namespaces: r.set(f["namespaces"], normalNamespaces),
-		MayClaim:   r.mayClaim(f["mayClaim"]),
+		Include:    r.text(f["include"], normalizeFileName),
+		Namespaces: r.list(f["namespaces"], normalizeNamespaces),
+		MayClaim:   r.parseMayClaim(f["mayClaim"]),
 	}
-	rule.Match.within = rule.Namespaces
+	rule.Match.includeNamespaces = rule.Namespaces
 	return rule
 }
 
 // checkIncluded refuses what only the main policy may give.
-func (r *report) checkIncluded(rule *Rule) {
+func (r *fileReader) checkIncluded(rule *Rule) {
 	switch {
 	case rule.uses(isViaNode):
 		r.add(rule.line, "rule %q has via: node, which only the main policy may give", rule.Name)
@@ -68,62 +68,62 @@ func (r *report) checkIncluded(rule *Rule) {
 	}
 }
 
-// loadIncludes reads each included file. A fault in one touches no other. Past the
+// loadIncludes reads each included file. A problem in one touches no other. Past the
 // limit on all files together, the largest goes, so that no team can crowd out another.
-func loadIncludes(rules []*Rule, weight int, open func(name string) policyFile) {
+func loadIncludes(rules []*Rule, share int, open func(name string) policyFile) {
 	var loaded []*Rule
 	for _, include := range rules {
 		if include.Include == "" {
 			continue
 		}
-		include.load(open(include.Include), rules)
-		loaded, weight = append(loaded, include), weight+include.included.weight
-		for weight > maxValues {
-			largest := slices.MaxFunc(loaded, func(a, b *Rule) int { return a.included.weight - b.included.weight })
-			weight -= largest.included.weight
-			largest.setBroken(Faults{{File: largest.file, Line: largest.line, Cause: fmt.Sprintf(
+		include.loadIncluded(open(include.Include), rules)
+		loaded, share = append(loaded, include), share+include.included.share
+		for share > maxValues {
+			largest := slices.MaxFunc(loaded, func(a, b *Rule) int { return a.included.share - b.included.share })
+			share -= largest.included.share
+			largest.setBroken(Problems{{File: largest.file, Line: largest.line, Cause: fmt.Sprintf(
 				"together the policy's files pass the limit of %d values, %d rules or 8 MiB, and %s is the largest that is included", maxValues, maxRules, largest.Include)}})
 		}
 	}
 }
 
 // weight is the largest share that the file has of any limit, counted in values.
-func (r *report) weight(rules []*Rule) int {
+func (r *fileReader) share(rules []*Rule) int {
 	return min(max(r.size.values, r.size.text/(maxExpanded/maxValues), len(rules)*(maxValues/1000)/(maxRules/1000)), maxValues)
 }
 
-func (r *Rule) load(from policyFile, including []*Rule) {
-	file := &report{file: from.name, include: r, including: including}
-	rules := file.rules(from)
-	if len(file.faults) > 0 {
-		r.setBroken(file.firstFaults())
+func (r *Rule) loadIncluded(from policyFile, mainRules []*Rule) {
+	file := &fileReader{file: from.name, include: r, mainRules: mainRules}
+	rules := file.parseFile(from)
+	if len(file.problems) > 0 {
+		r.setBroken(file.firstProblems())
 		return
 	}
 	for _, rule := range rules {
 		rule.Name = r.Include + "/" + rule.Name
 		file.checkWithinCap(rule, r)
 	}
-	r.included = &included{rules: rules, faults: file.firstFaults(), weight: file.weight(rules)}
+	r.included = &included{rules: rules, problems: file.firstProblems(), share: file.share(rules)}
 }
 
-// firstFaults are few enough to keep for every included file.
-func (r *report) firstFaults() Faults {
+// firstProblems are few enough to keep for every included file.
+func (r *fileReader) firstProblems() Problems {
 	const kept = 10
-	faults := r.sorted()
-	if len(faults) > kept {
-		faults[kept].Cause = "there are more faults from here on"
+	problems := r.sorted()
+	if len(problems) > kept {
+		problems[kept].Cause = "there are more faults from here on"
 	}
-	return slices.Clone(faults[:min(len(faults), kept+1)])
+	return slices.Clone(problems[:min(len(problems), kept+1)])
 }
 
-func (r *Rule) setBroken(faults Faults) {
-	r.included = &included{faults: faults}
-	r.refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "the policy for this namespace, %s, cannot be used: %s", r.Include, faults[0]).
+func (r *Rule) setBroken(problems Problems) {
+	r.included = &included{problems: problems}
+	r.refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "the policy for this namespace, %s, cannot be used: %s", r.Include, problems[0]).
 		WithFix("correct that file; imds-proxy check lists its faults")
 }
 
 // inner returns the rules of an include's file, and none for any other rule.
-func (r *Rule) inner() []*Rule {
+func (r *Rule) includedRules() []*Rule {
 	if r.included == nil {
 		return nil
 	}
@@ -134,23 +134,23 @@ func (r *Rule) inner() []*Rule {
 func (p *Policy) everyRule() iter.Seq[*Rule] {
 	return func(yield func(*Rule) bool) {
 		for _, rule := range p.rules {
-			if !yield(rule) || !all(rule.inner(), yield) {
+			if !yield(rule) || !every(rule.includedRules(), yield) {
 				return
 			}
 		}
 	}
 }
 
-// Broken lists the faults of included files. The pods that they touch are refused,
+// Broken lists the problems of included files. The pods that they touch are refused,
 // and the rest of the policy works.
-func (p *Policy) Broken() Faults {
-	var faults Faults
+func (p *Policy) Broken() Problems {
+	var problems Problems
 	for _, rule := range p.rules {
 		if rule.included != nil {
-			faults = append(faults, rule.included.faults...)
+			problems = append(problems, rule.included.problems...)
 		}
 	}
-	return faults
+	return problems
 }
 
 // Included gives the files that were loaded, as understood, by their names.
@@ -158,7 +158,7 @@ func (p *Policy) Included() map[string]Document {
 	documents := map[string]Document{}
 	for _, rule := range p.rules {
 		if rule.included != nil && rule.refusal == nil {
-			documents[rule.Include] = documentOf(rule.inner(), rule.Include+"/")
+			documents[rule.Include] = documentOf(rule.includedRules(), rule.Include+"/")
 		}
 	}
 	return documents

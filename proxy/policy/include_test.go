@@ -33,7 +33,7 @@ func withTeam(t testing.TB, text string) *Policy {
 
 func asking(namespace, account, role string) Caller {
 	c := pod(namespace, account, nil)
-	c.Pod.ServiceAccountAnnotations = pairs{AnnotationRoleARN: role}
+	c.Pod.ServiceAccountAnnotations = pairs{annotationRoleARN: role}
 	return c
 }
 
@@ -92,13 +92,13 @@ func TestASharedPolicyDecides(t *testing.T) {
 			}
 		})
 	}
-	leftOut := annotated(nil, pairs{AnnotationClientID: guidA}, nil)
+	leftOut := annotated(nil, pairs{annotationClientID: guidA}, nil)
 	leftOut.Pod.Namespace = "web"
 	if d := p.Decide(leftOut, onAzure); outcome(d) != "no_consent" || !strings.Contains(d.Grant.NoIdentity.Message, "nothing in azure") {
 		t.Errorf("a cloud that is left out gives %q: %v", outcome(d), d.Grant.NoIdentity)
 	}
-	if faults := p.Broken(); len(faults) != 2 || !strings.HasPrefix(faults.Error(), `team.yaml:5: rule "team.yaml/greedy" names "other.api"`) {
-		t.Errorf("broken: %v", faults)
+	if problems := p.Broken(); len(problems) != 2 || !strings.HasPrefix(problems.Error(), `team.yaml:5: rule "team.yaml/greedy" names "other.api"`) {
+		t.Errorf("broken: %v", problems)
 	}
 	if warnings := strings.Join(p.Warnings(), "\n"); !strings.Contains(warnings, "team.yaml:7: whether mayClaim allows") || strings.Contains(warnings, "team.yaml:3") {
 		t.Errorf("warnings: %s", warnings)
@@ -116,7 +116,7 @@ func TestABrokenFileRefusesItsNamespacesAndNoOthers(t *testing.T) {
 		"relayPaths":             file("name: a, relayPaths: /a/"),
 		"match.cidrs":            file("name: a, match: {cidrs: 10.0.0.1}, deny: true"),
 		`of rule "convention"`:   file("name: a, aws: {role: '${namespace}.x.y'}"),
-		"limit of 1 MiB":         strings.Repeat("#", MaxSize+1),
+		"limit of 1 MiB":         strings.Repeat("#", maxFileSize+1),
 	} {
 		cases[cause] = withTeam(t, text)
 	}
@@ -137,8 +137,8 @@ func TestALargeFileCannotCrowdOutASmallOne(t *testing.T) {
 		rules = append(rules, fmt.Sprint("name: r", i))
 	}
 	p := withTeam(t, file(rules...))
-	if faults := p.Broken(); len(faults) != 1 || !strings.Contains(faults.Error(), "team.yaml is the largest") || outcome(p.Decide(pod("other", "a", nil), onAWS)) != "assume-role other.api" {
-		t.Errorf("broken: %v", faults)
+	if problems := p.Broken(); len(problems) != 1 || !strings.Contains(problems.Error(), "team.yaml is the largest") || outcome(p.Decide(pod("other", "a", nil), onAWS)) != "assume-role other.api" {
+		t.Errorf("broken: %v", problems)
 	}
 }
 
@@ -196,7 +196,7 @@ func TestChoosingToMatchARuleLiftsNoCap(t *testing.T) {
 			p := mustParse(t, file("name: first, "+first, "name: second, match: {namespaceLabels: identity}", later))
 			for role, want := range map[string]string{"k8s.shop.api": "no_consent", "k8s.web.api": "web-identity k8s.web.api"} {
 				caller := managed("web", "api")
-				caller.Pod.ServiceAccountAnnotations = pairs{AnnotationRoleARN: role}
+				caller.Pod.ServiceAccountAnnotations = pairs{annotationRoleARN: role}
 				if got := outcome(p.Decide(caller, onAWS)); got != want {
 					t.Errorf("%s above %s: asking for %s gives %q", name, later, role, got)
 				}
@@ -204,7 +204,7 @@ func TestChoosingToMatchARuleLiftsNoCap(t *testing.T) {
 		}
 	}
 	caller := managed("web", "api")
-	caller.Pod.ServiceAccountAnnotations = pairs{AnnotationClientID: guidA}
+	caller.Pod.ServiceAccountAnnotations = pairs{annotationClientID: guidA}
 	if got := outcome(withTeam(t, "version: 1").Decide(caller, onAzure)); got != "no_consent" {
 		t.Errorf("a template in one cloud opens another: %s", got)
 	}

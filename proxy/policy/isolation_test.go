@@ -96,15 +96,15 @@ func (c chooser) pod(namespace string, wanted []string) Caller {
 	role := c.of(wanted...)
 	switch c.IntN(7) {
 	case 5:
-		p.ServiceAccountAnnotations = pairs{AnnotationGCPServiceAccount: fill(c.email(), c.of(someNamespaces...), "k")}
+		p.ServiceAccountAnnotations = pairs{annotationGCPServiceAccount: fill(c.email(), c.of(someNamespaces...), "k")}
 	case 0:
 		p.Annotations = pairs{AnnotationRole: role}
 	case 1:
-		p.ServiceAccountAnnotations = pairs{AnnotationRoleARN: role}
+		p.ServiceAccountAnnotations = pairs{annotationRoleARN: role}
 	case 2:
-		p.ServiceAccountAnnotations = pairs{AnnotationRoleARN: strings.ToLower(role)}
+		p.ServiceAccountAnnotations = pairs{annotationRoleARN: strings.ToLower(role)}
 	case 3:
-		p.ServiceAccountAnnotations = pairs{AnnotationClientID: strings.ToUpper(clientID(c.of(someNamespaces...)))}
+		p.ServiceAccountAnnotations = pairs{annotationClientID: strings.ToUpper(clientID(c.of(someNamespaces...)))}
 	case 4:
 		p.Labels[LabelBinding] = "b"
 		p.AzureBindings = []AzureBinding{{ClientID: clientID(namespace)}, {ClientID: clientID(c.of(someNamespaces...))}}
@@ -158,10 +158,10 @@ func TestNoChoiceReachesAnotherNamespacesIdentity(t *testing.T) {
 // choose, or a warning that the owner has ignored.
 func sharesOnPurpose(p *Policy) bool {
 	for _, rule := range p.rules {
-		if !rule.keepsToNamespace() && rule.Match.admitsNamespace("*") && !rule.Match.isChosen() {
+		if !rule.grantsOnlyTemplates() && rule.Match.admitsNamespace("*") && !rule.Match.isOptIn() {
 			return true
 		}
-		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.isChosen() {
+		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.isOptIn() {
 			return true // it leaves the annotations of every namespace uncapped
 		}
 	}

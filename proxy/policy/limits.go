@@ -12,14 +12,14 @@ import (
 	"go.yaml.in/yaml/v4/plugin/loaderlimits"
 )
 
-// The limits of a policy file, which keep its loading within 128 MiB. MaxSize is
+// The limits of a policy file, which keep its loading within 128 MiB. maxFileSize is
 // also the most that a ConfigMap holds.
 const (
-	MaxSize   = 1 << 20
-	maxDepth  = 32
-	maxValues = 250_000
+	maxFileSize = 1 << 20
+	maxDepth    = 32
+	maxValues   = 250_000
 	// maxExpanded bounds the text that aliases may multiply a file into.
-	maxExpanded = 8 * MaxSize
+	maxExpanded = 8 * maxFileSize
 	// maxRules is more than fit in maxValues, unless many have no match and so never apply.
 	maxRules = 40_000
 	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
@@ -125,7 +125,7 @@ type expansion struct{ values, text int }
 // expand adds a node to what has been seen. It returns the line at which that
 // passes the limit, or else 0. An alias of itself ends at the limit on depth.
 func (seen *expansion) expand(node *yaml.Node, depth int, limit expansion) (line int, tooDeep bool) {
-	line, node = node.Line, follow(node)
+	line, node = node.Line, resolveAlias(node)
 	seen.values++
 	seen.text += len(node.Value)
 	if depth > maxDepth || seen.values > limit.values || seen.text > limit.text {
@@ -140,7 +140,7 @@ func (seen *expansion) expand(node *yaml.Node, depth int, limit expansion) (line
 }
 
 // withinLimits bounds all later work on the document.
-func (r *report) withinLimits(root *yaml.Node) bool {
+func (r *fileReader) withinLimits(root *yaml.Node) bool {
 	line, tooDeep := r.size.expand(root, 0, expansion{maxValues, maxExpanded})
 	if tooDeep {
 		r.addTooDeep(line)
@@ -151,15 +151,15 @@ func (r *report) withinLimits(root *yaml.Node) bool {
 }
 
 // ruleWithinLimits bounds a rule, which is hashed in one piece at many times its size.
-func (r *report) ruleWithinLimits(item field) bool {
-	line, _ := new(expansion).expand(item.value, 0, expansion{maxValues, 2 * MaxSize})
+func (r *fileReader) ruleWithinLimits(item field) bool {
+	line, _ := new(expansion).expand(item.value, 0, expansion{maxValues, 2 * maxFileSize})
 	if line > 0 {
 		r.add(item.line, "with its aliases expanded, this rule passes the limit of 2 MiB; split it, or use wildcards")
 	}
 	return line == 0
 }
 
-func (r *report) addTooDeep(line int) {
+func (r *fileReader) addTooDeep(line int) {
 	r.add(line, "values are nested deeper than the limit of %d levels", maxDepth)
 }
 

@@ -17,7 +17,7 @@ func Load(path string) (*Policy, error) {
 
 // Read reads a policy from a stream, stopping at the limit on size.
 func Read(name string, stream io.Reader) (*Policy, error) {
-	data, err := io.ReadAll(io.LimitReader(stream, MaxSize+1))
+	data, err := io.ReadAll(io.LimitReader(stream, maxFileSize+1))
 	if err != nil {
 		return nil, fmt.Errorf("reading the policy: %w", err)
 	}

@@ -10,108 +10,108 @@ import (
 )
 
 // miss is the first key of a match that a caller fails.
-type miss int
+type mismatch int
 
 const (
-	noMiss miss = iota
-	missNotAPod
-	missNotStatic
-	missAddress
-	missNamespace
-	missNamespaceLabels
-	missServiceAccount
-	missLabels
+	noMismatch mismatch = iota
+	mismatchNotAPod
+	mismatchNotStatic
+	mismatchAddress
+	mismatchNamespace
+	mismatchNamespaceLabels
+	mismatchServiceAccount
+	mismatchPodLabels
 )
 
 func (m *Match) needsPod() bool {
-	return len(m.Namespaces)+len(m.within)+len(m.ServiceAccounts) > 0 || m.PodLabels != "" || m.NamespaceLabels != ""
+	return len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts) > 0 || m.PodLabels != "" || m.NamespaceLabels != ""
 }
 
-// narrowsNamespace reports whether the match depends on what pod authors choose.
-func (m *Match) narrowsNamespace() bool {
+// dependsOnPodAuthor reports whether the match depends on what pod authors choose.
+func (m *Match) dependsOnPodAuthor() bool {
 	return m.PodLabels != "" || len(m.ServiceAccounts) > 0 && !slices.Contains(m.ServiceAccounts, "*")
 }
 
-// isChosen reports whether any namespace can match, or not, by what its users choose.
-func (m *Match) isChosen() bool {
-	return m.admitsNamespace("*") && (m.narrowsNamespace() || m.NamespaceLabels != "")
+// isOptIn reports whether any namespace can match, or not, by what its users choose.
+func (m *Match) isOptIn() bool {
+	return m.admitsNamespace("*") && (m.dependsOnPodAuthor() || m.NamespaceLabels != "")
 }
 
 func (m *Match) admitsNamespace(name string) bool {
-	return admits(m.within, name) && admits(m.Namespaces, name)
+	return admits(m.includeNamespaces, name) && admits(m.Namespaces, name)
 }
 
 // narrowestNamespaces returns patterns that every namespace that matches fits.
 func (m *Match) narrowestNamespaces() []string {
-	if coversNames(m.Namespaces, m.within) {
-		return m.within
+	if coversNames(m.Namespaces, m.includeNamespaces) {
+		return m.includeNamespaces
 	}
 	return m.Namespaces
 }
 
 // size is about how many values the match has, and at least 1.
 func (m *Match) size() int {
-	return max(len(m.Namespaces)+len(m.within)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
+	return max(len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
 }
 
 func satisfies(set labels.Set, selector labels.Requirements) bool {
-	return all(selector, func(term labels.Requirement) bool { return term.Matches(set) })
+	return every(selector, func(term labels.Requirement) bool { return term.Matches(set) })
 }
 
-func (m *Match) test(caller Caller) miss {
+func (m *Match) firstMismatch(caller Caller) mismatch {
 	pod := caller.Pod
 	if pod == nil {
 		addr := caller.Addr.Unmap().WithZone("")
 		switch {
 		case m.needsPod():
-			return missNotAPod
+			return mismatchNotAPod
 		case len(m.prefixes) > 0 && !slices.ContainsFunc(m.prefixes, func(p netip.Prefix) bool { return p.Contains(addr) }):
-			return missAddress
+			return mismatchAddress
 		}
-		return noMiss
+		return noMismatch
 	}
 	switch {
 	case len(m.prefixes) > 0:
-		return missNotStatic
+		return mismatchNotStatic
 	case !m.admitsNamespace(pod.Namespace):
-		return missNamespace
+		return mismatchNamespace
 	case !satisfies(pod.NamespaceLabels, m.namespaceSelector):
-		return missNamespaceLabels
+		return mismatchNamespaceLabels
 	case !admits(m.ServiceAccounts, pod.ServiceAccount):
-		return missServiceAccount
+		return mismatchServiceAccount
 	case !satisfies(pod.Labels, m.podSelector):
-		return missLabels
+		return mismatchPodLabels
 	}
-	return noMiss
+	return noMismatch
 }
 
 // describe words the result of test.
-func (m *Match) describe(result miss, caller Caller) string {
+func (m *Match) describe(result mismatch, caller Caller) string {
 	switch result {
-	case missNotAPod:
+	case mismatchNotAPod:
 		return "it is for pods, and the caller is an address"
-	case missNotStatic:
+	case mismatchNotStatic:
 		return "it is for static callers, and the caller is a pod"
-	case missAddress:
-		return fmt.Sprintf("address %s is not in %s", caller.Addr, brief(m.CIDRs))
-	case missNamespace:
+	case mismatchAddress:
+		return fmt.Sprintf("address %s is not in %s", caller.Addr, shortList(m.CIDRs))
+	case mismatchNamespace:
 		list := m.Namespaces
-		if !admits(m.within, caller.Pod.Namespace) {
-			list = m.within
+		if !admits(m.includeNamespaces, caller.Pod.Namespace) {
+			list = m.includeNamespaces
 		}
-		return fmt.Sprintf("namespace %s is not in %s", quote(caller.Pod.Namespace), brief(list))
-	case missNamespaceLabels:
+		return fmt.Sprintf("namespace %s is not in %s", quote(caller.Pod.Namespace), shortList(list))
+	case mismatchNamespaceLabels:
 		return "the namespace's labels do not satisfy " + quote(m.NamespaceLabels)
-	case missServiceAccount:
-		return fmt.Sprintf("service account %s is not in %s", quote(caller.Pod.ServiceAccount), brief(m.ServiceAccounts))
-	case missLabels:
+	case mismatchServiceAccount:
+		return fmt.Sprintf("service account %s is not in %s", quote(caller.Pod.ServiceAccount), shortList(m.ServiceAccounts))
+	case mismatchPodLabels:
 		return "the pod's labels do not satisfy " + quote(m.PodLabels)
 	}
 	return "matches"
 }
 
 // brief lists the first few values.
-func brief(values []string) string {
+func shortList(values []string) string {
 	const shown = 8
 	if len(values) > shown {
 		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:shown], ", "), len(values)-shown)

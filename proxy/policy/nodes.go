@@ -25,7 +25,7 @@ var (
 func sections() []section {
 	list := []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection}
 	for _, c := range clouds {
-		list = append(list, c.vocabulary().section)
+		list = append(list, c.spec().section)
 	}
 	return list
 }
@@ -38,9 +38,9 @@ type field struct {
 	value *yaml.Node
 }
 
-func (f field) given() bool { return f.value != nil }
+func (f field) isSet() bool { return f.value != nil }
 
-func follow(node *yaml.Node) *yaml.Node {
+func resolveAlias(node *yaml.Node) *yaml.Node {
 	if node.Kind == yaml.AliasNode {
 		return node.Alias
 	}
@@ -64,7 +64,7 @@ func describe(node *yaml.Node) string {
 }
 
 // fields reads a mapping. It returns nil if the value is something else.
-func (r *report) fields(f field, in section) map[string]field {
+func (r *fileReader) fields(f field, in section) map[string]field {
 	if f.value.Kind != yaml.MappingNode {
 		r.add(f.line, "%s needs keys and values (%s), but has %s", in.name, strings.Join(in.keys, ", "), describe(f.value))
 		return nil
@@ -84,18 +84,18 @@ func (r *report) fields(f field, in section) map[string]field {
 }
 
 // entries lists a mapping's own keys, then those that << merges into it.
-func (r *report) entries(mapping *yaml.Node) []field {
+func (r *fileReader) entries(mapping *yaml.Node) []field {
 	var entries, merged []field
 	lines := map[string]int{}
 	for pair := range slices.Chunk(mapping.Content, 2) {
-		entry := field{key: follow(pair[0]).Value, line: pair[0].Line, value: follow(pair[1])}
+		entry := field{key: resolveAlias(pair[0]).Value, line: pair[0].Line, value: resolveAlias(pair[1])}
 		if first, repeated := lines[entry.key]; repeated {
 			r.add(entry.line, "key %s is repeated (first on line %d); keep one, or start a new list item with \"- \"", quote(entry.key), first)
 			continue
 		}
 		lines[entry.key] = entry.line
 		if entry.key != "<<" {
-			r.checkAfterHelm(field{"a key", entry.line, follow(pair[0])}, asTyped)
+			r.checkAfterHelm(field{"a key", entry.line, resolveAlias(pair[0])}, asTyped)
 			entries = append(entries, entry)
 			continue
 		}
@@ -121,25 +121,25 @@ func (r *report) entries(mapping *yaml.Node) []field {
 	return entries
 }
 
-// hasKey leaves a mapping's faults for fields to report.
+// hasKey leaves a mapping's problems for fields to report.
 func hasKey(f field, key string) bool {
-	return f.value.Kind == yaml.MappingNode && slices.ContainsFunc(new(report).entries(f.value), func(entry field) bool { return entry.key == key })
+	return f.value.Kind == yaml.MappingNode && slices.ContainsFunc(new(fileReader).entries(f.value), func(entry field) bool { return entry.key == key })
 }
 
 // hint says what an unknown key may have been meant as.
 func (s section) hint(key string) string {
-	var homes []string
-	ofPolicy := slices.ContainsFunc(sections(), func(other section) bool { return other.name == s.name })
+	var rightSections []string
+	isPolicySection := slices.ContainsFunc(sections(), func(other section) bool { return other.name == s.name })
 	for _, other := range sections() {
-		if ofPolicy && slices.Contains(other.keys, key) {
-			homes = append(homes, other.name)
+		if isPolicySection && slices.Contains(other.keys, key) {
+			rightSections = append(rightSections, other.name)
 		}
 	}
 	switch {
-	case s.name == includeSection.name && len(homes) > 0:
+	case s.name == includeSection.name && len(rightSections) > 0:
 		return "an include has only " + strings.Join(s.keys, ", ")
-	case len(homes) > 0:
-		return "it belongs in " + strings.Join(homes, " or ") + ", so check its indentation"
+	case len(rightSections) > 0:
+		return "it belongs in " + strings.Join(rightSections, " or ") + ", so check its indentation"
 	case strings.Contains(key, ":"):
 		return "a colon needs a space after it"
 	case s.name == topSection.name && (key == "apiVersion" || key == "kind" || key == "policy"):
@@ -150,7 +150,7 @@ func (s section) hint(key string) string {
 
 // items reads a list, or a single value as a list of one.
 func items(f field) []field {
-	if !f.given() {
+	if !f.isSet() {
 		return nil
 	}
 	if f.value.Kind != yaml.SequenceNode {
@@ -158,7 +158,7 @@ func items(f field) []field {
 	}
 	list := make([]field, len(f.value.Content))
 	for i, node := range f.value.Content {
-		list[i] = field{key: f.key, line: node.Line, value: follow(node)}
+		list[i] = field{key: f.key, line: node.Line, value: resolveAlias(node)}
 	}
 	return list
 }
@@ -168,9 +168,9 @@ func items(f field) []field {
 type normalizer func(string) (string, error)
 
 // text reads a single value as it was typed, so that 007 stays 007. It returns
-// "" after a fault.
-func (r *report) text(f field, normalize normalizer) string {
-	if !f.given() {
+// "" after a problem.
+func (r *fileReader) text(f field, normalize normalizer) string {
+	if !f.isSet() {
 		return ""
 	}
 	text := strings.TrimSpace(f.value.Value)
@@ -194,14 +194,14 @@ func (r *report) text(f field, normalize normalizer) string {
 	return normal
 }
 
-func (r *report) addEmpty(f field) {
+func (r *fileReader) addEmpty(f field) {
 	r.add(f.line, "%s is empty; give it a value or remove the key", f.key)
 }
 
 // set reads a list whose order means nothing, and which may not be empty.
-func (r *report) set(f field, normalize normalizer) []string {
+func (r *fileReader) list(f field, normalize normalizer) []string {
 	list := items(f)
-	if f.given() && len(list) == 0 {
+	if f.isSet() && len(list) == 0 {
 		r.addEmpty(f)
 	}
 	var values []string
@@ -214,21 +214,21 @@ func (r *report) set(f field, normalize normalizer) []string {
 	return slices.Compact(values)
 }
 
-// setOrNone is set, for a list that may be empty.
-func (r *report) setOrNone(f field, normalize normalizer) []string {
+// optionalList is set, for a list that may be empty.
+func (r *fileReader) optionalList(f field, normalize normalizer) []string {
 	if len(items(f)) == 0 {
 		return nil
 	}
-	return r.set(f, normalize)
+	return r.list(f, normalize)
 }
 
-func (r *report) boolean(f field) bool {
-	return r.text(f, normalBool) == "true"
+func (r *fileReader) boolean(f field) bool {
+	return r.text(f, normalizeBool) == "true"
 }
 
-func (r *report) refuseKeys(f map[string]field, with string, keys ...string) {
+func (r *fileReader) refuseKeys(f map[string]field, with string, keys ...string) {
 	for _, key := range keys {
-		if f[key].given() {
+		if f[key].isSet() {
 			r.add(f[key].line, "%s has no effect with %s; remove it", key, with)
 		}
 	}

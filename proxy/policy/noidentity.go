@@ -8,19 +8,19 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// whyNone says why nothing names an identity for the caller. The caller
+// explainNoIdentity says why nothing names an identity for the caller. The caller
 // reads it, so it tells only of rules for the caller's own namespace, and never
 // of their identities.
-func (p *Policy) whyNone(v *vocabulary, rule *Rule, caller Caller, env Env) *providers.Refusal {
+func (p *Policy) explainNoIdentity(spec *cloudSpec, rule *Rule, caller Caller, env Env) *providers.Refusal {
 	pod := caller.Pod
 	who, match := "address "+caller.Addr.String(), fmt.Sprintf("{cidrs: [%s]}", caller.Addr)
 	if pod != nil {
 		who = fmt.Sprintf("service account %s in namespace %s", quote(pod.ServiceAccount), quote(pod.Namespace))
 		match = fmt.Sprintf("{namespaces: [%s], serviceAccounts: [%s]}", quote(pod.Namespace), quote(pod.ServiceAccount))
 	}
-	identity := strings.Replace(v.example, "%s", "", 1)
+	identity := strings.Replace(spec.example, "%s", "", 1)
 	if env.Federated {
-		identity = strings.Replace(v.example, "%s", ", via: "+string(v.exchanges[0]), 1)
+		identity = strings.Replace(spec.example, "%s", ", via: "+string(spec.exchangeVias[0]), 1)
 	}
 
 	causes := []string{"no rule matches it"}
@@ -31,7 +31,7 @@ func (p *Policy) whyNone(v *vocabulary, rule *Rule, caller Caller, env Env) *pro
 	}
 	if pod != nil {
 		causes = append(causes, p.nearMisses(rule, caller, env.Cloud)...)
-		causes = append(causes, v.unread(pod, env)...)
+		causes = append(causes, spec.ignoredAnnotations(pod, env)...)
 	}
 	return noIdentity("%s has no identity: %s", who, strings.Join(causes, "; ")).WithFix("%s", fix)
 }
@@ -43,16 +43,16 @@ func (p *Policy) nearMisses(own *Rule, caller Caller, cloud providers.CloudName)
 	var closest, others []string
 	for rule := range p.everyRule() {
 		// The cheap tests come first, since plan asks this of a whole cluster.
-		result := rule.Match.test(caller)
-		if result != noMiss && result != missServiceAccount && result != missLabels && result != missNamespaceLabels || len(rule.Identities(cloud)) == 0 {
+		result := rule.Match.firstMismatch(caller)
+		if result != noMismatch && result != mismatchServiceAccount && result != mismatchPodLabels && result != mismatchNamespaceLabels || len(rule.Identities(cloud)) == 0 {
 			continue
 		}
 		text := func() string {
 			return fmt.Sprintf("rule %q is for this namespace, but %s", rule.Name, rule.Match.describe(result, caller))
 		}
-		if result == noMiss {
+		if result == noMismatch {
 			closest = append(closest, fmt.Sprintf("rule %q would give it one, but comes after %q", rule.Name, own.Name))
-		} else if _, misspelt := nearest(caller.Pod.ServiceAccount, rule.Match.ServiceAccounts); misspelt || result != missServiceAccount {
+		} else if _, misspelt := nearest(caller.Pod.ServiceAccount, rule.Match.ServiceAccounts); misspelt || result != mismatchServiceAccount {
 			closest = append(closest, text())
 		} else if len(others) < shown {
 			others = append(others, text())
@@ -67,18 +67,18 @@ func (p *Policy) nearMisses(own *Rule, caller Caller, cloud providers.CloudName)
 
 // unread tells of annotations that were meant to name an identity, but are in
 // the wrong place or do not count.
-func (v *vocabulary) unread(pod *Pod, env Env) []string {
+func (spec *cloudSpec) ignoredAnnotations(pod *Pod, env Env) []string {
 	var notes []string
-	for _, a := range v.annotations {
+	for _, a := range spec.annotations {
 		_, found := a.on.lookUp(pod, a.key)
 		_, onItself := onPod.lookUp(pod, a.key)
-		_, onAccount := onServiceAccount.lookUp(pod, a.key)
+		_, onItsServiceAccount := onServiceAccount.lookUp(pod, a.key)
 		switch {
 		case found:
 			notes = append(notes, fmt.Sprintf("%s is not read, because %s", a.key, a.ignored(env)))
 		case onItself && a.on == onServiceAccount:
 			notes = append(notes, a.key+" counts only as an annotation of the service account")
-		case onAccount && a.on == onPod:
+		case onItsServiceAccount && a.on == onPod:
 			notes = append(notes, a.key+" counts only as an annotation of the pod")
 		}
 	}

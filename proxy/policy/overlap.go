@@ -15,7 +15,7 @@ import (
 // case, but is never wrong when it says so.
 func (m *Match) covers(other *Match) bool {
 	if len(m.prefixes) > 0 {
-		return len(other.prefixes) > 0 && all(other.prefixes, func(inner netip.Prefix) bool {
+		return len(other.prefixes) > 0 && every(other.prefixes, func(inner netip.Prefix) bool {
 			return slices.ContainsFunc(m.prefixes, func(outer netip.Prefix) bool {
 				return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
 			})
@@ -25,9 +25,9 @@ func (m *Match) covers(other *Match) bool {
 		return false
 	}
 	coversNamespaces := func(outer []string) bool {
-		return coversNames(outer, other.Namespaces) || coversNames(outer, other.within)
+		return coversNames(outer, other.Namespaces) || coversNames(outer, other.includeNamespaces)
 	}
-	return coversNamespaces(m.Namespaces) && coversNamespaces(m.within) && coversNames(m.ServiceAccounts, other.ServiceAccounts) &&
+	return coversNamespaces(m.Namespaces) && coversNamespaces(m.includeNamespaces) && coversNames(m.ServiceAccounts, other.ServiceAccounts) &&
 		coversLabels(m.podSelector, other.podSelector) && coversLabels(m.namespaceSelector, other.namespaceSelector)
 }
 
@@ -36,11 +36,11 @@ func coversNames(outer, inner []string) bool {
 	if len(inner) == 0 {
 		return admits(outer, "*")
 	}
-	return all(inner, func(pattern string) bool { return admits(outer, pattern) })
+	return every(inner, func(pattern string) bool { return admits(outer, pattern) })
 }
 
 func coversLabels(outer, inner labels.Requirements) bool {
-	return all(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(inner, term.Equal) })
+	return every(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(inner, term.Equal) })
 }
 
 // overlaps reports whether some caller could match both. It may err towards yes.
@@ -51,8 +51,8 @@ func (m *Match) overlaps(other *Match) bool {
 	if len(m.prefixes) > 0 && other.needsPod() || m.needsPod() && len(other.prefixes) > 0 {
 		return false
 	}
-	return namesOverlap(m.Namespaces, other.Namespaces) && namesOverlap(m.within, other.within) &&
-		namesOverlap(m.Namespaces, other.within) && namesOverlap(m.within, other.Namespaces) &&
+	return namesOverlap(m.Namespaces, other.Namespaces) && namesOverlap(m.includeNamespaces, other.includeNamespaces) &&
+		namesOverlap(m.Namespaces, other.includeNamespaces) && namesOverlap(m.includeNamespaces, other.Namespaces) &&
 		namesOverlap(m.ServiceAccounts, other.ServiceAccounts) &&
 		labelsOverlap(m.podSelector, other.podSelector) && labelsOverlap(m.namespaceSelector, other.namespaceSelector)
 }
@@ -91,8 +91,8 @@ func globsOverlap(a, b string) bool {
 
 // labelsOverlap reports false if two terms contradict each other.
 func labelsOverlap(a, b labels.Requirements) bool {
-	return all(a, func(one labels.Requirement) bool {
-		return all(b, func(another labels.Requirement) bool {
+	return every(a, func(one labels.Requirement) bool {
+		return every(b, func(another labels.Requirement) bool {
 			both := func(set labels.Set) bool { return one.Matches(set) && another.Matches(set) }
 			// The space stands for any value that neither term names.
 			return one.Key() != another.Key() || both(nil) || slices.ContainsFunc(slices.Concat(one.ValuesUnsorted(), another.ValuesUnsorted(), []string{" "}),
@@ -101,6 +101,6 @@ func labelsOverlap(a, b labels.Requirements) bool {
 	})
 }
 
-func all[T any](list []T, holds func(T) bool) bool {
+func every[T any](list []T, holds func(T) bool) bool {
 	return !slices.ContainsFunc(list, func(item T) bool { return !holds(item) })
 }

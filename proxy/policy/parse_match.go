@@ -9,29 +9,29 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-func (r *report) match(match field) Match {
-	if !match.given() {
+func (r *fileReader) parseMatch(match field) Match {
+	if !match.isSet() {
 		return Match{}
 	}
 	if isNull(match.value) || match.value.Kind == yaml.MappingNode && len(match.value.Content) == 0 {
 		r.add(match.line, `match is empty; for every pod write namespaces: ["*"]`)
 		return Match{}
 	}
-	before := len(r.faults)
+	before := len(r.problems)
 	f := r.fields(match, matchSection)
 	m := Match{
-		Namespaces:      r.set(f["namespaces"], normalNamespaces),
-		NamespaceLabels: r.selector(f["namespaceLabels"]),
-		ServiceAccounts: r.set(f["serviceAccounts"], normalServiceAccounts),
-		PodLabels:       r.selector(f["podLabels"]),
-		CIDRs:           r.set(f["cidrs"], normalCIDR),
+		Namespaces:      r.list(f["namespaces"], normalizeNamespaces),
+		NamespaceLabels: r.parseSelector(f["namespaceLabels"]),
+		ServiceAccounts: r.list(f["serviceAccounts"], normalizeServiceAccounts),
+		PodLabels:       r.parseSelector(f["podLabels"]),
+		CIDRs:           r.list(f["cidrs"], normalizeCIDR),
 	}
-	if len(r.faults) == before && len(f) == 0 {
+	if len(r.problems) == before && len(f) == 0 {
 		r.addEmpty(match) // it merged only empty mappings
 	}
-	m.podSelector, m.namespaceSelector = r.terms(f["podLabels"], m.PodLabels), r.terms(f["namespaceLabels"], m.NamespaceLabels)
+	m.podSelector, m.namespaceSelector = r.selectorTerms(f["podLabels"], m.PodLabels), r.selectorTerms(f["namespaceLabels"], m.NamespaceLabels)
 	for _, cidr := range m.CIDRs {
-		m.prefixes = append(m.prefixes, netip.MustParsePrefix(cidr)) // normalCIDR printed it
+		m.prefixes = append(m.prefixes, netip.MustParsePrefix(cidr)) // normalizeCIDR printed it
 	}
 	if len(m.CIDRs) > 0 && m.needsPod() {
 		r.add(f["cidrs"].line, "cidrs is for static callers and the other keys of match are for pods, so nothing could match; split the rule")
@@ -39,7 +39,7 @@ func (r *report) match(match field) Match {
 	return m
 }
 
-func (r *report) terms(f field, selector string) labels.Requirements {
+func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements {
 	if selector == "" {
 		return nil
 	}
@@ -56,13 +56,13 @@ func (r *report) terms(f field, selector string) labels.Requirements {
 }
 
 // selector also takes labels as a manifest has them, as keys and values.
-func (r *report) selector(f field) string {
-	if f.given() && r.hasBareTag(f.value) {
+func (r *fileReader) parseSelector(f field) string {
+	if f.isSet() && r.hasBareTag(f.value) {
 		r.add(f.line, "%s starts with !, so it needs quotes", f.key)
 		return ""
 	}
-	if !f.given() || f.value.Kind != yaml.MappingNode {
-		return r.text(f, normalSelector)
+	if !f.isSet() || f.value.Kind != yaml.MappingNode {
+		return r.text(f, normalizeSelector)
 	}
 	entries := r.entries(f.value)
 	if len(entries) == 0 {

@@ -144,7 +144,7 @@ type refusedFile struct {
 	cause      string
 }
 
-// wrongShapes are the faults that the JSON Schema must find too.
+// wrongShapes are the problems that the JSON Schema must find too.
 var wrongShapes = []refusedFile{
 	{"no version", "rules: []", 1, "version is missing"},
 	{"a later version", "version: 2\nrules: [{new: key}]", 1, "reads version 1"},
@@ -206,7 +206,7 @@ var wrongShapes = []refusedFile{
 	{"cidrs with namespaces", file("name: a, match: {namespaces: a, cidrs: 10.0.0.0/8}, deny: true"), 3, "nothing could match"},
 }
 
-var otherFaults = []refusedFile{
+var otherProblems = []refusedFile{
 	{"an empty file", "", 1, "file is empty"},
 	{"only comments", "# version: 1\n---\n", 1, "file is empty"},
 	{"a second document", "version: 1\nrules: []\n---\nversion: 1\n", 3, "second document"},
@@ -259,7 +259,7 @@ var otherFaults = []refusedFile{
 	{"matchLabels", file("name: a, match: {podLabels: {matchLabels: {a: b}}}, deny: true"), 3, "not a label with one value"},
 	{"a bad address", file("name: a, match: {cidrs: 192.0.2}, deny: true"), 3, "not an address"},
 	{"a host with its network's length", file("name: a, match: {cidrs: 192.0.2.5/24}, deny: true"), 3, "write 192.0.2.5 or 192.0.2.0/24"},
-	{"a huge file", "version: 1\n#" + strings.Repeat("x", MaxSize), 1, "limit of 1 MiB"},
+	{"a huge file", "version: 1\n#" + strings.Repeat("x", maxFileSize), 1, "limit of 1 MiB"},
 	{"deep nesting", "rules: " + strings.Repeat("[", 40) + strings.Repeat("]", 40), 1, "limit of 32 levels"},
 	{"endless nesting", "rules: " + strings.Repeat("[", 20_000), 1, "limit of 32 levels"},
 	{"an alias of itself", "rules: &a [*a]", 1, "limit of 32 levels"},
@@ -275,11 +275,11 @@ func aliasBomb() string {
 }
 
 func TestABadFileIsRefusedWithFileLineAndCause(t *testing.T) {
-	for _, c := range slices.Concat(wrongShapes, otherFaults) {
+	for _, c := range slices.Concat(wrongShapes, otherProblems) {
 		t.Run(c.name, func(t *testing.T) {
 			p, err := Parse("policy.yaml", []byte(c.text))
-			var faults Faults
-			if p != nil || !errors.As(err, &faults) || len(faults) != 1 {
+			var problems Problems
+			if p != nil || !errors.As(err, &problems) || len(problems) != 1 {
 				t.Fatalf("want one fault, got: %v", err)
 			}
 			if !strings.HasPrefix(err.Error(), fmt.Sprintf("policy.yaml:%d: ", c.line)) || !strings.Contains(err.Error(), c.cause) {
@@ -291,8 +291,8 @@ func TestABadFileIsRefusedWithFileLineAndCause(t *testing.T) {
 
 func TestAllFaultsAreReportedAtOnce(t *testing.T) {
 	_, err := Parse("p", []byte(file("name: a, aws: {role: r}", "name: b, denny: true", "name: c, match: {cidrs: x}")))
-	var faults Faults
-	if !errors.As(err, &faults) || len(faults) != 3 || faults[0].Line != 3 || faults[2].Line != 5 {
+	var problems Problems
+	if !errors.As(err, &problems) || len(problems) != 3 || problems[0].Line != 3 || problems[2].Line != 5 {
 		t.Errorf("got: %v", err)
 	}
 }
@@ -381,7 +381,7 @@ func FuzzPolicy(f *testing.F) {
 	f.Add([]byte(sample(f)))
 	f.Add([]byte(shared))
 	f.Add([]byte(inUTF16("\ufeff"+granting("aws: {role: r}"), binary.BigEndian)))
-	for _, c := range slices.Concat(wrongShapes, otherFaults) {
+	for _, c := range slices.Concat(wrongShapes, otherProblems) {
 		if len(c.text) < 1000 {
 			f.Add([]byte(c.text))
 		}
@@ -396,7 +396,7 @@ func FuzzPolicy(f *testing.F) {
 			t.Errorf("printing changed the meaning:\n%s\n%s", understood(t, p), understood(t, again))
 		}
 		for _, rule := range p.rules {
-			if rule.grants() && !rule.keepsToNamespace() && len(rule.Match.Namespaces)+len(rule.Match.CIDRs) == 0 {
+			if rule.grants() && !rule.grantsOnlyTemplates() && len(rule.Match.Namespaces)+len(rule.Match.CIDRs) == 0 {
 				t.Errorf("rule %q grants to anyone", rule.Name)
 			}
 		}

@@ -68,7 +68,7 @@ type Match struct {
 	CIDRs           []string `json:"cidrs,omitempty" yaml:"cidrs,omitempty,flow"`
 
 	// within is the namespaces of the include, on it and on its file's rules.
-	within                         []string
+	includeNamespaces              []string
 	podSelector, namespaceSelector labels.Requirements
 	prefixes                       []netip.Prefix
 }
@@ -157,11 +157,11 @@ func (d Document) YAML() ([]byte, error) {
 
 // grants reports whether the rule gives more than every caller has.
 func (r *Rule) grants() bool {
-	return len(r.clouds()) > 0 || r.opensMore()
+	return len(r.clouds()) > 0 || r.grantsExtras()
 }
 
-// opensMore reports whether the rule grants anything but identities.
-func (r *Rule) opensMore() bool {
+// grantsExtras reports whether the rule grants anything but identities.
+func (r *Rule) grantsExtras() bool {
 	return r.Tokenless || len(r.AllowPaths)+len(r.RelayPaths) > 0
 }
 

@@ -7,10 +7,10 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Fits reports, as Faults, the rules that could have no effect with static
+// Fits reports, as Problems, the rules that could have no effect with static
 // callers, or with Kubernetes callers.
 func (p *Policy) Fits(static bool) error {
-	r := &report{file: p.file}
+	r := &fileReader{file: p.file}
 	for _, rule := range p.rules {
 		switch {
 		case !static && len(rule.Match.CIDRs) > 0:
@@ -30,17 +30,17 @@ const maxComparisons = 50_000_000
 
 // reviewer collects the warnings of all the files of a policy.
 type reviewer struct {
-	report
+	fileReader
 	comparisons int
 }
 
 // of aims the next warnings at the rule's file.
-func (w *reviewer) of(rule *Rule) *report {
+func (w *reviewer) inFileOf(rule *Rule) *fileReader {
 	w.file = rule.file
-	return &w.report
+	return &w.fileReader
 }
 
-func (w *reviewer) afford(comparisons int) bool {
+func (w *reviewer) spend(comparisons int) bool {
 	w.comparisons += comparisons
 	return w.comparisons <= maxComparisons && !w.full()
 }
@@ -56,14 +56,14 @@ func (p *Policy) Warnings() []string {
 		switch {
 		case rule.Include != "":
 			include = rule
-			w.warnOfInclude(rule, rules[i+1+len(rule.inner()):])
-		case len(rule.Match.within) > 0:
+			w.warnOfInclude(rule, rules[i+1+len(rule.includedRules()):])
+		case len(rule.Match.includeNamespaces) > 0:
 			w.warnOfCap(rule, include)
 		}
-		w.of(rule).warnOfGrant(rule)
+		w.inFileOf(rule).warnOfGrant(rule)
 		masks[i] = rule.Match.namespaceMask()
 		w.warnOfOrder(rule, rules[:i], masks)
-		if rule.Include == "" && !rule.Deny && len(rule.Match.within) == 0 {
+		if rule.Include == "" && !rule.Deny && len(rule.Match.includeNamespaces) == 0 {
 			w.warnOfExemption(rule, rules[i+1:])
 		}
 	}
@@ -72,27 +72,27 @@ func (p *Policy) Warnings() []string {
 		w.add(1, "the policy is too large to compare each rule with every other, so some warnings may be missing")
 	}
 	var warnings []string
-	for _, fault := range w.faults {
-		warnings = append(warnings, fault.String())
+	for _, problem := range w.problems {
+		warnings = append(warnings, problem.String())
 	}
 	return warnings
 }
 
 func isViaNode(via providers.Via) bool { return via == providers.ViaNode }
 
-func (r *report) warnOfGrant(rule *Rule) {
+func (r *fileReader) warnOfGrant(rule *Rule) {
 	m := &rule.Match
 	if rule.uses(isViaNode) {
 		r.add(rule.line, "rule %q has via: node, a wide grant: the node may assume every role, and holds every identity, that its pods use", rule.Name)
 	}
 	fixed := func(c cloud) bool {
-		return !all(c.identities(rule), func(id Identity) bool { return isTemplate(id.Name) })
+		return !every(c.identities(rule), func(id Identity) bool { return isTemplate(id.Name) })
 	}
-	if m.needsPod() && m.admitsNamespace("*") && (rule.opensMore() || slices.ContainsFunc(clouds, fixed)) {
+	if m.needsPod() && m.admitsNamespace("*") && (rule.grantsExtras() || slices.ContainsFunc(clouds, fixed)) {
 		r.add(rule.line, "rule %q is a wide grant: every namespace gets it, also those made later; name the namespaces, or put ${namespace} in the role", rule.Name)
 	}
-	if !namesOverlap(m.Namespaces, m.within) {
-		r.add(rule.line, "rule %q never applies: its file is included only for the namespaces %s", rule.Name, brief(m.within))
+	if !namesOverlap(m.Namespaces, m.includeNamespaces) {
+		r.add(rule.line, "rule %q never applies: its file is included only for the namespaces %s", rule.Name, shortList(m.includeNamespaces))
 	}
 	if len(m.CIDRs) > 0 && rule.Fallback {
 		r.add(rule.line, "rule %q has fallback, which changes nothing for static callers: they have no annotations", rule.Name)
@@ -101,8 +101,8 @@ func (r *report) warnOfGrant(rule *Rule) {
 	unserved := slices.DeleteFunc(slices.Clone(rule.AllowPaths), func(entry string) bool { return !strings.HasPrefix(entry, "/") })
 	for _, c := range clouds {
 		c.review(r, rule)
-		if v := c.vocabulary(); v.paths != nil {
-			roots, unserved = append(roots, v.root), slices.DeleteFunc(unserved, v.paths.MatchString)
+		if spec := c.spec(); spec.pathSyntax != nil {
+			roots, unserved = append(roots, spec.pathHint), slices.DeleteFunc(unserved, spec.pathSyntax.MatchString)
 		}
 	}
 	for _, path := range unserved {
@@ -110,7 +110,7 @@ func (r *report) warnOfGrant(rule *Rule) {
 	}
 }
 
-func (r *report) warnOfCredentialPaths(rule *Rule, part string) {
+func (r *fileReader) warnOfCredentialPaths(rule *Rule, part string) {
 	for _, path := range rule.AllowPaths {
 		if strings.Contains(path, part) {
 			r.add(rule.line, "rule %q allows %s, but allowPaths never opens credentials; name an identity under %s", rule.Name, quote(path), strings.Join(cloudNames(), " or "))
@@ -121,44 +121,44 @@ func (r *report) warnOfCredentialPaths(rule *Rule, part string) {
 // warnOfOrder looks for an earlier rule that hides this one, or that takes some of
 // its pods and names no identity where this one does.
 func (w *reviewer) warnOfOrder(rule *Rule, earlier []*Rule, masks []uint64) {
-	var taker *Rule
-	var lost cloud
+	var shadowing *Rule
+	var lostCloud cloud
 	named, size := rule.clouds(), rule.Match.size()
 	for at, e := range earlier {
 		if masks[at]&masks[len(earlier)] == 0 {
 			continue
 		}
-		if !w.afford(size * e.Match.size()) {
+		if !w.spend(size * e.Match.size()) {
 			return
 		}
 		if e.Include != "" || !e.Match.overlaps(&rule.Match) {
 			continue
 		}
 		if e.Match.covers(&rule.Match) {
-			w.of(rule).add(rule.line, "%s never applies: the earlier rule %q (line %d) hides it by matching all of its callers", rule.title(), e.Name, e.line)
+			w.inFileOf(rule).add(rule.line, "%s never applies: the earlier rule %q (line %d) hides it by matching all of its callers", rule.title(), e.Name, e.line)
 			return
 		}
-		if taker == nil && !e.Deny {
+		if shadowing == nil && !e.Deny {
 			if i := slices.IndexFunc(named, func(c cloud) bool { return len(c.identities(e)) == 0 }); i >= 0 {
-				taker, lost = e, named[i]
+				shadowing, lostCloud = e, named[i]
 			}
 		}
 	}
-	if taker != nil {
-		w.of(taker).add(taker.line, "rule %q takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
-			taker.Name, rule.Name, rule.line, lost.vocabulary().name)
+	if shadowing != nil {
+		w.inFileOf(shadowing).add(shadowing.line, "rule %q takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
+			shadowing.Name, rule.Name, rule.line, lostCloud.spec().name)
 	}
 }
 
 func (w *reviewer) warnOfInclude(include *Rule, later []*Rule) {
 	for _, name := range cloudNames() {
-		if slices.ContainsFunc(include.MayClaim[name], isUncapped) {
-			w.of(include).add(include.line, "%s may name any identity in %s, other teams' and the node's too; list its own in mayClaim", include.title(), name)
+		if slices.ContainsFunc(include.MayClaim[name], allowsEverything) {
+			w.inFileOf(include).add(include.line, "%s may name any identity in %s, other teams' and the node's too; list its own in mayClaim", include.title(), name)
 		}
 	}
 	for _, rule := range later {
-		if rule.Deny && len(rule.Match.within) == 0 && w.afford(include.Match.size()*rule.Match.size()) && include.Match.overlaps(&rule.Match) {
-			w.of(include).add(include.line, "%s is above rule %q (line %d), so the file's rules can take pods from that deny; move the deny above the include", include.title(), rule.Name, rule.line)
+		if rule.Deny && len(rule.Match.includeNamespaces) == 0 && w.spend(include.Match.size()*rule.Match.size()) && include.Match.overlaps(&rule.Match) {
+			w.inFileOf(include).add(include.line, "%s is above rule %q (line %d), so the file's rules can take pods from that deny; move the deny above the include", include.title(), rule.Name, rule.line)
 			return
 		}
 	}
@@ -166,13 +166,13 @@ func (w *reviewer) warnOfInclude(include *Rule, later []*Rule) {
 
 // warnOfExemption looks for a way round a deny or a cap that a rule of the main file opens.
 func (w *reviewer) warnOfExemption(rule *Rule, later []*Rule) {
-	r, m := w.of(rule), &rule.Match
-	first := func(such func(*Rule) bool) *Rule {
+	r, m := w.inFileOf(rule), &rule.Match
+	first := func(wanted func(*Rule) bool) *Rule {
 		for _, l := range later {
-			if !w.afford(m.size() * l.Match.size()) {
+			if !w.spend(m.size() * l.Match.size()) {
 				break
 			}
-			if such(l) {
+			if wanted(l) {
 				return l
 			}
 		}
@@ -181,16 +181,16 @@ func (w *reviewer) warnOfExemption(rule *Rule, later []*Rule) {
 	switch {
 	case rule.MayClaim != nil:
 		whole := &Match{Namespaces: m.Namespaces}
-		if (m.narrowsNamespace() || m.NamespaceLabels != "") && first(func(l *Rule) bool { return (l.Deny || l.MayClaim != nil) && l.Match.covers(whole) }) == nil && w.afford(0) {
+		if (m.dependsOnPodAuthor() || m.NamespaceLabels != "") && first(func(l *Rule) bool { return (l.Deny || l.MayClaim != nil) && l.Match.covers(whole) }) == nil && w.spend(0) {
 			r.add(rule.line, "a pod that does not match rule %q escapes its mayClaim; follow it with a rule that caps or denies the other pods", rule.Name)
 		}
 	case !rule.grants() && !rule.NestedContainers && len(later) == 0:
 		r.add(rule.line, "rule %q neither grants nor denies and no rule follows it, so it changes nothing", rule.Name)
-	case m.isChosen():
+	case m.isOptIn():
 		if !rule.grants() && first(func(l *Rule) bool { return l.Deny }) != nil {
 			r.add(rule.line, "any pod author can match rule %q and so escape a later deny; name its namespaces", rule.Name)
 		}
-	case (m.narrowsNamespace() || m.NamespaceLabels != "") && (rule.Fallback || len(rule.clouds()) == 0):
+	case (m.dependsOnPodAuthor() || m.NamespaceLabels != "") && (rule.Fallback || len(rule.clouds()) == 0):
 		if capped := first(func(l *Rule) bool { return l.MayClaim != nil && l.Match.overlaps(m) }); capped != nil {
 			r.add(rule.line, "a pod that chooses to match rule %q escapes the mayClaim of %s; give this rule a mayClaim too", rule.Name, capped.title())
 		}

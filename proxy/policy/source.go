@@ -13,21 +13,21 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// readYAML returns the root of the file's one document, or nil after a fault.
-func (r *report) readYAML(data []byte) *yaml.Node {
-	if len(data) > MaxSize {
+// readPolicyYAML returns the root of the file's one document, or nil after a problem.
+func (r *fileReader) readPolicyYAML(data []byte) *yaml.Node {
+	if len(data) > maxFileSize {
 		r.add(1, "the file is larger than the limit of 1 MiB; use wildcards or annotations in place of many rules")
 		return nil
 	}
 	root := r.readDocument(data)
-	if root == nil && len(r.faults) == 0 {
+	if root == nil && len(r.problems) == 0 {
 		r.add(1, `the file is empty; a policy without rules is "version: 1" and "rules: []"`)
 	}
 	return root
 }
 
-// readDocument returns nil after a fault, or if the file is empty.
-func (r *report) readDocument(data []byte) (root *yaml.Node) {
+// readDocument returns nil after a problem, or if the file is empty.
+func (r *fileReader) readDocument(data []byte) (root *yaml.Node) {
 	text, ok := r.decodeText(data)
 	if !ok {
 		return nil
@@ -37,7 +37,7 @@ func (r *report) readDocument(data []byte) (root *yaml.Node) {
 		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
 	r.lines = strings.Split(text, "\n")
-	input := &meter{text: text, heldNodes: r.held}
+	input := &meter{text: text, heldNodes: r.heldNodes}
 	loader, err := input.newLoader()
 	for err == nil {
 		var document yaml.Node
@@ -57,14 +57,14 @@ func (r *report) readDocument(data []byte) (root *yaml.Node) {
 	case !errors.Is(err, io.EOF):
 		r.addSyntax(err)
 	case root != nil && r.withinLimits(root):
-		r.held += r.size.values
+		r.heldNodes += r.size.values
 		return root
 	}
 	return nil
 }
 
 // decodeText turns the encodings and line ends of editors into UTF-8 and LF.
-func (r *report) decodeText(data []byte) (string, bool) {
+func (r *fileReader) decodeText(data []byte) (string, bool) {
 	decoded, _, _ := transform.Bytes(unicode.BOMOverride(encodingWithoutBOM(data).NewDecoder()), data) // bad input becomes U+FFFD
 	if len(data)%2 != 0 && bytes.Contains(data, []byte{0}) && bytes.HasSuffix(decoded, []byte("\ufffd")) {
 		r.add(1, "the file is UTF-16 and ends in half a character; it may have been cut short")
@@ -113,7 +113,7 @@ func encodingWithoutBOM(data []byte) encoding.Encoding {
 }
 
 // addSyntax words a parser's error, naming the usual causes plainly.
-func (r *report) addSyntax(err error) {
+func (r *fileReader) addSyntax(err error) {
 	var syntax *yaml.LoadError
 	if !errors.As(err, &syntax) {
 		r.add(1, "this is not valid YAML: %v", err)
@@ -142,7 +142,7 @@ func (r *report) addSyntax(err error) {
 
 // hasBareTag reports a value after "! ". YAML drops that mark, which would turn
 // the selector "! canary" into its opposite.
-func (r *report) hasBareTag(node *yaml.Node) bool {
+func (r *fileReader) hasBareTag(node *yaml.Node) bool {
 	if node.Line < 1 || node.Line > len(r.lines) {
 		return false
 	}

@@ -19,7 +19,7 @@ const DefaultSources = IRSA | WorkloadIdentity | Kube2iam | Kiam
 func sourceNames() []string {
 	names := map[Sources]string{}
 	for _, c := range clouds {
-		for _, a := range c.vocabulary().annotations {
+		for _, a := range c.spec().annotations {
 			maps.Copy(names, a.sources)
 		}
 	}

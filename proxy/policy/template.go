@@ -57,7 +57,7 @@ func templated(normalize normalizer) normalizer {
 
 // head is a template up to the end of the word that holds its namespace. Templates
 // with the same head are filled alike only by the same namespace.
-func head(template string) (before, after string) {
+func templateHead(template string) (before, after string) {
 	before, after, _ = strings.Cut(template, varNamespace)
 	after, _, _ = cutWord(after)
 	return strings.ToLower(before), strings.ToLower(after)
@@ -98,15 +98,15 @@ func shapesOverlap(a, b string) bool {
 
 // collide reports whether different namespaces could fill two templates alike.
 func collide(a, b string) bool {
-	beforeA, afterA := head(a)
-	beforeB, afterB := head(b)
+	beforeA, afterA := templateHead(a)
+	beforeB, afterB := templateHead(b)
 	return (beforeA != beforeB || afterA != afterB) && shapesOverlap(shape(a), shape(b))
 }
 
 // namespaceThatFills returns the namespace for which a template reaches a fixed name
 // or pattern, if the name spells one out.
 func namespaceThatFills(template, fixed string) (string, bool) {
-	before, after := head(template)
+	before, after := templateHead(template)
 	rest, starts := strings.CutPrefix(strings.ToLower(fixed), before)
 	word, separator, _ := cutWord(rest)
 	namespace, ends := strings.CutSuffix(word, after)

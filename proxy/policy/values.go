@@ -21,8 +21,8 @@ var (
 	serviceAccountSyntax = regexp.MustCompile(`^[a-z0-9*]([a-z0-9*.-]*[a-z0-9*])?$`)
 	wildcardRun          = regexp.MustCompile(`\*+`)
 
-	normalNamespaces      = namePattern("namespace", namespaceSyntax, 63)
-	normalServiceAccounts = namePattern("service account", serviceAccountSyntax, 253)
+	normalizeNamespaces      = namePattern("namespace", namespaceSyntax, 63)
+	normalizeServiceAccounts = namePattern("service account", serviceAccountSyntax, 253)
 )
 
 var pathGroups = []string{
@@ -32,7 +32,7 @@ var pathGroups = []string{
 
 func isInvisible(c rune) bool { return c == ' ' || !unicode.IsPrint(c) }
 
-func normalBool(text string) (string, error) {
+func normalizeBool(text string) (string, error) {
 	switch strings.ToLower(text) {
 	case "true", "yes", "on":
 		return "true", nil
@@ -42,14 +42,14 @@ func normalBool(text string) (string, error) {
 	return "", errors.New("is neither true nor false")
 }
 
-func normalVersion(text string) (string, error) {
+func normalizeVersion(text string) (string, error) {
 	if text != "1" && text != "1.0" {
 		return "", errors.New("is not a version that this release reads; it reads version 1")
 	}
 	return "1", nil
 }
 
-func normalRuleName(text string) (string, error) {
+func normalizeRuleName(text string) (string, error) {
 	if len(text) > 128 || strings.ContainsFunc(text, func(c rune) bool { return !unicode.IsPrint(c) }) {
 		return "", errors.New("is not one line of at most 128 bytes with no invisible character")
 	}
@@ -81,7 +81,7 @@ func namePattern(kind string, syntax *regexp.Regexp, longest int) normalizer {
 	}
 }
 
-func normalCIDR(text string) (string, error) {
+func normalizeCIDR(text string) (string, error) {
 	prefix, err := netip.ParsePrefix(text)
 	if addr, addrErr := netip.ParseAddr(text); addrErr == nil && addr.Zone() == "" {
 		prefix, err = addr.Prefix(addr.BitLen())
@@ -99,7 +99,7 @@ func normalCIDR(text string) (string, error) {
 	return prefix.String(), nil
 }
 
-func normalSelector(text string) (string, error) {
+func normalizeSelector(text string) (string, error) {
 	requirements, err := labels.ParseToRequirements(text)
 	if err != nil || len(requirements) == 0 {
 		return "", errors.New(`is not a label selector such as "tier=backend,env in (test,prod),!canary"`)
@@ -120,7 +120,7 @@ func normalSelector(text string) (string, error) {
 	return strings.Join(slices.Compact(terms), ","), nil
 }
 
-func normalAllowedPath(text string) (string, error) {
+func normalizeAllowedPath(text string) (string, error) {
 	if !strings.HasPrefix(text, "/") {
 		group, err := oneOf(pathGroups...)(text)
 		if err != nil {
@@ -128,17 +128,17 @@ func normalAllowedPath(text string) (string, error) {
 		}
 		return group, nil
 	}
-	return normalPath(text)
+	return normalizePath(text)
 }
 
-func normalRelayPath(text string) (string, error) {
+func normalizeRelayPath(text string) (string, error) {
 	if !strings.HasPrefix(text, "/") || strings.ContainsAny(text, "%;") {
 		return "", errors.New("is not a path such as /hetzner/v1/metadata/instance-id, which starts with / and has no % or ;")
 	}
-	return normalPath(text)
+	return normalizePath(text)
 }
 
-func normalPath(text string) (string, error) {
+func normalizePath(text string) (string, error) {
 	unclean := path.Clean(text) != strings.TrimSuffix(text, "/")
 	if len(text) > 2048 || unclean || strings.ContainsFunc(text, isInvisible) || strings.ContainsAny(text, `*?#\`) {
 		return "", errors.New("is not one exact path: it may have no wildcard, query, dot segment or doubled slash")

@@ -19,7 +19,7 @@ type CheckReport struct {
 	Hash     string                     `json:"hash,omitempty"`
 	Policy   *policy.Document           `json:"policy,omitempty"`
 	Included map[string]policy.Document `json:"included,omitempty"`
-	Faults   policy.Faults              `json:"faults"`
+	Faults   policy.Problems            `json:"faults"`
 	Warnings []string                   `json:"warnings"`
 	Tests    *policy.TestResults        `json:"tests,omitempty"`
 }
@@ -66,7 +66,7 @@ A file of tests says what pods must get:
 
 func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
 	rules, settings, err := f.load(cmd.InOrStdin(), f.callers)
-	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
+	if faults, invalid := errors.AsType[policy.Problems](err); invalid {
 		printErr := out.Print(cmd, CheckReport{Faults: faults, Warnings: []string{}}, func(io.Writer) {})
 		return errors.Join(err, printErr)
 	}
@@ -75,7 +75,7 @@ func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
 	}
 	report := CheckReport{
 		Valid: true, Hash: rules.Hash(),
-		Faults: policy.Faults{}, Warnings: append([]string{}, rules.Warnings()...),
+		Faults: policy.Problems{}, Warnings: append([]string{}, rules.Warnings()...),
 	}
 	for _, warning := range report.Warnings {
 		cmd.PrintErrln("warning:", warning)
@@ -158,7 +158,7 @@ func (f *policyFlags) load(stdin io.Reader, callers string) (rules *policy.Polic
 	if err == nil && len(rules.Broken()) > 0 {
 		err = rules.Broken()
 	}
-	if faults, invalid := errors.AsType[policy.Faults](err); invalid {
+	if faults, invalid := errors.AsType[policy.Problems](err); invalid {
 		// Each problem starts its own line, where editors and CI look for it.
 		err = fmt.Errorf("the policy is not valid:\n%w", faults)
 	}
