@@ -7,10 +7,11 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 func newExplainCommand() *cobra.Command {
-	var stateDir string
+	var stateDir upgrade.Dir
 	cmd := &cobra.Command{
 		Use:   "explain NAMESPACE/POD|ADDRESS",
 		Short: "Say what a pod gets from the proxy, and why",

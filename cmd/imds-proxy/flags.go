@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 const (
@@ -117,8 +118,8 @@ func parseListenAddr(text string) (netip.AddrPort, error) {
 }
 
 // addStateDirFlag adds --state-dir to a command that talks to a running proxy.
-func addStateDirFlag(cmd *cobra.Command, target *string) {
-	cmd.Flags().StringVar(target, "state-dir", defaultStateDir, "`DIR` of the token key and the control socket")
+func addStateDirFlag(cmd *cobra.Command, target *upgrade.Dir) {
+	cmd.Flags().StringVar((*string)(target), "state-dir", defaultStateDir, "`DIR` of the token key and the control socket")
 }
 
 // urlValue is an http or https URL. An empty value makes it nil.

@@ -10,10 +10,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 func newForgetCommand() *cobra.Command {
-	var stateDir string
+	var stateDir upgrade.Dir
 	cmd := &cobra.Command{
 		Use:   "forget IDENTITY",
 		Short: "Drop the cached credentials of an identity, as after a revocation",

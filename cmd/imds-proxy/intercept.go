@@ -39,7 +39,7 @@ These commands need root with NET_ADMIN and SYS_ADMIN, in the node's network nam
 }
 
 func newInterceptInstallCommand() *cobra.Command {
-	var stateDir string
+	var stateDir upgrade.Dir
 	var uplinkGuard bool
 	cmd := &cobra.Command{
 		Use:   "install",
@@ -50,7 +50,7 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			// Its fence may be that of another release.
-			if found, err := fence.Inspect(); err == nil && found.Installed && upgrade.Dir(stateDir).InUse(cmd.Context()) {
+			if found, err := fence.Inspect(); err == nil && found.Installed && stateDir.InUse(cmd.Context()) {
 				_, err := fmt.Fprintln(cmd.OutOrStdout(), "Nothing changed: a running proxy keeps the rules.")
 				return err
 			}
@@ -127,7 +127,7 @@ each rule has matched since it was written. Exits 1 if the fence is absent or wa
 }
 
 func newInterceptRemoveCommand() *cobra.Command {
-	var stateDir string
+	var stateDir upgrade.Dir
 	var netnsDirs []string
 	cmd := &cobra.Command{
 		Use:   "remove",
@@ -156,11 +156,11 @@ to stop repairing them; restart it to bring them back.`,
 
 // removeRules cleans the node and its pods without failing a request, and reports
 // whether there was anything to remove.
-func removeRules(ctx context.Context, stateDir string, netnsDirs []string) (found bool, _ error) {
-	if err := daemon.Release(ctx, stateDir); err != nil {
+func removeRules(ctx context.Context, stateDir upgrade.Dir, netnsDirs []string) (found bool, _ error) {
+	if err := daemon.Retire(ctx, stateDir); err != nil {
 		return false, fmt.Errorf("nothing was removed, since a running proxy would put it back: %w", err)
 	}
-	if !upgrade.Dir(stateDir).InUse(ctx) && fence.IsBeingRepaired() {
+	if !stateDir.InUse(ctx) && fence.IsBeingRepaired() {
 		return false, errors.New("nothing was removed: a running proxy would put the rules back; stop it, or pass its --state-dir")
 	}
 	// Rules that cannot be read must still go.

@@ -7,10 +7,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 func newReadyCommand() *cobra.Command {
-	var stateDir, instance string
+	var stateDir upgrade.Dir
+	var instance string
 	cmd := &cobra.Command{
 		Use:   "ready",
 		Short: "Exit with 0 if the proxy is ready to answer pods",

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -22,7 +23,8 @@ type serveFlags struct {
 	annotations, federate, netnsDirs []string
 	listen                           listenValue
 	adminListen                      netip.AddrPort
-	stateDir, instance               string
+	stateDir                         upgrade.Dir
+	instance                         string
 	kubernetes                       daemon.KubernetesConfig
 	settings                         providers.Config
 	uplinkGuard, tokenless           bool
@@ -142,7 +144,7 @@ func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
 		PolicyFile: f.policyFile, Tokenless: f.tokenless, RateLimit: f.rateLimit,
 		Intercept: f.intercept != "none", UplinkGuard: f.uplinkGuard, NetnsDirs: f.netnsDirs,
 		Listen: f.listen.addrs, AdminListen: f.adminListen,
-		StateDir: upgrade.Dir(f.stateDir), Instance: f.instance, Version: cli.Version(),
+		StateDir: f.stateDir, Instance: f.instance, Version: cli.Version(),
 	}
 
 	var err error
@@ -174,7 +176,7 @@ func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
 	if f.policyConfigMap != "" {
 		namespace, name, _ := strings.Cut(f.policyConfigMap, "/")
 		refuseIf(namespace == "" || name == "" || strings.Contains(name, "/"), "--policy-configmap %q is not NAMESPACE/NAME", f.policyConfigMap)
-		cfg.Kubernetes.PolicyConfigMap = daemon.ObjectRef{Namespace: namespace, Name: name}
+		cfg.Kubernetes.PolicyConfigMap = types.NamespacedName{Namespace: namespace, Name: name}
 	}
 	return cfg, errors.Join(faults...)
 }

@@ -77,11 +77,7 @@ certificate file is given. Then the metadata service is used only with --upstrea
 			return err
 		}
 		f.cfg.Version, f.cfg.Logger = cli.Version(), log.Logger
-		sidecar, err := daemon.NewSidecar(f.cfg)
-		if err != nil {
-			return err
-		}
-		return sidecar.Run(cmd.Context())
+		return daemon.RunSidecar(cmd.Context(), f.cfg)
 	})
 	return cmd
 }

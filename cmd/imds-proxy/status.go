@@ -5,10 +5,11 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
 func newStatusCommand() *cobra.Command {
-	var stateDir string
+	var stateDir upgrade.Dir
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the running proxy's settings, policy, pods and upstreams",

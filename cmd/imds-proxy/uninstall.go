@@ -15,10 +15,11 @@ import (
 )
 
 type uninstallFlags struct {
-	stateDir, instance string
-	node               daemon.KubernetesConfig
-	netnsDirs          []string
-	stay               bool
+	stateDir  upgrade.Dir
+	instance  string
+	node      daemon.KubernetesConfig
+	netnsDirs []string
+	stay      bool
 }
 
 func newUninstallCommand() *cobra.Command {
@@ -51,7 +52,7 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	if err := f.clean(ctx, out); err != nil || !f.stay {
 		return err
 	}
-	return daemon.KeepClean(ctx, upgrade.Dir(f.stateDir), f.instance, f.netnsDirs)
+	return daemon.KeepClean(ctx, f.stateDir, f.instance, f.netnsDirs)
 }
 
 func (f *uninstallFlags) clean(ctx context.Context, out io.Writer) error {

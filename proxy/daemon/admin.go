@@ -1,37 +1,36 @@
-// This file serves the proxy's operators: health and metrics on the admin
-// port, and on the control socket whatever names a pod or an identity.
-
 package daemon
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/go-chi/chi/v5"
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-
-	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// Handler serves the admin port. Pods may be able to reach it, so it tells of
-// no pod and no identity. stuck lists the loops that only a restart can help.
-func Handler(stuck func() []string, readiness func() report.Readiness, metrics prometheus.Gatherer) http.Handler {
+// maxRemoteConns is how many connections from other addresses the admin port keeps at a
+// time. Pods may be able to reach the port, and parsing a request can take half a megabyte.
+const maxRemoteConns = 12
+
+// adminRoutes serves the admin port. Pods may be able to reach it, so it names no pod
+// and no identity.
+func (d *Daemon) adminRoutes() http.Handler {
 	router := chi.NewRouter()
 	router.Get("/healthz", func(w http.ResponseWriter, _ *http.Request) {
-		if loops := stuck(); len(loops) > 0 {
+		if loops := d.health.Stuck(); len(loops) > 0 {
 			http.Error(w, "stuck "+strings.Join(loops, " and "), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")
 	})
 	router.Get("/readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if state := readiness(); !state.Ready {
+		if state := d.readiness(); !state.Ready {
 			http.Error(w, "waiting for "+strings.Join(state.Waiting, ", "), http.StatusServiceUnavailable)
 			return
 		}
@@ -40,22 +39,48 @@ func Handler(stuck func() []string, readiness func() report.Readiness, metrics p
 	// A compressor's buffers would cost a megabyte on every node to save a few
 	// kilobytes a scrape.
 	router.Method(http.MethodGet, "/metrics",
-		promhttp.HandlerFor(metrics, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}))
+		promhttp.HandlerFor(d.registry, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}))
 	return router
 }
 
-// Serve answers on a listener until ctx ends, and then closes it. Requests that
-// were accepted finish on their own.
-func Serve(ctx context.Context, listener net.Listener, handler http.Handler) error {
+// serveHTTP answers until the listener is closed. Requests that were accepted finish on their own.
+func serveHTTP(listener net.Listener, handler http.Handler) error {
 	server := &http.Server{
 		Handler: handler, ReadTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, MaxHeaderBytes: 4 << 10,
-		ConnState: new(remotes).track,
+		ConnState: new(remoteConns).track,
 	}
-	// After a handover, a kept connection would go on showing the old process.
+	// After a handover, a kept connection would still lead to the old process.
 	server.SetKeepAlivesEnabled(false)
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	if err := server.Serve(listener); ctx.Err() == nil || !errors.Is(err, net.ErrClosed) {
+	if err := server.Serve(listener); !errors.Is(err, net.ErrClosed) {
 		return err
 	}
 	return nil
+}
+
+// remoteConns bounds the connections that do not come from the node itself, so kubelet's
+// probes are never affected. The oldest connection makes room, since a scrape takes only a moment.
+type remoteConns struct {
+	mu    sync.Mutex
+	conns []net.Conn
+}
+
+func (r *remoteConns) track(conn net.Conn, state http.ConnState) {
+	from, isTCP := conn.RemoteAddr().(*net.TCPAddr)
+	if !isTCP || from.IP.Equal(conn.LocalAddr().(*net.TCPAddr).IP) {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch state {
+	case http.StateNew:
+		if len(r.conns) == maxRemoteConns {
+			oldest := r.conns[0].(*net.TCPConn)
+			_ = oldest.SetLinger(0) // or the kernel would keep an unread reply
+			_ = oldest.Close()
+			r.conns = r.conns[1:]
+		}
+		r.conns = append(r.conns, conn)
+	case http.StateClosed:
+		r.conns = slices.DeleteFunc(r.conns, func(other net.Conn) bool { return other == conn })
+	}
 }

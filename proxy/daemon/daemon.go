@@ -1,25 +1,23 @@
-// Package daemon runs the parts of the proxy as one process: it starts them in a
-// safe order, says when they are ready, and reports on them.
+// Package daemon runs the parts of the proxy as one process, on a node or as a sidecar.
+// It starts them in a safe order, says when they are ready, and reports on them. No
+// request from a pod passes through it.
 package daemon
 
 import (
 	"context"
 	"crypto/rand"
-	"net"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
-	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -27,18 +25,19 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
-// restartWarmUp spreads the first fetches after a restart, when the pods already
-// hold credentials. See "A fleet" in docs/performance.md.
-const restartWarmUp = 3 * time.Minute
-
-// stuckAfter is far longer than any repair or reload takes, its retries included.
-const stuckAfter = time.Minute
+const (
+	// restartPrefetchTime spreads the first fetches after a restart, when the pods already
+	// hold credentials. See "A fleet" in docs/performance.md.
+	restartPrefetchTime = 3 * time.Minute
+	// maxDetectDelay limits the back-off while the node's cloud is not known.
+	maxDetectDelay = 5 * time.Second
+)
 
 // Config holds the settings of serve.
 type Config struct {
-	// Clouds are those that the node may be on, and Federated those to serve beside it.
+	// Clouds are the candidates for the home cloud, and Federated the clouds to serve beside it.
 	Clouds, Federated providers.Clouds
-	// Provider has the providers' settings, as far as flags give them.
+	// Provider holds those settings of the providers that come from flags.
 	Provider providers.Config
 
 	// Kubernetes is nil for static callers.
@@ -59,177 +58,275 @@ type Config struct {
 
 	Instance string
 	Version  string
+	// Settings are the flags in force, which status shows.
 	Settings []report.Setting
 	Logger   *zap.Logger
-	// LostLogLines, if set, counts the lines that never reached the log's reader.
+	// LostLogLines counts the lines that never reached the log's reader.
 	LostLogLines func() uint64
 }
 
-// Daemon is the running proxy.
+// Daemon is the proxy of a node.
 type Daemon struct {
-	cfg      Config
-	log      *zap.Logger
-	started  time.Time
-	registry *prometheus.Registry
+	*core
+	cfg     Config
+	started time.Time
+	server  *server.Server
+	fence   *nodeFence   // nil if the node is left open
+	network *podNetwork  // nil with --intercept none
+	kube    *kube.Client // nil for static callers
+	pods    *kube.Store  // nil for static callers
 
-	health    lifecycle.Monitor
-	upstreams *Upstreams
-	broker    *broker.Broker
-	policies  *policies
-	fence     *fence.Fence // nil if the node is left open
-	network   *podNetwork  // nil with --intercept none
-	checks    *checks
-	early     *earlyPods
-	pods      *nodePods // nil for static callers
-	server    *server.Server
+	// The start reaches these milestones in this order, with core.decidable after the
+	// first. Only a process that finds no other process active can be serving earlier.
+	opened      *lifecycle.Milestone // the home cloud is known
+	mayTakeOver *lifecycle.Milestone // a handover would cost no pod anything
+	serving     *lifecycle.Milestone // the process has become active for the first time
+	// canServePods is set once the start has shown that pods can be served.
+	canServePods atomic.Bool
+	// active is set while pods' requests come to this process.
+	active       atomic.Bool
+	taintPending atomic.Bool
 
-	// released ends when the rules are being removed on request. writing is held for
-	// as long as they may be written.
-	released context.Context
-	release  context.CancelFunc
-	writing  sync.Mutex
+	// upgrading is set if an old process was running when this process started.
+	upgrading bool
+	// remembered is the part of the old process's snapshot that waits for the list of pods.
+	remembered []kube.Remembered
 
-	// succeeds is whether another proxy was running when this one started, and
-	// inherited whether it sent a snapshot. remembered is part of that.
-	succeeds, inherited bool
-	remembered          []kube.Remembered
-	// opened is reached when the cloud is known, decidable when requests need wait
-	// for nothing more, prepared when the process may also take over from another,
-	// and serving when it first becomes active.
-	opened, decidable, prepared, serving *lifecycle.Milestone
-	// servable is set once the start has shown that pods can be served. active is set
-	// while their requests come to this process.
-	servable, active atomic.Bool
+	// writing is held for as long as this process may write rules.
+	writing sync.Mutex
+	// retired ends when the rules are being removed on request.
+	retired     context.Context
+	markRetired context.CancelFunc
 }
 
 // New validates the settings and the policy. It changes nothing on the node.
 func New(cfg Config) (*Daemon, error) {
 	d := &Daemon{
-		cfg: cfg, log: cfg.Logger, started: time.Now(), registry: prometheus.NewRegistry(),
-		opened: lifecycle.NewMilestone(), decidable: lifecycle.NewMilestone(), prepared: lifecycle.NewMilestone(), serving: lifecycle.NewMilestone(),
+		cfg: cfg, started: time.Now(),
+		opened: lifecycle.NewMilestone(), mayTakeOver: lifecycle.NewMilestone(), serving: lifecycle.NewMilestone(),
 	}
-	d.health.Patience = stuckAfter
-	d.upstreams = NewUpstreams(d.registry, d.log)
-	d.checks, d.early = &checks{d: d}, newEarlyPods(d)
-
-	d.released, d.release = context.WithCancel(context.Background())
-	d.fence = d.newFence()
-
-	var err error
-	// The real key is read only by Run.
-	if err := broker.CheckFederated(cfg.Federated, d.providerSettings([]byte(rand.Text()), 0)); err != nil {
-		return nil, err
-	}
-	if d.policies, err = newPolicies(d); err != nil {
-		return nil, err
-	}
-	return d, nil
-}
-
-// assemble makes the parts that need something of the node, and so can fail for
-// reasons other than the settings.
-func (d *Daemon) assemble() (err error) {
-	cfg := d.cfg
-	path := broker.Config{
-		Env:   policy.Env{Sources: cfg.Sources, Tokenless: cfg.Tokenless},
-		Ready: d.decidable, Waiting: func() []string { return d.Readiness().Waiting }, Logger: d.log,
+	d.retired, d.markRetired = context.WithCancel(context.Background())
+	brokerConfig := broker.Config{
+		Env: policy.Env{Sources: cfg.Sources, Tokenless: cfg.Tokenless}, Logger: cfg.Logger,
+		Waiting: func() []string { return d.readiness().Waiting },
 	}
 	if cfg.Kubernetes != nil {
-		if d.pods, err = newPods(d); err != nil {
+		// The client is made only once the node is closed.
+		brokerConfig.Event = func(pod providers.Caller, reason, message string) { d.kube.Event(pod, reason, message) }
+	}
+	d.core = newCore(brokerConfig, func(p *policy.Policy) error { return p.Fits(cfg.Kubernetes == nil) })
+	d.fence = d.newFence()
+
+	// Only Run reads the real key.
+	if err := broker.CheckFederated(cfg.Federated, d.providerSettings(cfg.Provider, []byte(rand.Text()))); err != nil {
+		return nil, err
+	}
+	return d, d.loadPolicy()
+}
+
+// loadPolicy reads a policy file at once, so that a bad file stops the start. A ConfigMap
+// is read by its watch.
+func (d *Daemon) loadPolicy() error {
+	switch {
+	case d.cfg.PolicyFile != "":
+		loaded, err := policy.Load(d.cfg.PolicyFile)
+		if err != nil {
 			return err
 		}
-		path.Event = d.pods.client.Event
+		return d.policy.start(d.cfg.PolicyFile, loaded)
+	case d.cfg.Kubernetes != nil && d.cfg.Kubernetes.PolicyConfigMap.Name != "":
+		d.policy.state.Source = "configmap " + d.cfg.Kubernetes.PolicyConfigMap.String()
+		return nil
 	}
-	d.broker = broker.New(path)
-	d.policies.start()
-	var yield func()
-	if cfg.Intercept {
-		d.network = newPodNetwork(d)
-		yield = d.network.Yield
+	return d.policy.start("none", policy.Empty())
+}
+
+// Run serves until ctx ends, and then drains. The fence goes in before anything else can
+// fail, and stays when Run returns, so that pods never reach the real service.
+func (d *Daemon) Run(ctx context.Context) (err error) {
+	dir := d.cfg.StateDir
+	if d.fence != nil {
+		d.closeNode(ctx)
+		defer func() {
+			if err != nil && d.retired.Err() == nil && !dir.InUse(ctx) {
+				err = fmt.Errorf("%w\n%s", err, describeNodeWithoutProxy())
+			}
+		}()
 	}
-	d.server = server.New(server.Config{
-		Broker:    d.broker,
-		Version:   cfg.Version,
-		RateLimit: cfg.RateLimit,
-		OnRefusal: d.broker.Raise,
-		Yield:     yield,
-		Logger:    d.log,
-		Registry:  d.registry,
+	if err := d.assemble(); err != nil {
+		return err
+	}
+
+	dir.AwaitRepair(ctx, d.cfg.AdminListen)
+	if err := dir.Prepare(); err != nil {
+		return err
+	}
+	key, isNewKey, err := dir.TokenKey()
+	if err != nil {
+		return err
+	}
+	settings := d.providerSettings(d.cfg.Provider, key)
+	if d.pods != nil {
+		settings.Tokens = d.pods
+	}
+	d.log.Info("starting", zap.String("version", d.cfg.Version), zap.Stringer("admin", d.cfg.AdminListen))
+	if d.upgrading = dir.InUse(ctx); d.upgrading {
+		// The snapshot comes before the providers start, so that nothing is fetched twice.
+		if d.remembered, err = d.restoreSnapshot(ctx); err != nil {
+			d.log.Warn("got no snapshot from the running proxy; fetching credentials anew", zap.Error(err))
+		}
+	} else if !isNewKey {
+		settings.WarmUp = restartPrefetchTime
+	}
+
+	parts := []part{func(ctx context.Context) error { return d.runClouds(ctx, settings) }, d.watchPolicy, d.becomeReady}
+	if d.pods != nil {
+		parts = append(parts, d.kube.Run, d.pods.Run, d.prefetchForPods)
+	}
+	if d.fence != nil {
+		parts = append(parts, d.reportEarlyPods)
+	}
+	if d.network != nil {
+		parts = append(parts, d.network.checkKernel, d.repeatChecks)
+	}
+	return runWithParts(ctx, parts, func(ctx context.Context) error {
+		err := upgrade.Run(ctx, upgrade.Config{
+			Dir:          dir,
+			Key:          key,
+			Addrs:        append([]netip.AddrPort{d.cfg.AdminListen}, d.cfg.Listen...),
+			Ready:        d.mayTakeOver.Done(),
+			Retired:      d.retired.Done(),
+			ServesPods:   true,
+			Serve:        d.serve,
+			ServeControl: d.serveControl,
+			Snapshot:     d.snapshot,
+			OnStandBy:    d.standBy,
+			Logger:       d.log,
+		})
+		d.log.Info("draining")
+		if d.network != nil {
+			d.network.Close()
+		}
+		d.server.Drain()
+		return err
 	})
+}
+
+// assemble makes the parts that New leaves out, because they can fail for reasons other
+// than the settings, and the node must be closed first.
+func (d *Daemon) assemble() error {
+	if d.cfg.Kubernetes != nil {
+		if err := d.connectToKubernetes(); err != nil {
+			return err
+		}
+	}
+	serverConfig := server.Config{
+		Broker: d.broker, Version: d.cfg.Version, RateLimit: d.cfg.RateLimit,
+		OnRefusal: d.broker.Raise, Logger: d.log, Registry: d.registry,
+	}
+	if d.cfg.Intercept {
+		d.network = d.newPodNetwork()
+		serverConfig.Yield = d.network.Yield
+	}
+	d.server = server.New(serverConfig)
 	d.registerMetrics()
 	return nil
 }
 
-// Run serves until ctx ends, and then drains. The fence goes in before anything else
-// can fail, and stays when it returns, so that pods never reach the real service.
-func (d *Daemon) Run(ctx context.Context) (err error) {
-	d.closeNode(ctx)
-	if err = d.assemble(); err == nil {
-		err = d.run(ctx)
+// runClouds finds out which cloud the node is in, and runs the providers.
+func (d *Daemon) runClouds(ctx context.Context, settings providers.Config) error {
+	var home providers.Cloud
+	if !lifecycle.Retry(ctx, maxDetectDelay, func() (err error) {
+		home, err = d.cfg.Clouds.Detect(ctx, settings.Upstream)
+		return err
+	}, func(err error) { d.log.Warn("cannot tell which cloud this is; trying again", zap.Error(err)) }) {
+		return nil
 	}
-	if err != nil && d.fence != nil && d.released.Err() == nil && !d.cfg.StateDir.InUse(ctx) {
-		return withFateOfPods(err)
+	// --federate may list the home cloud, so that one list serves a fleet in several clouds.
+	federated := slices.DeleteFunc(slices.Clone(d.cfg.Federated), func(c providers.Cloud) bool { return c.Name == home.Name })
+	if err := d.broker.Open(home, federated, settings); err != nil {
+		return err
 	}
-	return err
+	d.opened.Reach()
+	if d.pods != nil {
+		var warning sync.WaitGroup
+		defer warning.Wait()
+		warning.Go(func() { d.warnOfAudiences(ctx, append(providers.Clouds{home}, federated...).Audiences(settings)) })
+	}
+	return d.broker.Run(ctx, func(cloud providers.CloudName, err error) {
+		d.log.Warn("cannot read the node's description from the metadata service; trying again",
+			zap.String("provider", string(cloud)), zap.Stringer("upstream", settings.Upstream), zap.Error(err))
+	})
 }
 
-// run is Run on a node that is closed, or is a running proxy's.
-func (d *Daemon) run(ctx context.Context) error {
-	d.cfg.StateDir.AwaitRepair(ctx, d.cfg.AdminListen)
-	if err := d.cfg.StateDir.Prepare(); err != nil {
-		return err
+func (d *Daemon) watchPolicy(ctx context.Context) error {
+	switch {
+	case d.cfg.PolicyFile != "":
+		return d.policy.watchFile(ctx)
+	case d.cfg.Kubernetes != nil && d.cfg.Kubernetes.PolicyConfigMap.Name != "":
+		return d.policy.watchConfigMap(ctx, d.kube, d.cfg.Kubernetes.PolicyConfigMap)
 	}
-	key, newKey, err := d.cfg.StateDir.TokenKey()
-	if err != nil {
-		return err
-	}
-	d.succeeds = d.cfg.StateDir.InUse(ctx)
-	var warmUp time.Duration
-	if !newKey && !d.succeeds {
-		warmUp = restartWarmUp
-	}
-	d.log.Info("starting", zap.String("version", d.cfg.Version), zap.Stringer("admin", d.cfg.AdminListen))
-	if d.succeeds {
-		d.beginSuccession(ctx)
-	}
+	return nil
+}
 
-	// The parts outlive ctx, since requests that are draining need them.
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	defer end()
-	parts, life := errgroup.WithContext(life)
-	parts.Go(func() error { return d.runClouds(life, d.providerSettings(key, warmUp)) })
-	parts.Go(func() error { return d.policies.watch(life) })
-	parts.Go(func() error { return d.checks.run(life) })
-	parts.Go(func() error { return d.early.run(life) })
-	parts.Go(func() error { return d.awaitReadiness(life) })
-	if d.network != nil {
-		parts.Go(func() error { return d.network.checkKernel(life) })
+// becomeReady takes the process through the steps of its start. It returns early only if ctx ends.
+func (d *Daemon) becomeReady(ctx context.Context) error {
+	// Requests can be answered even before the node's description and all pods have been read.
+	if !d.opened.Await(ctx) || !d.policy.loaded.Await(ctx) || (d.pods != nil && !d.pods.Tried.Await(ctx)) {
+		return nil
 	}
 	if d.pods != nil {
-		parts.Go(func() error { return d.pods.run(life) })
+		d.pods.Restore(d.remembered)
+		d.remembered = nil
 	}
-	parts.Go(func() error {
-		defer end()
-		running, stop := context.WithCancel(ctx)
-		defer stop()
-		defer context.AfterFunc(life, stop)()
-		err := upgrade.Run(running, upgrade.Config{
-			Dir:          d.cfg.StateDir,
-			Key:          key,
-			Addrs:        slices.Concat(d.cfg.Listen, []netip.AddrPort{d.cfg.AdminListen}),
-			Ready:        d.prepared.Done(),
-			Retired:      d.released.Done(),
-			ServesPods:   true,
-			OnStandBy:    d.standBy,
-			Serve:        d.serve,
-			ServeControl: func(listener net.Listener) { _ = Serve(context.Background(), listener, ControlHandler(d)) },
-			Snapshot:     d.snapshot,
-			Logger:       d.log,
-		})
-		d.log.Info("draining")
-		d.leavePods()
-		d.server.Drain()
-		return err
-	})
-	return parts.Wait()
+	d.decidable.Reach()
+
+	// Taking over from an old process needs more.
+	if !d.broker.AwaitDiscovery(ctx) || (d.pods != nil && !d.pods.Synced.Await(ctx)) {
+		return nil
+	}
+	if d.network != nil && (!d.network.kernelWorks.Await(ctx) || !d.network.retry(ctx, d.checkRunningPods)) {
+		return nil
+	}
+	d.canServePods.Store(true)
+	if d.upgrading {
+		d.prepareHandover(ctx)
+	}
+	d.mayTakeOver.Reach()
+
+	if !d.serving.Await(ctx) {
+		return nil
+	}
+	for d.lacksFence() {
+		if !lifecycle.Sleep(ctx, fenceInterval) {
+			return nil
+		}
+	}
+	d.log.Info("ready")
+	if d.taintPending.Load() {
+		d.liftTaint(ctx)
+	}
+	return nil
+}
+
+// readiness says whether pods are being answered. An outage of the cloud or of the API
+// server does not make the process unready, since known pods are still served.
+func (d *Daemon) readiness() report.Readiness {
+	var waiting []string
+	lacks := func(what string, lacking bool) {
+		if lacking {
+			waiting = append(waiting, what)
+		}
+	}
+	node, _ := d.broker.Nodes()
+	lacks("the metadata service", node == nil)
+	lacks("a valid policy", !d.policy.loaded.Reached())
+	lacks("the API server's list of pods", d.pods != nil && !d.pods.Synced.Reached())
+	lacks("a readable CNI cache", d.callersStatus().CacheFault != "")
+	lacks("the interception rules", d.lacksFence())
+	lacks("its turn at the sockets", !d.active.Load())
+	// These steps come after the others, so they are named only if they fail or are all that is left.
+	lacks("a way into pods' network namespaces", d.network != nil && (*d.network.problem.Load() != "" || len(waiting) == 0 && !d.canServePods.Load()))
+	lacks("its search for pods that ran before the rules", len(waiting) == 0 && d.fence != nil && !d.fence.earlyPodsKnown.Load())
+	return report.Readiness{Instance: d.cfg.Instance, Ready: len(waiting) == 0, Waiting: waiting}
 }

@@ -34,13 +34,13 @@ func TestHealthFailsForAsLongAsAReloadIsStuck(t *testing.T) {
 	answers := func(status int, body string) func() bool {
 		return func() bool {
 			w := httptest.NewRecorder()
-			Handler(d.health.Stuck, d.Readiness, d.registry).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/healthz", nil))
+			d.adminRoutes().ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/healthz", nil))
 			return w.Code == status && w.Body.String() == body
 		}
 	}
 	must(t, os.WriteFile(file, []byte("broken"), 0o600))
-	go func() { _ = d.policies.watch(t.Context()) }()
-	await("the file is watched", func() bool { return d.policies.status().Rejected != "" })
+	go func() { _ = d.watchPolicy(t.Context()) }()
+	await("the file is watched", func() bool { return d.policy.status().Rejected != "" })
 
 	// Opening a pipe that has no writer hangs, as a dead network file system would.
 	must(t, syscall.Mkfifo(pipe, 0o600))

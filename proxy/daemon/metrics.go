@@ -18,51 +18,50 @@ func (d *Daemon) registerMetrics() {
 		gauges{d},
 		prometheus.NewCounterFunc(prometheus.CounterOpts{
 			Name: "imds_proxy_log_lines_lost_total",
-			Help: "Lines of the log, the audit log's included, that its reader did not take in time.",
-		}, func() float64 {
-			if d.cfg.LostLogLines == nil {
-				return 0
-			}
-			return float64(d.cfg.LostLogLines())
-		}),
+			Help: "Log lines, including audit lines, that were dropped because the log's reader did not take them.",
+		}, func() float64 { return float64(d.cfg.LostLogLines()) }),
 	)
 }
 
 var guardVerdicts = prometheus.NewDesc("imds_proxy_uplink_guard_verdicts_total",
-	"The node's own connections that the uplink guard let through, and the packets of others that it dropped.", []string{"verdict"}, nil)
+	"Connections of the node that the uplink guard let through, and packets from other senders that it dropped.", []string{"verdict"}, nil)
 
-// gauges are read at each scrape, so that an idle node polls nothing. No label
-// names a pod or an identity: pods may be able to read the metrics.
+// gauges are computed at each scrape, so that an idle node polls nothing. No label names
+// a pod or an identity, because pods may be able to read the metrics.
 type gauges struct{ *Daemon }
 
-// Describe names nothing, since collecting to find the names would read the CNI
-// cache before the rules are in.
+// Describe names no metric, since finding the names would read the CNI cache during the start.
 func (gauges) Describe(chan<- *prometheus.Desc) {}
 
 func (d gauges) Collect(out chan<- prometheus.Metric) {
 	gauge := func(name, help string, value float64, labels prometheus.Labels) {
 		out <- prometheus.MustNewConstMetric(prometheus.NewDesc("imds_proxy_"+name, help, nil, labels), prometheus.GaugeValue, value)
 	}
-	gauge("build_info", "The running release.", 1, prometheus.Labels{"version": d.cfg.Version, "goversion": runtime.Version()})
-	gauge("ready", "Whether the proxy is ready to answer pods.", oneIf(d.Readiness().Ready), nil)
+	gauge("build_info", "Always 1. The labels name the running release.", 1, prometheus.Labels{"version": d.cfg.Version, "goversion": runtime.Version()})
+	gauge("ready", "Whether the proxy is ready to answer pods.", oneIf(d.readiness().Ready), nil)
 
-	policy := d.policies.status()
-	gauge("policy_last_reload_successful", "Whether the newest version of the policy is the one in force.",
+	policy := d.policy.status()
+	gauge("policy_last_reload_successful", "Whether the newest version of the policy was accepted.",
 		oneIf(policy.Hash != "" && policy.Rejected == ""), nil)
-	gauge("policy_info", "The hash of the policy in force, which is empty while there is none.", 1, prometheus.Labels{"hash": policy.Hash})
-	gauge("policy_includes_broken", "Whether a fault in an included file makes the policy refuse some pods.", oneIf(policy.Broken != ""), nil)
+	gauge("policy_info", "Always 1. The label is the hash of the policy in force, or empty if there is no policy yet.", 1, prometheus.Labels{"hash": policy.Hash})
+	gauge("policy_includes_broken", "Whether an error in an included file causes some pods to be refused.", oneIf(policy.Broken != ""), nil)
 	gauge("policy_rules", "Rules in the policy in force.", float64(policy.Rules), nil)
-	gauge("policy_loaded_timestamp_seconds", "When the policy in force was loaded.", float64(max(policy.Loaded.Unix(), 0)), nil)
+	gauge("policy_loaded_timestamp_seconds", "When the policy in force was loaded, in Unix time.", float64(max(policy.Loaded.Unix(), 0)), nil)
 
+	var earlyPods int64
 	if d.fence != nil {
+		earlyPods = d.fence.earlyPods.Load()
 		rules := d.fenceStatus()
 		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(rules.Intact), nil)
 		missing := map[string]bool{}
-		for _, guard := range rules.MissingParts {
-			missing[guard.Name] = true
+		for _, part := range rules.MissingParts {
+			missing[part.Name] = true
 		}
-		for _, guard := range fence.PartNames() {
-			gauge("intercept_guard_missing", "Whether the node lacks a guard.", oneIf(missing[guard]), prometheus.Labels{"guard": guard})
+		for _, name := range fence.PartNames() {
+			gauge("intercept_guard_missing", "Whether the node lacks this part of the fence.", oneIf(missing[name]), prometheus.Labels{"guard": name})
+		}
+		for _, finding := range *d.fence.findings.Load() {
+			gauge("intercept_check_failed", "Whether this check of the fence fails.", oneIf(finding.Result == report.Failure), prometheus.Labels{"check": finding.Check})
 		}
 		if d.cfg.UplinkGuard {
 			var counted report.UplinkCounters
@@ -73,19 +72,16 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Dropped), "dropped")
 		}
 	}
+	gauge("pods_started_before_rules", "Pods that ran before the node had a fence, and may still hold the node's credentials.", float64(earlyPods), nil)
 	if d.network != nil {
 		network := d.network.status()
 		gauge("namespaces_entered", "Network namespaces in which the proxy listens.", float64(network.Entered), nil)
 		gauge("pods_unserved", "Running pods whose requests cannot reach the proxy.", float64(len(network.Unserved)), nil)
 	}
-	for _, finding := range d.checks.latest() {
-		gauge("intercept_check_failed", "Whether one of doctor's checks of the interception fails.",
-			oneIf(finding.Result == report.Failure), prometheus.Labels{"check": finding.Check})
-	}
 	if d.pods != nil {
-		gauge("kubernetes_watch_healthy", "Whether the API server is being watched.",
-			oneIf(d.pods.store.Tried.Reached() && d.callersStatus().Fault == ""), nil)
-		gauge("startup_taint_pending", "Whether the start-up taint is yet to be lifted.", oneIf(d.pods.taintPending.Load()), nil)
+		gauge("kubernetes_watch_healthy", "Whether the proxy's watches of the API server work.",
+			oneIf(d.pods.Tried.Reached() && d.callersStatus().Fault == ""), nil)
+		gauge("startup_taint_pending", "Whether the proxy has yet to remove the start-up taint from the node.", oneIf(d.taintPending.Load()), nil)
 	}
 
 	withIdentity, states := 0, map[string]int{stateFresh: 0, stateStale: 0, stateMissing: 0}
@@ -97,7 +93,7 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		}
 		for _, credential := range status.Credentials {
 			state := stateOf(credential)
-			credential.Failure = nil // made anew for each caller that shares the credential
+			credential.Failure = nil // each caller that shares the credential gets its own copy of the failure
 			if state != "" && !counted[credential] {
 				counted[credential] = true
 				states[state]++
@@ -115,10 +111,9 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 
 // The states of a credential, as the state label spells them.
 const (
-	stateFresh = "fresh"
-	// stateStale is still served, but its renewal is failing.
-	stateStale   = "stale"
-	stateMissing = "missing"
+	stateFresh   = "fresh"
+	stateStale   = "stale"   // still served, but its renewal fails
+	stateMissing = "missing" // not cached, and its fetch fails
 )
 
 // stateOf is empty for a credential that has not been tried yet.

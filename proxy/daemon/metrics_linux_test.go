@@ -23,14 +23,14 @@ func TestMetricsKeepTheirNamesAndTheManualListsThem(t *testing.T) {
 		t.Fatal(err)
 	}
 	d, err := New(Config{
-		Intercept: true, UplinkGuard: true, Logger: zap.NewNop(),
+		Intercept: true, UplinkGuard: true, Logger: zap.NewNop(), LostLogLines: func() uint64 { return 0 },
 		Kubernetes: &KubernetesConfig{Kubeconfig: kubeconfig, NodeName: "n1", CNICacheDir: dir},
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
 	must(t, d.assemble())
-	d.checks.findings.Store(&[]report.Finding{{Check: "rules"}})
+	d.fence.findings.Store(&[]report.Finding{{Check: "rules"}})
 
 	if problems, err := testutil.GatherAndLint(d.registry); err != nil || len(problems) > 0 {
 		t.Errorf("against Prometheus' conventions: %v, %v", problems, err)

@@ -20,7 +20,7 @@ import (
 
 type idleProvider struct{ providers.Provider }
 
-func (idleProvider) Run(context.Context) error { return nil }
+func (idleProvider) Close() {}
 
 func (idleProvider) Discover(context.Context) (providers.Node, error) { return providers.Node{}, nil }
 
@@ -49,9 +49,10 @@ func followPods(t *testing.T, d *Daemon) {
 	var group sync.WaitGroup
 	t.Cleanup(group.Wait)
 	d.network.kernelWorks.Reach()
-	group.Go(func() { _ = d.pods.run(t.Context()) })
+	group.Go(func() { _ = d.pods.Run(t.Context()) })
+	group.Go(func() { _ = d.prefetchForPods(t.Context()) })
 	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}) })
-	group.Go(func() { _ = d.awaitReadiness(t.Context()) })
+	group.Go(func() { _ = d.becomeReady(t.Context()) })
 }
 
 func must(t *testing.T, err error) {
@@ -72,36 +73,36 @@ func TestOnePodsUnreadableObjectsKeepNoOtherPodWaiting(t *testing.T) {
 	followPods(t, d)
 
 	if !d.decidable.AwaitFor(t.Context(), 20*time.Second) {
-		t.Fatalf("every pod is told: %v", d.notReady())
+		t.Fatalf("every pod is told: %v", d.readiness().Waiting)
 	}
-	if got, refusal := d.Explain("default/plain"); refusal != nil || got.Pod != "plain" {
+	if got, refusal := d.explain("default/plain"); refusal != nil || got.Pod != "plain" {
 		t.Errorf("the other pod is %+v, %v", got, refusal)
 	}
-	if d.prepared.AwaitFor(t.Context(), 100*time.Millisecond) {
+	if d.mayTakeOver.AwaitFor(t.Context(), 100*time.Millisecond) {
 		t.Error("it would take over from a process that knows both pods")
 	}
 	api.Heal()
-	if !d.prepared.AwaitFor(t.Context(), time.Minute) {
-		t.Errorf("with everything readable: %v", d.notReady())
+	if !d.mayTakeOver.AwaitFor(t.Context(), time.Minute) {
+		t.Errorf("with everything readable: %v", d.readiness().Waiting)
 	}
 }
 
 func TestAProcessThatCannotReadTheCNICacheDoesNotTakeOver(t *testing.T) {
 	dir := t.TempDir()
 	d := newOnNode(t, apiserver.New(), dir, Config{})
-	d.succeeds = true
+	d.upgrading = true
 	results := filepath.Join(dir, "results")
 	must(t, os.WriteFile(results, nil, 0o600)) // not a directory
 	followPods(t, d)
 
 	if !d.decidable.AwaitFor(t.Context(), 20*time.Second) {
-		t.Fatal(d.notReady())
+		t.Fatal(d.readiness().Waiting)
 	}
-	if d.prepared.AwaitFor(t.Context(), 300*time.Millisecond) {
+	if d.mayTakeOver.AwaitFor(t.Context(), 300*time.Millisecond) {
 		t.Fatalf("it would take over, and then tell every pod: %s", d.callersStatus().CacheFault)
 	}
 	must(t, os.Remove(results))
-	if !d.prepared.AwaitFor(t.Context(), 20*time.Second) {
-		t.Errorf("with the fault mended: %v", d.notReady())
+	if !d.mayTakeOver.AwaitFor(t.Context(), 20*time.Second) {
+		t.Errorf("with the fault mended: %v", d.readiness().Waiting)
 	}
 }

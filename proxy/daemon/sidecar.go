@@ -1,40 +1,43 @@
-// This file answers one pod on its own loopback, where no proxy can run on
-// the node. It needs no privilege, no pod address and no Kubernetes API.
-
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"os"
+	"strings"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 
-	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/server"
 )
 
+// SidecarCaller is a sidecar's only caller. The pod's containers share loopback, so the
+// source address of a request says nothing about them.
+var SidecarCaller = policy.Caller{Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1})}
+
 // SidecarConfig holds a sidecar's settings.
 type SidecarConfig struct {
 	Cloud  providers.Cloud
 	Listen netip.AddrPort
 	Policy *policy.Policy
-	// PolicyFile, if set, is where Policy came from. It is watched.
+	// PolicyFile, if set, is the file that Policy came from. It is reloaded when it changes.
 	PolicyFile string
-	Tokenless  bool
+	// Check refuses a policy that the other settings cannot serve.
+	Check     func(*policy.Policy) error
+	Tokenless bool
 
-	// Provider has the settings that flags give. Its upstream is nil where the
-	// platform has no metadata service.
+	// Provider holds those settings of the provider that come from flags. Its upstream is
+	// nil where the platform has no metadata service.
 	Provider providers.Config
-	// Check refuses a policy that the settings cannot serve.
-	Check func(*policy.Policy) error
 	// TokenFile, if set, holds a token to exchange for credentials.
 	TokenFile string
 
@@ -44,92 +47,88 @@ type SidecarConfig struct {
 	Logger        *zap.Logger
 }
 
-// Sidecar is a running sidecar.
-type Sidecar struct {
-	cfg    SidecarConfig
-	broker *broker.Broker
-}
-
-// SidecarCaller is the only caller. Its containers share loopback, so whichever of those
-// addresses a request comes from tells nothing.
-var SidecarCaller = policy.Caller{Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1})}
-
-// NewSidecar validates the settings, the files and the policy.
-func NewSidecar(cfg SidecarConfig) (*Sidecar, error) {
-	if err := cfg.Check(cfg.Policy); err != nil {
-		return nil, err
+// RunSidecar answers one pod on its own loopback, until ctx ends and the shutdown delay
+// has passed. It needs no privilege, no pod address and no API server.
+func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
+	c := newCore(broker.Config{Env: policy.Env{Tokenless: cfg.Tokenless}, Logger: cfg.Logger}, cfg.Check)
+	if err := c.policy.start(cmp.Or(cfg.PolicyFile, "flags"), cfg.Policy); err != nil {
+		return err
 	}
-	settings := cfg.Provider
-	settings.Observer, settings.Logger = NewUpstreams(nil, cfg.Logger), cfg.Logger
-	// After a restart an SDK's session token gets 401, and it asks for another.
-	settings.TokenKey = []byte(rand.Text())
+	// The key is new at each start. An SDK whose session token gets 401 asks for another token.
+	settings := c.providerSettings(cfg.Provider, []byte(rand.Text()))
 	if cfg.TokenFile != "" {
 		file := tokenFile(cfg.TokenFile)
 		if _, err := file.read(); err != nil {
-			return nil, err
+			return err
 		}
 		settings.Tokens = file
 	}
-	ready := lifecycle.NewMilestone()
-	defer ready.Reach()
-	b := broker.New(broker.Config{Env: policy.Env{Tokenless: cfg.Tokenless}, Ready: ready, Logger: cfg.Logger})
-	b.SetPolicy(cfg.Policy)
-	b.Retain([]policy.Caller{SidecarCaller})
-	return &Sidecar{cfg: cfg, broker: b}, b.Open(cfg.Cloud, nil, settings)
-}
+	c.broker.Retain([]policy.Caller{SidecarCaller})
+	if err := c.broker.Open(cfg.Cloud, nil, settings); err != nil {
+		return err
+	}
+	c.decidable.Reach()
 
-// Run serves until ctx ends and the shutdown delay has passed, and then drains.
-func (s *Sidecar) Run(ctx context.Context) error {
-	// Listening comes first: containers may start at once, and their requests
-	// then wait in the queue rather than fail.
-	listener, err := net.Listen("tcp", s.cfg.Listen.String())
+	// Listening comes before any call to the cloud. The pod's other containers may start at
+	// once, and their requests then wait instead of failing.
+	listener, err := net.Listen("tcp", cfg.Listen.String())
 	if err != nil {
 		return fmt.Errorf("%w; choose another port with --listen", err)
 	}
-	log := s.cfg.Logger
-	pods := server.New(server.Config{Broker: s.broker, Version: s.cfg.Version, Logger: log})
-
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	defer end()
-	parts, life := errgroup.WithContext(life)
-	parts.Go(func() error { return s.broker.Run(life, s.undiscovered) })
-	if s.cfg.PolicyFile != "" {
-		parts.Go(func() error { return policy.WatchFile(life, s.cfg.PolicyFile, nil, s.reload) })
+	parts := []part{func(ctx context.Context) error {
+		return c.broker.Run(ctx, func(_ providers.CloudName, err error) {
+			c.log.Warn("cannot read the metadata service; trying again", zap.Error(err),
+				zap.String("fix", "where the platform has none, give --token-file, or a file of a secret or certificate"))
+		})
+	}}
+	if cfg.PolicyFile != "" {
+		parts = append(parts, c.policy.watchFile)
 	}
-
-	parts.Go(func() error {
-		defer end()
-		log.Info("serving", zap.Stringer("listen", s.cfg.Listen), zap.String("provider", string(s.cfg.Cloud.Name)),
-			zap.Strings("identities", s.broker.Status(SidecarCaller).Identities()))
-		pods.Serve(listener, broker.Address(SidecarCaller.Addr))
-		pods.Drain()
+	return runWithParts(ctx, parts, func(running context.Context) error {
+		podServer := server.New(server.Config{Broker: c.broker, Version: cfg.Version, Logger: c.log})
+		c.log.Info("serving", zap.Stringer("listen", cfg.Listen), zap.String("provider", string(cfg.Cloud.Name)),
+			zap.Strings("identities", c.broker.Status(SidecarCaller).Identities()))
+		context.AfterFunc(running, func() {
+			if ctx.Err() != nil { // otherwise a part has failed
+				c.log.Info("stopping", zap.Duration("after", cfg.ShutdownDelay))
+				time.Sleep(cfg.ShutdownDelay)
+			}
+			podServer.SetRetiring(true)
+			_ = listener.Close()
+		})
+		podServer.Serve(listener, broker.Address(SidecarCaller.Addr))
+		podServer.Drain()
 		return nil
 	})
-
-	select {
-	case <-ctx.Done():
-		log.Info("stopping", zap.Duration("after", s.cfg.ShutdownDelay))
-		lifecycle.Sleep(life, s.cfg.ShutdownDelay)
-	case <-life.Done():
-	}
-	pods.SetRetiring(true)
-	_ = listener.Close()
-	return parts.Wait()
 }
 
-func (s *Sidecar) undiscovered(_ providers.CloudName, err error) {
-	s.cfg.Logger.Warn("cannot read the metadata service; trying again", zap.Error(err),
-		zap.String("fix", "where the platform has none, give --token-file, or a file of a secret or certificate"))
+// maxToken is well above the 20,000 characters that STS accepts.
+const maxToken = 64 << 10
+
+// tokenFile is a token that the platform keeps fresh, such as a projected service account token.
+type tokenFile string
+
+// Token reads the file anew. Its audience was chosen where it was mounted.
+func (f tokenFile) Token(context.Context, string, string, string, time.Duration) (string, error) {
+	return f.read()
 }
 
-func (s *Sidecar) reload(loaded *policy.Policy, err error) {
-	if err == nil {
-		err = s.cfg.Check(loaded)
-	}
+func (f tokenFile) read() (string, error) {
+	file, err := os.Open(string(f))
 	if err != nil {
-		s.cfg.Logger.Error("policy rejected; the last good one stays in force", zap.Error(err))
-		return
+		return "", fmt.Errorf("--token-file: %w", err)
 	}
-	s.broker.SetPolicy(loaded)
-	s.cfg.Logger.Info("policy loaded", zap.String("hash", loaded.Hash()), zap.Int("rules", loaded.Len()))
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxToken+1))
+	token := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	switch {
+	case err != nil:
+		return "", fmt.Errorf("--token-file: %w", err)
+	case len(data) > maxToken:
+		return "", fmt.Errorf("--token-file %s is over the limit of %d bytes", f, maxToken)
+	case strings.Count(token, ".") != 2 || strings.ContainsAny(token, " \r\n"):
+		// Whatever else it holds must not be sent to the cloud.
+		return "", fmt.Errorf("--token-file %s does not hold a JSON Web Token", f)
+	}
+	return token, nil
 }

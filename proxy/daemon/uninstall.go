@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/url"
 	"sync/atomic"
 
+	"github.com/go-chi/chi/v5"
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
@@ -21,12 +23,13 @@ func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs 
 		return err
 	}
 	var clean atomic.Bool
-	control := ReadyHandler(func() report.Readiness {
+	control := chi.NewRouter()
+	control.Get(routeReady, answer(func(url.Values) (report.Readiness, error) {
 		if !clean.Load() {
-			return report.Readiness{Instance: instance, Waiting: []string{"the removal of the rules"}}
+			return report.Readiness{Instance: instance, Waiting: []string{"the removal of the rules"}}, nil
 		}
-		return report.Readiness{Instance: instance, Ready: true}
-	})
+		return report.Readiness{Instance: instance, Ready: true}, nil
+	}))
 	now := make(chan struct{})
 	close(now)
 	return upgrade.Run(ctx, upgrade.Config{
@@ -42,7 +45,7 @@ func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs 
 			<-ctx.Done()
 			return nil
 		},
-		ServeControl: func(listener net.Listener) { _ = Serve(context.Background(), listener, control) },
+		ServeControl: func(listener net.Listener) { _ = serveHTTP(listener, control) }, // if it fails, so does the pod's probe
 		Snapshot:     func() upgrade.Snapshot { return nil },
 		OnStandBy:    func() {},
 	})

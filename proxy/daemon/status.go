@@ -17,18 +17,18 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// Status describes the process, and every caller that it knows.
-func (d *Daemon) Status() *report.Status {
+// status describes the process, and every caller that it knows.
+func (d *Daemon) status() *report.Status {
 	status := &report.Status{
-		Readiness: d.Readiness(),
+		Readiness: d.readiness(),
 		Version:   d.cfg.Version,
 		Started:   d.started,
 		Settings:  d.cfg.Settings,
 		Listen:    append([]netip.AddrPort{}, d.cfg.Listen...),
-		Policy:    d.policies.status(),
+		Policy:    d.policy.status(),
 		Callers:   d.callersStatus(),
 		Intercept: d.fenceStatus(),
-		Upstreams: d.upstreams.Health(),
+		Upstreams: d.upstreams.status(),
 		Pods:      d.podStatuses(),
 	}
 	if d.network != nil {
@@ -45,7 +45,7 @@ func (d *Daemon) callersStatus() report.CallersStatus {
 	if d.pods == nil {
 		return report.CallersStatus{Mode: report.CallersStatic}
 	}
-	watches := d.pods.store.Health()
+	watches := d.pods.Health()
 	status := report.CallersStatus{Mode: report.CallersCNICache, Fault: watches.Fault, FaultSince: watches.Since}
 	if err := d.network.kubernetes.CacheFault(); err != nil {
 		status.CacheFault = err.Error()
@@ -65,7 +65,7 @@ func (d *Daemon) podStatuses() []report.PodStatus {
 	return statuses
 }
 
-// callers lists every namespace, and then the callers that have none.
+// callers lists the caller in every network namespace, and then the callers that have no namespace.
 func (d *Daemon) callers() (all []podnet.Resident) {
 	if d.network == nil {
 		for _, addr := range d.server.Addresses() {
@@ -76,7 +76,7 @@ func (d *Daemon) callers() (all []podnet.Resident) {
 	if all = d.network.Residents(); d.pods == nil {
 		return all
 	}
-	// A pod whose sandbox was made anew has two namespaces for a moment. The later counts.
+	// A pod whose sandbox was made anew has two namespaces for a moment. The newer one counts.
 	slices.SortFunc(all, func(a, b podnet.Resident) int { return b.Since.Compare(a.Since) })
 	listed := map[string]bool{}
 	all = slices.DeleteFunc(all, func(r podnet.Resident) (again bool) {
@@ -85,7 +85,7 @@ func (d *Daemon) callers() (all []podnet.Resident) {
 		}
 		return again
 	})
-	for _, pod := range d.pods.store.Pods() {
+	for _, pod := range d.pods.Pods() {
 		if !listed[pod.UID] {
 			all = append(all, podnet.Resident{Caller: policy.Caller{Pod: pod}})
 		}
@@ -93,10 +93,10 @@ func (d *Daemon) callers() (all []podnet.Resident) {
 	return all
 }
 
-// Explain decides on NAMESPACE/POD or an address as a request would be decided.
-func (d *Daemon) Explain(target string) (*report.Explanation, error) {
+// explain says what a caller would get, and why. The target is NAMESPACE/POD or an address.
+func (d *Daemon) explain(target string) (*report.Explanation, error) {
 	if !d.decidable.Reached() {
-		return nil, d.notReady()
+		return nil, errors.New("imds-proxy is starting, and waits for " + strings.Join(d.readiness().Waiting, ", "))
 	}
 	r, err := d.find(target)
 	if err != nil {
@@ -117,7 +117,7 @@ func (d *Daemon) Explain(target string) (*report.Explanation, error) {
 
 func (d *Daemon) find(target string) (podnet.Resident, error) {
 	if addr, err := netip.ParseAddr(target); err == nil {
-		return d.holder(addr.Unmap().WithZone(""))
+		return d.findByAddr(addr.Unmap().WithZone(""))
 	}
 	namespace, name, ok := strings.Cut(target, "/")
 	switch {
@@ -132,11 +132,11 @@ func (d *Daemon) find(target string) (podnet.Resident, error) {
 		}
 	}
 	return podnet.Resident{}, fmt.Errorf("no unfinished pod %q is on node %s; 'imds-proxy status' lists those that are, "+
-		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.pods.client.NodeName())
+		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.kube.NodeName())
 }
 
-// holder returns the caller that has an address, and prefers one that is served.
-func (d *Daemon) holder(addr netip.Addr) (podnet.Resident, error) {
+// findByAddr returns the caller that has an address. It prefers a caller that is recognised.
+func (d *Daemon) findByAddr(addr netip.Addr) (podnet.Resident, error) {
 	holders := slices.DeleteFunc(d.callers(), func(r podnet.Resident) bool { return !slices.Contains(r.Addrs, addr) })
 	known := slices.DeleteFunc(slices.Clone(holders), func(r podnet.Resident) bool { return r.Unknown != nil })
 	switch {
@@ -150,6 +150,7 @@ func (d *Daemon) holder(addr netip.Addr) (podnet.Resident, error) {
 	return podnet.Resident{Unknown: errors.New("no CNI record gives that address to a pod whose network namespace is mounted")}, nil
 }
 
+// recognition says how the proxy knows that a request comes from the caller.
 func (d *Daemon) recognition(r podnet.Resident) []string {
 	pod := r.Caller.Pod
 	switch {
@@ -167,8 +168,8 @@ func (d *Daemon) recognition(r podnet.Resident) []string {
 		return []string{"not yet: the pod is on this node, but " + noNamespace}
 	}
 	lines := []string{fmt.Sprintf("by its network namespace %s, which the CNI record %q gives to UID %s", r.Namespace.Path(), r.Record, pod.UID)}
-	if fault := r.Namespace.Fault(); fault != nil {
-		lines = append(lines, "but the proxy cannot enter it: "+fault.Error())
+	if err := r.Namespace.Fault(); err != nil {
+		lines = append(lines, "but the proxy cannot enter it: "+err.Error())
 	}
 	if pod.RuntimeClass != "" {
 		lines = append(lines, fmt.Sprintf("it has the RuntimeClass %q; if that is gVisor, Kata or another runtime with a network stack "+
@@ -177,8 +178,8 @@ func (d *Daemon) recognition(r podnet.Resident) []string {
 	return lines
 }
 
-// Forget drops what is cached for an identity.
-func (d *Daemon) Forget(identity string) (*report.Forgotten, error) {
+// forget drops what is cached for an identity.
+func (d *Daemon) forget(identity string) (*report.Forgotten, error) {
 	dropped, err := d.broker.Forget(identity)
 	if err == nil {
 		d.log.Info("forgot an identity on request", zap.String("identity", identity), zap.Int("credentials", dropped))

@@ -17,7 +17,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// What became of a call, as the outcome label spells it.
+// The outcomes of a call, as the outcome label spells them.
 const (
 	outcomeOK          = "ok"
 	outcomeRefused     = "refused"
@@ -26,8 +26,8 @@ const (
 	outcomeUnreachable = "unreachable"
 )
 
-// Upstreams is the providers.Observer behind the upstream metrics and status.
-type Upstreams struct {
+// upstreams observes the calls that providers make, for the metrics and for status.
+type upstreams struct {
 	logger   *zap.Logger
 	calls    *prometheus.CounterVec
 	duration *prometheus.HistogramVec
@@ -36,10 +36,9 @@ type Upstreams struct {
 	health map[providers.Service]report.UpstreamStatus
 }
 
-// NewUpstreams registers the upstream metrics.
-func NewUpstreams(registry prometheus.Registerer, logger *zap.Logger) *Upstreams {
+func newUpstreams(registry prometheus.Registerer, logger *zap.Logger) *upstreams {
 	with := promauto.With(registry)
-	u := &Upstreams{
+	u := &upstreams{
 		logger: logger,
 		health: map[providers.Service]report.UpstreamStatus{},
 		calls: with.NewCounterVec(prometheus.CounterOpts{
@@ -52,6 +51,7 @@ func NewUpstreams(registry prometheus.Registerer, logger *zap.Logger) *Upstreams
 			Buckets: []float64{.005, .025, .1, .25, .5, 1, 2.5, 10},
 		}, []string{"service"}),
 	}
+	// Every series starts at zero, so that a rate includes its first call.
 	for _, service := range []providers.Service{providers.ServiceIMDS, providers.ServiceSTS, providers.ServiceEntra, providers.ServiceGCPSTS, providers.ServiceGCPIAM} {
 		u.duration.WithLabelValues(string(service))
 		for _, outcome := range []string{outcomeOK, outcomeRefused, outcomeThrottled, outcomeError, outcomeUnreachable} {
@@ -62,7 +62,7 @@ func NewUpstreams(registry prometheus.Registerer, logger *zap.Logger) *Upstreams
 }
 
 // Observe counts a call, and logs when a service fails or recovers.
-func (u *Upstreams) Observe(service providers.Service, status int, took time.Duration, err error) {
+func (u *upstreams) Observe(service providers.Service, status int, took time.Duration, err error) {
 	outcome := outcomeOf(status, err)
 	u.calls.WithLabelValues(string(service), outcome).Inc()
 	u.duration.WithLabelValues(string(service)).Observe(took.Seconds())
@@ -107,8 +107,8 @@ func outcomeOf(status int, err error) string {
 	}
 }
 
-// Health describes each service that has been called.
-func (u *Upstreams) Health() []report.UpstreamStatus {
+// status describes each service that has been called.
+func (u *upstreams) status() []report.UpstreamStatus {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	health := slices.AppendSeq([]report.UpstreamStatus{}, maps.Values(u.health))

@@ -38,7 +38,7 @@ func newQueue(room int) (*LogQueue, *reader) {
 
 func TestLinesPastTheQueueAreCountedAndStatedWhereTheyAreMissing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q, r := newQueue(2 * capacity)
+		q, r := newQueue(2 * logCapacity)
 		line := strings.Repeat("x", 1023) + "\n"
 		for range 1024 + 7 {
 			fmt.Fprint(q, line)
@@ -83,7 +83,7 @@ func TestCloseGivesUpOnAReaderThatTakesNothing(t *testing.T) {
 		fmt.Fprintln(q, "last words")
 		start := time.Now()
 		q.Close()
-		if waited := time.Since(start); waited != closePatience {
+		if waited := time.Since(start); waited != logCloseTimeout {
 			t.Errorf("waited %v", waited)
 		}
 	})

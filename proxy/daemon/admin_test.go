@@ -11,7 +11,8 @@ func TestConnectionsFromOtherAddressesMakeRoomForEachOtherAndNeverDisplaceTheNod
 	if err != nil {
 		t.Fatal(err)
 	}
-	go func() { _ = Serve(t.Context(), listener, http.NotFoundHandler()) }()
+	defer listener.Close()
+	go func() { _ = serveHTTP(listener, http.NotFoundHandler()) }()
 	dial := func(from string) net.Conn {
 		conn, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(from)}}).Dial("tcp", listener.Addr().String())
 		if err != nil {
@@ -27,7 +28,7 @@ func TestConnectionsFromOtherAddressesMakeRoomForEachOtherAndNeverDisplaceTheNod
 	}
 
 	probe, oldest, newest := dial("127.0.0.1"), dial("127.0.0.2"), net.Conn(nil)
-	for range maxRemote {
+	for range maxRemoteConns {
 		newest = dial("127.0.0.2")
 	}
 

@@ -1,0 +1,182 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"net"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
+)
+
+const (
+	// prefetchTimeout is how long a new process waits for credentials that it lacks, before
+	// it takes over without them.
+	prefetchTimeout  = 30 * time.Second
+	prefetchInterval = 20 * time.Millisecond
+	// handshakeDelay lets the connections finish opening that a pod began just before the
+	// new process took the pod over.
+	handshakeDelay = 50 * time.Millisecond
+	// removalDelay is far longer than uninstall takes to clean the pods of a full node.
+	removalDelay = 20 * time.Second
+)
+
+// The names of a snapshot's parts must stay the same in every release.
+const (
+	podsPart    = "pods"
+	cloudPrefix = "cloud/"
+)
+
+// restoreSnapshot gives the broker the old process's credentials. It returns the
+// namespaces and service accounts that the old process remembers.
+func (d *Daemon) restoreSnapshot(ctx context.Context) (remembered []kube.Remembered, err error) {
+	parts, err := upgrade.FetchSnapshot(ctx, d.cfg.StateDir)
+	if err != nil {
+		return nil, err
+	}
+	clouds := map[providers.CloudName][]byte{}
+	for name, data := range parts {
+		if cloud, ok := strings.CutPrefix(name, cloudPrefix); ok {
+			clouds[providers.CloudName(cloud)] = data
+		}
+	}
+	d.broker.Restore(clouds)
+	if data, ok := parts[podsPart]; ok {
+		err = json.Unmarshal(data, &remembered)
+	}
+	return remembered, err
+}
+
+// prepareHandover returns when a handover would cost no pod anything, or prefetchTimeout
+// has passed. If the cloud is down, only the old process has the missing credentials.
+func (d *Daemon) prepareHandover(ctx context.Context) {
+	for deadline := time.Now().Add(prefetchTimeout); d.pods != nil && !d.broker.Prefetched() && time.Now().Before(deadline); {
+		if !lifecycle.Sleep(ctx, prefetchInterval) {
+			return
+		}
+	}
+	// The old process has gone on serving, and may have learnt more. If it has ended, the
+	// first snapshot stands.
+	if !d.serving.Reached() {
+		if remembered, err := d.restoreSnapshot(ctx); err == nil && d.pods != nil {
+			d.pods.Restore(remembered)
+		}
+	}
+	// If the old process has ended, this process is already writing the fence.
+	if d.fence != nil && d.writing.TryLock() {
+		defer d.writing.Unlock()
+		d.fence.Prepare()
+	}
+}
+
+// serve runs while this process is active. Only the active process writes rules, so two
+// processes never fight over them. The first listener is the admin port's.
+func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver func()) error {
+	d.server.SetRetiring(false)
+	defer d.server.SetRetiring(true)
+	defer d.active.Store(false)
+
+	group, ctx := errgroup.WithContext(ctx)
+	for _, listener := range listeners {
+		context.AfterFunc(ctx, func() { _ = listener.Close() })
+	}
+	group.Go(func() error { return serveHTTP(listeners[0], d.adminRoutes()) })
+	for _, listener := range listeners[1:] {
+		group.Go(func() error {
+			d.server.Serve(listener, nil)
+			return nil
+		})
+	}
+	group.Go(func() error {
+		defer tookOver() // uninstall may end the writing early, and must then be able to take over
+		return d.writeRules(ctx, func() {
+			d.active.Store(true)
+			d.serving.Reach()
+			tookOver()
+		})
+	})
+	return group.Wait()
+}
+
+// writeRules keeps the fence and the pods' rules in place, until ctx ends or the process
+// retires. It calls written once it has tried to install the fence and to enter every running pod.
+func (d *Daemon) writeRules(ctx context.Context, written func()) error {
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	if d.retired.Err() != nil {
+		return nil
+	}
+	var background sync.WaitGroup
+	defer background.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(d.retired, stop)()
+
+	// Entering pods does not wait for the fence, whose installation may dial the real service.
+	var installing sync.WaitGroup
+	if d.fence != nil {
+		installing.Add(1)
+		background.Go(func() {
+			if err := d.fence.Install(); err != nil {
+				d.log.Error("pods cannot be kept from the real metadata service", zap.Error(err))
+			}
+			installing.Done()
+			d.fence.Run(ctx)
+		})
+	}
+	if d.network == nil {
+		installing.Wait()
+		written()
+		<-ctx.Done()
+		return nil
+	}
+	return d.network.Run(ctx, func() {
+		installing.Wait()
+		written()
+		background.Go(func() { d.reviewPods(ctx) })
+	})
+}
+
+// snapshot is what this process hands to a new process.
+func (d *Daemon) snapshot() upgrade.Snapshot {
+	parts := upgrade.Snapshot{}
+	for cloud, credentials := range d.broker.Snapshot() {
+		parts[cloudPrefix+string(cloud)] = credentials
+	}
+	if d.pods != nil {
+		parts[podsPart], _ = json.Marshal(d.pods.Snapshot()) // it holds only strings, so this cannot fail
+	}
+	return parts
+}
+
+// standBy closes this process's sockets in pods, since they would keep the pods' network
+// namespaces alive after the pods have ended.
+func (d *Daemon) standBy() {
+	if d.network != nil {
+		time.Sleep(handshakeDelay)
+		d.network.Close()
+		go d.server.Drain()
+	}
+}
+
+// retire returns once this process will write no more rules. The process goes on answering
+// while the rules are removed, and asks pods to close their connections.
+func (d *Daemon) retire() {
+	d.markRetired()
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	d.log.Warn("the interception rules are being removed on request, and are no longer kept; restart the proxy to put them back")
+	if d.network != nil {
+		d.server.SetRetiring(true)
+		go d.server.Drain()
+		time.AfterFunc(removalDelay, d.standBy)
+	}
+}
