@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -12,22 +11,83 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// maxAnnotation is the longest value that is read. The watch cuts longer ones.
+// Sources is a set of the kinds of annotation that may name an identity.
+type Sources uint8
+
+// The kinds of annotation, in the order of sourceNames.
+const (
+	IRSA Sources = 1 << iota
+	WorkloadIdentity
+	Kube2iam
+	Kiam
+	AADPodIdentity
+	GKE
+)
+
+// DefaultSources leaves out aad-pod-identity, since whoever may write a binding
+// can take any identity on the VM.
+const DefaultSources = IRSA | WorkloadIdentity | Kube2iam | Kiam
+
+// sourceNames are the values of --annotations.
+var sourceNames = []string{"irsa", "workload-identity", "kube2iam", "kiam", "aad-pod-identity", "gke"}
+
+// ParseSources reads the values of --annotations, each of which may be a list.
+func ParseSources(values []string) (Sources, error) {
+	names := strings.Fields(strings.ReplaceAll(strings.ToLower(strings.Join(values, " ")), ",", " "))
+	if len(names) == 0 {
+		return 0, errors.New(`no annotation source is named; write "none" to read no annotations`)
+	}
+	var sources Sources
+	for _, name := range names {
+		if i := slices.Index(sourceNames, name); i >= 0 {
+			sources |= 1 << i
+		} else if name != "none" {
+			return 0, fmt.Errorf("unknown annotation source %s; %s", quote(name), suggest(name, slices.Concat(sourceNames, []string{"none"})))
+		}
+	}
+	if sources != 0 && slices.Contains(names, "none") {
+		return 0, errors.New(`"none" cannot be listed with other annotation sources`)
+	}
+	return sources, nil
+}
+
+// Has reports whether any of the wanted sources is in the set.
+func (s Sources) Has(wanted Sources) bool { return s&wanted != 0 }
+
+// Names lists the set as --annotations takes it.
+func (s Sources) Names() []string {
+	if s == 0 {
+		return []string{"none"}
+	}
+	var names []string
+	for i, name := range sourceNames {
+		if s.Has(1 << i) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+func (s Sources) String() string { return strings.Join(s.Names(), ",") }
+
+// maxAnnotation is the longest value that is read. The watch of the API server cuts longer
+// values.
 const maxAnnotation = 16 << 10
 
 var errTooLong = errors.New("is longer than the limit of 16 KiB")
 
 // annotation is an annotation or label that names an identity.
 type annotation struct {
-	// sources turn it on, by their names in --annotations. Each has a bit of its own.
-	sources map[Sources]string
+	// sources turn it on, if --annotations lists any of them.
+	sources Sources
 	on      place
 	key     string
-	// skip is the pod annotation that keeps the cloud's webhook from some containers.
+	// skip is the pod annotation that makes the cloud's webhook leave out some containers.
 	skip string
 	// homeOnly is set if only the node's metadata service can serve the identity.
 	homeOnly bool
-	read     func(*candidate, *Pod, Env) *providers.Refusal
+	// read puts the identity into the candidate.
+	read func(*candidate, *Pod, Env) *providers.Refusal
 }
 
 // place is where an annotation is, in the words of messages.
@@ -51,25 +111,21 @@ func (on place) lookUp(pod *Pod, key string) (value string, found bool) {
 	return value, found
 }
 
-// ignored says why the annotation does not count, or is empty if it does.
-func (a *annotation) ignored(env Env) string {
-	if a.homeOnly && env.Federated {
+// whyIgnored says why the annotation does not count, or is empty if it does.
+func (a *annotation) whyIgnored(env Env) string {
+	switch {
+	case a.homeOnly && env.Federated:
 		return fmt.Sprintf("the node is not in %s", env.Cloud)
+	case !env.Sources.Has(a.sources):
+		return "--annotations lacks " + strings.Join(a.sources.Names(), " and ")
 	}
-	var names []string
-	for _, source := range slices.Sorted(maps.Keys(a.sources)) {
-		if env.Sources.Has(source) {
-			return ""
-		}
-		names = append(names, a.sources[source])
-	}
-	return "--annotations lacks " + strings.Join(names, " and ")
+	return ""
 }
 
 // candidate returns nil if the pod lacks the annotation, or it does not count.
 func (a *annotation) candidate(pod *Pod, env Env) *candidate {
 	value, found := a.on.lookUp(pod, a.key)
-	if !found || a.ignored(env) != "" {
+	if !found || a.whyIgnored(env) != "" {
 		return nil
 	}
 	c := &candidate{source: string(a.on) + " " + a.key}
@@ -94,14 +150,15 @@ func (spec *cloudSpec) annotated(pod *Pod, env Env) *candidate {
 		if c != nil && !c.withheld {
 			return c
 		}
-		// Where the webhook would give nothing, the pod's own annotation is what its
-		// containers have always used. A fallback is not.
+		// A withheld annotation gives way to a later annotation, which the pod's containers used
+		// under the old tools too. It does not give way to a fallback rule.
 		withheld = cmp.Or(withheld, c)
 	}
 	return withheld
 }
 
-// overridden describes the pod's annotations that ask for more than the rule gives.
+// overridden describes the pod's annotations that ask for an identity that the rule does
+// not give.
 func (spec *cloudSpec) overridden(by *candidate, pod *Pod, env Env) []string {
 	given := func(id Identity) bool {
 		return slices.ContainsFunc(by.identities, func(own Identity) bool { return own.Name == id.Name })

@@ -11,16 +11,13 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotations of kube2iam and kiam, and their sources.
+// The annotations of kube2iam and kiam.
 const (
 	AnnotationRole         = "iam.amazonaws.com/role"
 	AnnotationExternalID   = "iam.amazonaws.com/external-id"
 	AnnotationSessionName  = "iam.amazonaws.com/session-name"
 	AnnotationAllowedRoles = "iam.amazonaws.com/allowed-roles"
 	AnnotationPermitted    = "iam.amazonaws.com/permitted"
-
-	Kube2iam Sources = 1 << 2
-	Kiam     Sources = 1 << 3
 )
 
 const maxSessionName = 64
@@ -65,8 +62,8 @@ func kiamSessionName(text string) (string, error) {
 // list of role ARNs as long as an annotation may be fits.
 const maxRegexpSize = 20_000
 
-// checkConsent refuses a role unless the pod's namespace allows it: with both
-// annotations, if it has both.
+// checkConsent refuses a role unless the pod's namespace allows it. If the namespace has
+// both kube2iam's and kiam's annotation, both must allow the role.
 func checkConsent(pod *Pod, role string, env Env) *providers.Refusal {
 	_, hasGlobs := pod.NamespaceAnnotations[AnnotationAllowedRoles]
 	_, hasRegexp := pod.NamespaceAnnotations[AnnotationPermitted]
@@ -118,16 +115,8 @@ func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
 		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role)
 }
 
-func quoteAll(values []string) []string {
-	quoted := make([]string, len(values))
-	for i, value := range values {
-		quoted[i] = quote(value)
-	}
-	return quoted
-}
-
-// checkPermitted follows kiam 4: one regexp for the whole ARN. Unlike there,
-// the anchors hold for every alternative.
+// checkPermitted follows kiam 4, where one regexp must match the whole ARN. Unlike in
+// kiam, the anchors apply to every alternative.
 func checkPermitted(pod *Pod, role string) *providers.Refusal {
 	value := pod.NamespaceAnnotations[AnnotationPermitted]
 	err := CheckRegexp(value)

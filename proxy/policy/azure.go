@@ -3,6 +3,8 @@ package policy
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -10,13 +12,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotations of Azure Workload Identity, and their source.
+// The annotations of Azure Workload Identity.
 const (
 	annotationClientID  = "azure.workload.identity/client-id"
 	annotationTenantID  = "azure.workload.identity/tenant-id"
 	annotationSkipAzure = "azure.workload.identity/skip-containers"
-
-	WorkloadIdentity Sources = 1 << 1
 )
 
 var azureSpec = cloudSpec{
@@ -24,8 +24,8 @@ var azureSpec = cloudSpec{
 	example:      "azure: [{clientId: CLIENT_ID%s}]",
 	exchangeVias: []providers.Via{providers.ViaFederated},
 	annotations: []annotation{
-		{sources: map[Sources]string{WorkloadIdentity: "workload-identity"}, on: onServiceAccount, key: annotationClientID, skip: annotationSkipAzure, read: readClientID},
-		{sources: map[Sources]string{AADPodIdentity: "aad-pod-identity"}, on: inLabels, key: LabelBinding, homeOnly: true, read: readBindings},
+		{sources: WorkloadIdentity, on: onServiceAccount, key: annotationClientID, skip: annotationSkipAzure, read: readClientID},
+		{sources: AADPodIdentity, on: inLabels, key: LabelBinding, homeOnly: true, read: readBindings},
 	},
 	annotationPrefixes: []string{"azure.workload.identity"},
 	tokenVariables:     []string{"AZURE_FEDERATED_TOKEN_FILE"},
@@ -64,7 +64,7 @@ func (azureCloud) parse(r *fileReader, azure field, rule *Rule) {
 	for _, item := range list {
 		identity := r.parseAzureIdentity(item)
 		rule.Azure = append(rule.Azure, identity)
-		// A request selects by any of the ids, so each must lead to one identity.
+		// A request may select by any of the ids, so each id must lead to one identity.
 		ids := []string{identity.ClientID, identity.ObjectID, identity.ResourceID}
 		if identity.Via == providers.ViaNode {
 			ids = []string{"via: node"}
@@ -124,8 +124,8 @@ func (c *candidate) addAzure(identity providers.AzureIdentity) {
 	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID})
 }
 
-// reservedAzureIdentities lists the Azure identities that other rules or any mayClaim name, and
-// own does not.
+// reservedAzureIdentities lists the identities that a rule with via: node must not reach:
+// those that other rules or any mayClaim name, unless the rule names them too.
 func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
 	var reserved []providers.AzureIdentity
 	reserve := func(identity Azure) {
@@ -137,7 +137,7 @@ func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
 	reserveAll := func(rule *Rule, trusted bool) {
 		for _, identity := range rule.Azure {
 			if !trusted {
-				identity = Azure{ClientID: identity.ClientID} // no cap vouches for its other ids
+				identity = Azure{ClientID: identity.ClientID} // the cap checks only the client id
 			}
 			reserve(identity)
 		}
@@ -147,8 +147,9 @@ func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
 	}
 	for _, rule := range p.rules {
 		reserveAll(rule, true)
-		// Of an included file only client ids inside the cap count, or a team could
-		// take the node's identity from its users. Without * those are listed already.
+		// An included file reserves only client ids inside its cap, or a team could take the
+		// node's identity away from the pods that use it. A cap without * lists those ids itself,
+		// and was handled above.
 		if slices.Contains(rule.MayClaim[string(providers.Azure)], "*") {
 			for _, inner := range rule.includedRules() {
 				reserveAll(inner, false)
@@ -158,8 +159,8 @@ func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
 	return reserved
 }
 
-func (azureCloud) review(r *fileReader, rule *Rule) {
-	r.warnOfCredentialPaths(rule, "/metadata/identity")
+func (azureCloud) review(warnings *problemList, rule *Rule) {
+	warnOfCredentialPaths(warnings, rule, "/metadata/identity")
 }
 
 func readClientID(c *candidate, pod *Pod, _ Env) *providers.Refusal {
@@ -230,4 +231,72 @@ func normalizeResource(text string) (string, error) {
 		return "", errors.New("is not one resource such as https://vault.azure.net; there are no wildcards")
 	}
 	return text, nil
+}
+
+// LabelBinding is the pod label by which aad-pod-identity's bindings select pods.
+const LabelBinding = "aadpodidbinding"
+
+// maxBoundIdentities bounds what one pod's bindings can make the node hold.
+const maxBoundIdentities = 64
+
+// readBindings reads the bindings of aad-pod-identity. A binding that cannot be served is
+// left out. If none can be served, the first binding's refusal is returned.
+func readBindings(c *candidate, pod *Pod, _ Env) *providers.Refusal {
+	var served, leftOut []string
+	var first *providers.Refusal
+	for _, binding := range pod.AzureBindings {
+		identity, refusal := BoundIdentity(binding)
+		switch {
+		case refusal != nil:
+			leftOut, first = append(leftOut, quote(binding.Name)), cmp.Or(first, refusal)
+		case !slices.Contains(c.identities, Identity{identity.Via, identity.ClientID}):
+			served = append(served, quote(binding.Name))
+			c.addAzure(identity)
+		}
+		if len(served) > maxBoundIdentities {
+			return badBinding("more than the limit of %d identities are bound to the pod", maxBoundIdentities).
+				WithFix("give its bindings different selectors")
+		}
+	}
+	if len(served) == 0 {
+		label := pod.Labels[LabelBinding]
+		return cmp.Or(first, noConsent("no AzureIdentityBinding in namespace %s has the selector %s of the pod's %s label; bindings in other namespaces do not count",
+			quote(pod.Namespace), quote(label), LabelBinding).
+			WithFix("create the binding and its AzureIdentity in this namespace, or add a rule with match: {namespaces: [%s], podLabels: %s} and azure: [{clientId: CLIENT_ID}] to the policy",
+				quote(pod.Namespace), quote(LabelBinding+"="+label)))
+	}
+	c.source += ", by the bindings " + shortList(served)
+	if len(leftOut) > 0 {
+		c.source += fmt.Sprintf(" (%s cannot be served)", shortList(leftOut))
+	}
+	return nil
+}
+
+// BoundIdentity returns the identity that a binding gives, or why it gives none.
+func BoundIdentity(binding AzureBinding) (providers.AzureIdentity, *providers.Refusal) {
+	var none providers.AzureIdentity
+	name := quote(binding.Identity)
+	switch {
+	case binding.Missing:
+		return none, badBinding("AzureIdentityBinding %s names the AzureIdentity %s, which is not in its namespace", quote(binding.Name), name).
+			WithFix("create that AzureIdentity there, or correct the binding")
+	case binding.Type != 0:
+		return none, badBinding("AzureIdentity %s is of type %d, and only managed identities (type 0) are served", name, binding.Type).
+			WithFix("give the service principal a federated credential, and name it in the service account's annotation %s or in a rule with via: federated", annotationClientID)
+	}
+	identity := providers.AzureIdentity{Via: providers.ViaManagedIdentity}
+	var err error
+	if identity.ClientID, err = normalizeGUID(strings.TrimSpace(binding.ClientID)); err != nil {
+		return none, badBinding("the clientID of AzureIdentity %s: %s %v", name, quote(binding.ClientID), err).WithFix("correct that AzureIdentity")
+	}
+	if binding.ResourceID != "" {
+		if identity.ResourceID, err = normalizeResourceID(strings.TrimSpace(binding.ResourceID)); err != nil {
+			return none, badBinding("the resourceID of AzureIdentity %s: %s %v", name, quote(binding.ResourceID), err).WithFix("correct that AzureIdentity")
+		}
+	}
+	return identity, nil
+}
+
+func badBinding(format string, args ...any) *providers.Refusal {
+	return providers.Refuse(providers.ReasonBadAnnotation, http.StatusNotFound, format, args...)
 }

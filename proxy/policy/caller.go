@@ -39,7 +39,7 @@ type Pod struct {
 	// NamespaceLabels are the labels of its namespace.
 	NamespaceLabels map[string]string
 
-	// Of the annotations, only those that name or allow an identity are kept.
+	// These hold only the annotations for which ReadsAnnotation is true.
 	Annotations               map[string]string
 	NamespaceAnnotations      map[string]string
 	ServiceAccountAnnotations map[string]string
@@ -52,8 +52,8 @@ type Pod struct {
 	HostNetwork bool
 	// RuntimeClass decides nothing, but explains why a sandboxed pod gets no answer.
 	RuntimeClass string
-	// TokenVariables are those of the pod's environment variables that give an
-	// SDK a token to exchange by itself. Only their names are kept.
+	// TokenVariables names the pod's environment variables that give an SDK a token to
+	// exchange by itself.
 	TokenVariables []string
 }
 

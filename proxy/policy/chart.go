@@ -1,18 +1,20 @@
 package policy
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v4"
 	helmyaml "sigs.k8s.io/yaml"
+
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // maxValuesFiles bounds the chart's values files together. Indentation makes them
@@ -52,34 +54,66 @@ func FromValues(paths []string, stdin io.Reader) (*Policy, Settings, error) {
 	return p, c.settings, err
 }
 
-func readAtMost(path string, stdin io.Reader, limit int) ([]byte, error) {
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		stdin = file
-	}
-	return io.ReadAll(io.LimitReader(stdin, int64(limit)))
+// Settings are the flags of serve that affect a decision, as chart values or a file of
+// tests give them.
+type Settings struct {
+	Sources     Sources
+	Federate    []string
+	BaseRoleARN string
+	Tokenless   bool
 }
 
-// chart is the values files that have been read, merged.
+// DefaultSettings are those of serve without flags.
+func DefaultSettings() Settings { return Settings{Sources: DefaultSources} }
+
+// read overrides the settings whose fields are set. As in the chart, an empty value turns
+// a setting off.
+func (s *Settings) read(r *fileReader, annotations, federate, base field) {
+	list := func(f field, normalize normalizer) []string {
+		if isNull(f.value) {
+			return nil
+		}
+		return r.optionalList(f, normalize)
+	}
+	if annotations.isSet() {
+		names := list(annotations, oneOf(slices.Concat(sourceNames, []string{"none"})...))
+		s.Sources, _ = ParseSources(names) // an empty list is an error there, and gives no sources
+	}
+	if federate.isSet() {
+		s.Federate = list(federate, oneOf(cloudNames()...))
+	}
+	if base.isSet() {
+		s.BaseRoleARN = ""
+		if scalar(base.value) != "" {
+			s.BaseRoleARN = r.text(base, normalizeBaseARN)
+		}
+	}
+}
+
+func (s *Settings) env(cloud string) Env {
+	env := Env{Cloud: providers.CloudName(cloud), Federated: slices.Contains(s.Federate, cloud), Sources: s.Sources, BaseRoleARN: s.BaseRoleARN}
+	if !env.Federated {
+		env.BaseRoleARN = cmp.Or(env.BaseRoleARN, placeholderBaseARN)
+	}
+	return env
+}
+
+// chart holds the merged values of the files that have been read.
 type chart struct {
 	policy, policyFile chartFile
 	files              map[string]*chartFile
 	existing           string
 	settings           Settings
-	// size and held are the bytes and the YAML nodes of all the files.
+	// size and heldNodes count the bytes and the YAML nodes of all the files.
 	size, heldNodes int
 }
 
-// chartFile is a policy in the values: either text, or keys and values.
+// chartFile is a policy file in the values, given either as text or as keys and values.
 type chartFile struct {
-	// name and lines are those of the values file that has its rules.
+	// name and lines are the path and the text of the values file that has the rules.
 	name  string
 	lines []string
-	// text starts on this line of that file.
+	// text is the policy if it is given as a string, and line is where the policy starts.
 	text string
 	line int
 	keys map[string]*yaml.Node
@@ -87,15 +121,17 @@ type chartFile struct {
 
 func (c *chart) add(path string, data []byte) error {
 	defer collectEagerly(len(data))()
-	r := &fileReader{file: path, heldNodes: c.heldNodes, throughHelm: true}
+	r := newFileReader(path)
+	r.heldNodes, r.throughHelm = c.heldNodes, true
 	if c.size += len(data); c.size > maxValuesFiles {
 		r.add(1, "together the values files are larger than the limit of 2 MiB")
 		return r.err()
 	}
 	root := r.readDocument(data)
-	if c.heldNodes = r.heldNodes; root == nil {
+	if root == nil {
 		return r.err()
 	}
+	c.heldNodes = r.heldNodes
 	values := r.mapping(field{"the file", root.Line, root})
 	if subchart := values["imds-proxy"]; subchart.isSet() {
 		values = r.mapping(subchart) // an umbrella chart's values
@@ -109,7 +145,8 @@ func (c *chart) add(path string, data []byte) error {
 		if c.files[name] == nil {
 			c.files[name] = &chartFile{}
 		}
-		if c.files[name].merge(r, f); isNull(f.value) {
+		c.files[name].merge(r, f)
+		if isNull(f.value) {
 			delete(c.files, name)
 		}
 	}
@@ -130,7 +167,7 @@ func scalar(node *yaml.Node) string {
 	return node.Value
 }
 
-// mapping reads any keys. A value that is missing or null has none.
+// mapping reads a mapping with any keys. A missing or null value gives an empty map.
 func (r *fileReader) mapping(f field) map[string]field {
 	fields := map[string]field{}
 	switch {
@@ -145,7 +182,8 @@ func (r *fileReader) mapping(f field) map[string]field {
 	return fields
 }
 
-// merge follows Helm: keys add up, null removes one, and anything else replaces.
+// merge follows Helm: mappings are merged, null removes a key, and any other value
+// replaces the earlier value.
 func (c *chartFile) merge(r *fileReader, f field) {
 	if !f.isSet() {
 		return
@@ -168,13 +206,14 @@ func (c *chartFile) merge(r *fileReader, f field) {
 		c.name, c.lines, c.line = r.file, r.lines, f.line
 	}
 	for key, entry := range entries {
-		if c.keys[key] = entry.value; isNull(entry.value) {
+		c.keys[key] = entry.value
+		if isNull(entry.value) {
 			delete(c.keys, key)
 		}
 	}
 }
 
-// open gives a file whose problems have their lines in the values file.
+// open returns a file whose problems are reported at their lines in the values file.
 func (c *chart) open(file *chartFile) policyFile {
 	return policyFile{file.name, c.size, func(r *fileReader) *yaml.Node {
 		if file.keys == nil {
@@ -185,7 +224,8 @@ func (c *chart) open(file *chartFile) policyFile {
 		for _, key := range slices.Sorted(maps.Keys(file.keys)) {
 			root.Content = append(root.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key, Line: file.keys[key].Line}, file.keys[key])
 		}
-		if r.lines, r.throughHelm = file.lines, true; !r.withinLimits(root) {
+		r.lines, r.throughHelm = file.lines, true
+		if !r.withinLimits(root) {
 			return nil
 		}
 		return root

@@ -9,8 +9,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// cloud is all that the policy knows of one cloud. To add one, write its file,
-// and give it a field of Rule and a place in clouds.
+// clouds lists the clouds in which a rule can name identities.
+var clouds = []cloud{awsCloud{}, azureCloud{}, gcpCloud{}}
+
+// cloud is all that the policy knows of one cloud. To add a cloud, write its file, give it
+// a field of Rule and an entry in clouds, and add its annotations to Sources.
 type cloud interface {
 	spec() *cloudSpec
 	// parse reads the cloud's key into the rule.
@@ -20,32 +23,33 @@ type cloud interface {
 	// grant puts the rule's identities into the candidate.
 	grant(c *candidate, p *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal
 	// review warns of what is valid in the rule but probably not meant.
-	review(r *fileReader, rule *Rule)
+	review(warnings *problemList, rule *Rule)
 }
 
-// vocabulary is a cloud's names for things.
+// cloudSpec is the part of a cloud that is data.
 type cloudSpec struct {
-	// section is named after the cloud, as is its key in a rule.
+	// section has the cloud's name, which is also its key in a rule, and the keys under it.
 	section
 	// example is that key with a value, for a fix to show. A via may go in place of %s.
 	example string
-	// exchanges are the ways that exchange a service account token. Only they
+	// exchangeVias are the values of via that exchange a service account token. Only they
 	// work where the cloud is federated.
 	exchangeVias []providers.Via
 	// annotations may name an identity. The first that a pod has decides.
 	annotations []annotation
-	// prefixes are those of every annotation that is read.
+	// annotationPrefixes are the domains of all the annotations that are read.
 	annotationPrefixes []string
 	// tokenVariables give the cloud's SDKs a token to exchange by themselves.
 	tokenVariables []string
-	// pattern checks an entry of mayClaim, which Glob matches against Identity.Name.
+	// normalizePattern checks an entry of mayClaim, which Glob matches against Identity.Name.
 	normalizePattern normalizer
-	// complete makes a name or a pattern whole, and fills it for a pod. It is nil if every name is whole.
+	// complete turns a short name or pattern into a full one, such as a role's name into
+	// its ARN, and fills it in for a pod. It is nil in a cloud that has no short names.
 	complete func(string, *Pod, Env) (string, *providers.Refusal)
-	// bases lists what complete might put before a short name to reach a whole one,
-	// and nothing for a short one.
+	// bases lists the prefixes with which complete could turn a short name into the given
+	// full name. It returns nothing for a short name.
 	bases func(name string) []string
-	// paths matches what allowPaths can open, if anything, and root starts such a path.
+	// pathSyntax matches the paths that allowPaths can open, and pathHint says how they start.
 	pathSyntax *regexp.Regexp
 	pathHint   string
 }
@@ -60,7 +64,7 @@ type Identity struct {
 // label is the identity as mayClaim and reports name it.
 func (id Identity) label() string { return cmp.Or(id.Name, string(id.Via)) }
 
-// resolve gives the name or pattern that a text of the policy stands for.
+// resolve completes a name or a pattern of the policy, and fills it in for the pod.
 func (spec *cloudSpec) resolve(text string, pod *Pod, env Env) (string, *providers.Refusal) {
 	if spec.complete == nil {
 		return fillFor(text, pod), nil
@@ -68,8 +72,9 @@ func (spec *cloudSpec) resolve(text string, pod *Pod, env Env) (string, *provide
 	return spec.complete(text, pod, env)
 }
 
-// inAnySpelling reports whether a relation could hold between two names, once a short
-// one is completed in a way that is not known yet.
+// inAnySpelling reports whether two names could be related. If one is short and the other
+// full, it tries each base that could complete the short name, since the real base is not
+// known while a file is loaded.
 func (spec *cloudSpec) inAnySpelling(a, b string, related func(a, b string) bool) bool {
 	if spec.bases == nil {
 		return related(a, b)
@@ -103,36 +108,8 @@ func cloudNames() []string {
 	return names
 }
 
-func (r *Rule) clouds() []cloud {
-	return slices.DeleteFunc(slices.Clone(clouds), func(c cloud) bool { return len(c.identities(r)) == 0 })
-}
-
-// Clouds lists those in which the rule names an identity.
-func (r *Rule) Clouds() []providers.CloudName {
-	var names []providers.CloudName
-	for _, c := range r.clouds() {
-		names = append(names, providers.CloudName(c.spec().name))
-	}
-	return names
-}
-
-// Identities lists what the rule names in a cloud.
-func (r *Rule) Identities(name providers.CloudName) []Identity {
-	if c := cloudNamed(name); c != nil {
-		return c.identities(r)
-	}
-	return nil
-}
-
-// uses reports whether the rule reaches an identity in any cloud in such a way.
-func (r *Rule) uses(wanted func(providers.Via) bool) bool {
-	return slices.ContainsFunc(clouds, func(c cloud) bool {
-		return slices.ContainsFunc(c.identities(r), func(id Identity) bool { return wanted(id.Via) })
-	})
-}
-
-// ExchangesToken reports whether a way to an identity needs a service account
-// token, and not the node's metadata service.
+// ExchangesToken reports whether a via needs a service account token, and not the node's
+// metadata service.
 func ExchangesToken(via providers.Via) bool {
 	return slices.ContainsFunc(clouds, func(c cloud) bool { return slices.Contains(c.spec().exchangeVias, via) })
 }

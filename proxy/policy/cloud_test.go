@@ -84,12 +84,13 @@ func TestEveryCloudsAnnotationsAreKeptAndHaveTheirOwnSource(t *testing.T) {
 			if a.on != inLabels && !ReadsAnnotation(a.key) || a.skip != "" && !ReadsAnnotation(a.skip) {
 				t.Errorf("the watch would drop %s", a.key)
 			}
-			for source, name := range a.sources {
-				if seen.Has(source) || !slices.Equal(source.Names(), []string{name}) {
-					t.Errorf("%s needs the next free bit", name)
-				}
-				seen |= source
+			if a.sources == 0 || seen.Has(a.sources) {
+				t.Errorf("%s needs a source of its own", a.key)
 			}
+			seen |= a.sources
 		}
+	}
+	if !slices.Equal(seen.Names(), sourceNames) {
+		t.Errorf("the annotations have the sources %v, and --annotations takes %v", seen, sourceNames)
 	}
 }

@@ -11,9 +11,9 @@ import (
 
 // Env is what a decision depends on besides the policy and the caller.
 type Env struct {
-	// Cloud is the one that the decision is for.
+	// Cloud is the cloud that the decision is for.
 	Cloud providers.CloudName
-	// Federated is set if that is not the node's own cloud.
+	// Federated is set if Cloud is not the node's home cloud.
 	Federated bool
 	// BaseRoleARN ends in a slash. It is empty until the node is discovered.
 	BaseRoleARN string
@@ -31,8 +31,8 @@ type Decision struct {
 	Source string
 	// Identities names what was granted: role ARNs, client ids, or "node".
 	Identities []string
-	// Named is set if a rule or an annotation names an identity in the cloud, even
-	// one that is refused. A federated cloud answers no other caller.
+	// Named is set if a rule or an annotation names an identity in the cloud, even if that
+	// identity is refused. A federated cloud answers only callers for which it is set.
 	Named bool
 	// HasTokenFile is set on a pod that exchanges its own token in this cloud, and
 	// so is not expected to call.
@@ -61,6 +61,11 @@ type Step struct {
 	Matched bool   `json:"matched"`
 }
 
+// Decide says what a caller may have. It depends on its arguments alone.
+func (p *Policy) Decide(caller Caller, env Env) Decision {
+	return p.decide(p.firstMatch(caller, func(*Rule, mismatch) {}), caller, env)
+}
+
 // Explain is Decide, with each rule that was tried and why it did not match.
 func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
 	var steps []Step
@@ -77,48 +82,45 @@ func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
 	return p.decide(found, caller, env), steps
 }
 
-// Decide says what a caller may have. It depends on its arguments alone.
-func (p *Policy) Decide(caller Caller, env Env) Decision {
-	return p.decide(p.firstMatch(caller, func(*Rule, mismatch) {}), caller, env)
-}
-
 // RuleOf returns the caller's rule, if it has one.
 func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
 	rule := p.firstMatch(caller, func(*Rule, mismatch) {}).rule
 	return *rule, rule.Name != ""
 }
 
-// matched is a caller's place in the policy.
+// matchResult is the rule that a caller matches, and the caps that apply to the caller.
 type matchResult struct {
-	// rule is an empty one if none matches.
+	// rule is an empty Rule if none matches.
 	rule *Rule
-	// include is that of the rule's file, if it is an included one.
+	// include is the entry that includes the rule's file, or nil for a rule of the main file.
 	include *Rule
 	// caps are the other rules and includes that limit the caller's annotations.
 	caps []*Rule
 }
 
+// firstMatch finds the caller's rule, and calls tried for each rule that it tests.
 func (p *Policy) firstMatch(caller Caller, tried func(*Rule, mismatch)) matchResult {
 	matches := func(rule *Rule) bool {
 		result := rule.Match.firstMismatch(caller)
 		tried(rule, result)
 		return result == noMismatch
 	}
-	// A team cannot lift its cap by leaving a pod out of its file.
+	// Every include that matches caps the caller, even if no rule of its file does. Otherwise
+	// a team could lift its cap by leaving a pod out of its file.
 	var includes []*Rule
 	for i, rule := range p.rules {
 		if !matches(rule) {
 			continue
 		}
 		if rule.Include == "" || rule.refusal != nil {
-			return matchResult{rule, nil, append(includes, inheritedCaps(rule, p.rules[i+1:], caller)...)}
+			return matchResult{rule: rule, caps: append(includes, inheritedCaps(rule, p.rules[i+1:], caller)...)}
 		}
 		includes = append(includes, rule)
 		if j := slices.IndexFunc(rule.includedRules(), matches); j >= 0 {
-			return matchResult{rule.includedRules()[j], rule, includes}
+			return matchResult{rule: rule.includedRules()[j], include: rule, caps: includes}
 		}
 	}
-	return matchResult{&Rule{}, nil, includes}
+	return matchResult{rule: &Rule{}, caps: includes}
 }
 
 func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
@@ -153,19 +155,22 @@ func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
 	return d
 }
 
-// candidate is the identities that a rule or an annotation names in one cloud, before any cap.
+// candidate holds the identities that a rule or an annotation names in one cloud, before
+// any cap is applied.
 type candidate struct {
 	source     string
 	identities []Identity
-	// grant has the same identities in the cloud's own form, and nothing else.
+	// grant has the same identities in the provider's form. Its other fields are zero.
 	grant providers.Grant
 	// refusal, if set, voids the identities.
 	refusal *providers.Refusal
-	// withheld is set on an annotation for which the cloud's webhook would give nothing.
+	// withheld is set for an annotation that the cloud's own webhook would not act on, because
+	// it is empty or the pod skips containers.
 	withheld bool
 }
 
-// identify makes the part of a decision that depends on the cloud.
+// identify chooses between the rule's identity and the pod's annotations, and applies the
+// caps.
 func (p *Policy) identify(target cloud, found matchResult, caller Caller, env Env) Decision {
 	spec, rule, pod := target.spec(), found.rule, caller.Pod
 	named := len(target.identities(rule)) > 0
@@ -182,7 +187,8 @@ func (p *Policy) identify(target cloud, found matchResult, caller Caller, env En
 			c.applyCap(by, spec, pod, env)
 		}
 	case named:
-		if c = p.ruleCandidate(target, rule, pod, env); pod != nil {
+		c = p.ruleCandidate(target, rule, pod, env)
+		if pod != nil {
 			d.Overridden = spec.overridden(c, pod, env)
 		}
 		if found.include != nil {
@@ -207,7 +213,8 @@ func (p *Policy) ruleCandidate(target cloud, rule *Rule, pod *Pod, env Env) *can
 	if rule.Fallback {
 		c.source = "fallback " + c.source
 	}
-	// One such identity refuses them all: leaving it out could change the default.
+	// If one identity cannot be federated, all are refused, since leaving it out could make
+	// another identity the default.
 	for _, id := range target.identities(rule) {
 		if env.Federated && !ExchangesToken(id.Via) {
 			c.refusal = noIdentity("rule %q reaches %s by via: %s, which works only on a node in that cloud", rule.Name, env.Cloud, id.Via).

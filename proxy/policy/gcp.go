@@ -9,12 +9,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotation of Workload Identity Federation for GKE, and its source.
-const (
-	annotationGCPServiceAccount = "iam.gke.io/gcp-service-account"
-
-	GKE Sources = 1 << 5
-)
+// annotationGCPServiceAccount is the annotation of Workload Identity Federation for GKE.
+const annotationGCPServiceAccount = "iam.gke.io/gcp-service-account"
 
 // directSubject names the identity of via: direct, which is the pod's own service account.
 const directSubject = "system:serviceaccount:" + varNamespace + ":" + varServiceAccount
@@ -24,7 +20,7 @@ var gcpSpec = cloudSpec{
 	example:      "gcp: {serviceAccount: EMAIL%s}",
 	exchangeVias: []providers.Via{providers.ViaImpersonation, providers.ViaDirect},
 	annotations: []annotation{
-		{sources: map[Sources]string{GKE: "gke"}, on: onServiceAccount, key: annotationGCPServiceAccount, read: readGCPServiceAccount},
+		{sources: GKE, on: onServiceAccount, key: annotationGCPServiceAccount, read: readGCPServiceAccount},
 	},
 	annotationPrefixes: []string{"iam.gke.io"},
 	tokenVariables:     []string{"GOOGLE_APPLICATION_CREDENTIALS"},
@@ -75,7 +71,7 @@ func (g gcpCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, _ Env) *p
 	return nil
 }
 
-func (gcpCloud) review(*fileReader, *Rule) {}
+func (gcpCloud) review(*problemList, *Rule) {}
 
 func readGCPServiceAccount(c *candidate, pod *Pod, _ Env) *providers.Refusal {
 	email, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, annotationGCPServiceAccount, inLowerCase(normalizeEmail))
@@ -87,12 +83,14 @@ func readGCPServiceAccount(c *candidate, pod *Pod, _ Env) *providers.Refusal {
 }
 
 var (
-	// Google also knows an account by a number, by which mayClaim would not recognise it.
+	// Google also knows an account by a number. Numbers are refused, since mayClaim could not
+	// match them.
 	emailSyntax        = regexp.MustCompile(`^[a-z0-9][a-z0-9-]*@([a-z0-9-]+\.)+gserviceaccount\.com$`)
 	emailPatternSyntax = regexp.MustCompile(`^[a-z0-9*-]+(@[a-z0-9*.-]+)?$`)
 )
 
-// inLowerCase lowers all of a text but its variables, as Google ignores an email's case.
+// inLowerCase puts a text in lower case, except for its variables, since Google ignores an
+// email's case.
 func inLowerCase(normalize normalizer) normalizer {
 	return func(text string) (string, error) {
 		return normalize(strings.ReplaceAll(strings.ToLower(text), strings.ToLower(varServiceAccount), varServiceAccount))

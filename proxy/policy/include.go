@@ -3,7 +3,6 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"iter"
 	"net/http"
 	"regexp"
 	"slices"
@@ -14,15 +13,15 @@ import (
 
 const maxIncludes = 1000
 
-// fileNameSyntax is that of a ConfigMap's keys.
+// fileNameSyntax is the syntax of a ConfigMap's keys.
 var fileNameSyntax = regexp.MustCompile(`^[\w.-]+$`)
 
-// included is what became of an included file.
+// included is the result of loading an included file.
 type included struct {
 	rules []*Rule
-	// problems are those of a broken file, or of rules outside the cap.
+	// problems say why the file is broken, or which of its rules are outside the cap.
 	problems Problems
-	// weight is the file's share of maxValues, which the files of a policy have together.
+	// share is how much the file uses of maxValues, which all files of a policy share.
 	share int
 }
 
@@ -56,7 +55,7 @@ func (r *fileReader) parseInclude(item field) *Rule {
 	return rule
 }
 
-// checkIncluded refuses what only the main policy may give.
+// checkIncluded refuses the keys that only the main file may have.
 func (r *fileReader) checkIncluded(rule *Rule) {
 	switch {
 	case rule.uses(isViaNode):
@@ -68,8 +67,9 @@ func (r *fileReader) checkIncluded(rule *Rule) {
 	}
 }
 
-// loadIncludes reads each included file. A problem in one touches no other. Past the
-// limit on all files together, the largest goes, so that no team can crowd out another.
+// loadIncludes reads each included file. The share is that of the main file. If together
+// the files pass the limit, the largest included file counts as broken, so that no team
+// can crowd out another.
 func loadIncludes(rules []*Rule, share int, open func(name string) policyFile) {
 	var loaded []*Rule
 	for _, include := range rules {
@@ -87,13 +87,14 @@ func loadIncludes(rules []*Rule, share int, open func(name string) policyFile) {
 	}
 }
 
-// weight is the largest share that the file has of any limit, counted in values.
+// share is the largest part that the file uses of any limit, scaled to maxValues.
 func (r *fileReader) share(rules []*Rule) int {
 	return min(max(r.size.values, r.size.text/(maxExpanded/maxValues), len(rules)*(maxValues/1000)/(maxRules/1000)), maxValues)
 }
 
 func (r *Rule) loadIncluded(from policyFile, mainRules []*Rule) {
-	file := &fileReader{file: from.name, include: r, mainRules: mainRules}
+	file := newFileReader(from.name)
+	file.include, file.mainRules = r, mainRules
 	rules := file.parseFile(from)
 	if len(file.problems) > 0 {
 		r.setBroken(file.firstProblems())
@@ -106,7 +107,8 @@ func (r *Rule) loadIncluded(from policyFile, mainRules []*Rule) {
 	r.included = &included{rules: rules, problems: file.firstProblems(), share: file.share(rules)}
 }
 
-// firstProblems are few enough to keep for every included file.
+// firstProblems returns only a few problems, since they stay in memory for every included
+// file.
 func (r *fileReader) firstProblems() Problems {
 	const kept = 10
 	problems := r.sorted()
@@ -122,7 +124,7 @@ func (r *Rule) setBroken(problems Problems) {
 		WithFix("correct that file; imds-proxy check lists its faults")
 }
 
-// inner returns the rules of an include's file, and none for any other rule.
+// includedRules returns the rules of an include's file, and nil for any other rule.
 func (r *Rule) includedRules() []*Rule {
 	if r.included == nil {
 		return nil
@@ -130,19 +132,8 @@ func (r *Rule) includedRules() []*Rule {
 	return r.included.rules
 }
 
-// everyRule yields the rules in the order that they are tried: an include, and then its file's.
-func (p *Policy) everyRule() iter.Seq[*Rule] {
-	return func(yield func(*Rule) bool) {
-		for _, rule := range p.rules {
-			if !yield(rule) || !every(rule.includedRules(), yield) {
-				return
-			}
-		}
-	}
-}
-
-// Broken lists the problems of included files. The pods that they touch are refused,
-// and the rest of the policy works.
+// Broken lists the problems of included files. The pods that they affect are refused, and
+// the rest of the policy works.
 func (p *Policy) Broken() Problems {
 	var problems Problems
 	for _, rule := range p.rules {
@@ -153,7 +144,7 @@ func (p *Policy) Broken() Problems {
 	return problems
 }
 
-// Included gives the files that were loaded, as understood, by their names.
+// Included returns the included files that were loaded, as understood, by their names.
 func (p *Policy) Included() map[string]Document {
 	documents := map[string]Document{}
 	for _, rule := range p.rules {

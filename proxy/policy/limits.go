@@ -20,7 +20,8 @@ const (
 	maxValues   = 250_000
 	// maxExpanded bounds the text that aliases may multiply a file into.
 	maxExpanded = 8 * maxFileSize
-	// maxRules is more than fit in maxValues, unless many have no match and so never apply.
+	// maxRules is more than fit in maxValues, except for rules with no match, of which only
+	// the first can apply.
 	maxRules = 40_000
 	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
 	maxTagLine = 64
@@ -119,10 +120,10 @@ func (m *meter) countNodes() {
 
 func (m *meter) line() int { return 1 + strings.Count(m.text[:m.offset], "\n") }
 
-// expansion is how much of a document has been seen, aliases followed.
+// expansion is the size of a document with its aliases expanded.
 type expansion struct{ values, text int }
 
-// expand adds a node to what has been seen. It returns the line at which that
+// expand adds a node and its children to the size. It returns the line at which the size
 // passes the limit, or else 0. An alias of itself ends at the limit on depth.
 func (seen *expansion) expand(node *yaml.Node, depth int, limit expansion) (line int, tooDeep bool) {
 	line, node = node.Line, resolveAlias(node)
@@ -139,7 +140,7 @@ func (seen *expansion) expand(node *yaml.Node, depth int, limit expansion) (line
 	return 0, false
 }
 
-// withinLimits bounds all later work on the document.
+// withinLimits checks the document's expanded size, which bounds all later work on it.
 func (r *fileReader) withinLimits(root *yaml.Node) bool {
 	line, tooDeep := r.size.expand(root, 0, expansion{maxValues, maxExpanded})
 	if tooDeep {
@@ -150,7 +151,8 @@ func (r *fileReader) withinLimits(root *yaml.Node) bool {
 	return line == 0
 }
 
-// ruleWithinLimits bounds a rule, which is hashed in one piece at many times its size.
+// ruleWithinLimits checks one rule's expanded size. Hashing a rule takes many times its
+// size in memory.
 func (r *fileReader) ruleWithinLimits(item field) bool {
 	line, _ := new(expansion).expand(item.value, 0, expansion{maxValues, 2 * maxFileSize})
 	if line > 0 {
@@ -166,8 +168,9 @@ func (r *fileReader) addTooDeep(line int) {
 // largeLoad is held while a large file is parsed.
 var largeLoad sync.Mutex
 
-// collectEagerly keeps garbage from doubling the heap while text of this size is
-// parsed. Call done once the nodes are out of reach.
+// collectEagerly makes the collector run often while a large file is parsed, so that
+// garbage does not double the heap. Call done once the file's nodes are no longer
+// referenced.
 func collectEagerly(size int) (done func()) {
 	if size < 32<<10 {
 		return func() {}

@@ -9,6 +9,21 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
+// Match selects callers. Every key that is set must match.
+type Match struct {
+	Namespaces      []string `json:"namespaces,omitempty" yaml:"namespaces,omitempty,flow"`
+	NamespaceLabels string   `json:"namespaceLabels,omitempty" yaml:"namespaceLabels,omitempty"`
+	ServiceAccounts []string `json:"serviceAccounts,omitempty" yaml:"serviceAccounts,omitempty,flow"`
+	PodLabels       string   `json:"podLabels,omitempty" yaml:"podLabels,omitempty"`
+	CIDRs           []string `json:"cidrs,omitempty" yaml:"cidrs,omitempty,flow"`
+
+	// includeNamespaces are the namespaces of an include. They are set on the include itself
+	// and on each rule of its file.
+	includeNamespaces              []string
+	podSelector, namespaceSelector labels.Requirements
+	prefixes                       []netip.Prefix
+}
+
 // miss is the first key of a match that a caller fails.
 type mismatch int
 
@@ -27,12 +42,14 @@ func (m *Match) needsPod() bool {
 	return len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts) > 0 || m.PodLabels != "" || m.NamespaceLabels != ""
 }
 
-// dependsOnPodAuthor reports whether the match depends on what pod authors choose.
+// dependsOnPodAuthor reports whether the match tests pod labels or service accounts, which
+// a pod's author chooses.
 func (m *Match) dependsOnPodAuthor() bool {
 	return m.PodLabels != "" || len(m.ServiceAccounts) > 0 && !slices.Contains(m.ServiceAccounts, "*")
 }
 
-// isOptIn reports whether any namespace can match, or not, by what its users choose.
+// isOptIn reports whether the users of any namespace can choose to match, by setting
+// labels or picking a service account.
 func (m *Match) isOptIn() bool {
 	return m.admitsNamespace("*") && (m.dependsOnPodAuthor() || m.NamespaceLabels != "")
 }
@@ -41,7 +58,8 @@ func (m *Match) admitsNamespace(name string) bool {
 	return admits(m.includeNamespaces, name) && admits(m.Namespaces, name)
 }
 
-// narrowestNamespaces returns patterns that every namespace that matches fits.
+// narrowestNamespaces returns the match's own namespaces, or its include's if those are
+// narrower. Every namespace that matches fits one of the patterns.
 func (m *Match) narrowestNamespaces() []string {
 	if coversNames(m.Namespaces, m.includeNamespaces) {
 		return m.includeNamespaces
@@ -49,7 +67,8 @@ func (m *Match) narrowestNamespaces() []string {
 	return m.Namespaces
 }
 
-// size is about how many values the match has, and at least 1.
+// size estimates how many values the match has, as the cost of comparing it. It is at
+// least 1.
 func (m *Match) size() int {
 	return max(len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
 }
@@ -85,7 +104,7 @@ func (m *Match) firstMismatch(caller Caller) mismatch {
 	return noMismatch
 }
 
-// describe words the result of test.
+// describe puts the result of firstMismatch into words.
 func (m *Match) describe(result mismatch, caller Caller) string {
 	switch result {
 	case mismatchNotAPod:
@@ -110,16 +129,7 @@ func (m *Match) describe(result mismatch, caller Caller) string {
 	return "matches"
 }
 
-// brief lists the first few values.
-func shortList(values []string) string {
-	const shown = 8
-	if len(values) > shown {
-		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:shown], ", "), len(values)-shown)
-	}
-	return "[" + strings.Join(values, ", ") + "]"
-}
-
-// admits reports whether a name fits one of the patterns, if there are any.
+// admits reports whether a name fits one of the patterns. An empty list admits every name.
 func admits(patterns []string, name string) bool {
 	return len(patterns) == 0 || slices.ContainsFunc(patterns, func(p string) bool { return Glob(p, name) })
 }
@@ -139,4 +149,8 @@ func Glob(pattern, text string) bool {
 		_, text, ok = strings.Cut(text, literal)
 	}
 	return false
+}
+
+func every[T any](list []T, holds func(T) bool) bool {
+	return !slices.ContainsFunc(list, func(item T) bool { return !holds(item) })
 }

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
-	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// MayClaim has, for each cloud, the patterns of the identities that may be named.
-// Nil caps nothing; otherwise a cloud that is left out gets none.
+// MayClaim has, for each cloud, the patterns of the identities that may be named. Nil
+// allows every identity. Otherwise a cloud that is left out gets no identity.
 type MayClaim map[string][]string
 
 // IsZero keeps an empty cap, which allows nothing, in the YAML and the JSON.
@@ -33,9 +32,10 @@ func (r *fileReader) parseMayClaim(f field) MayClaim {
 	return patterns
 }
 
-// inheritedCaps returns what would have capped the caller, if its rule has no cap and is one
-// that any namespace can choose to match. A deny counts only behind a grant: a rule
-// without one is how version 1 exempts annotations from it.
+// inheritedCaps returns the later rules that cap the caller although they are not its
+// rule. Without this, a pod could escape a cap by choosing to match an earlier rule that
+// has no mayClaim. A later deny counts only if the caller's own rule grants something,
+// because a rule that grants nothing is how a policy exempts annotations from a deny.
 func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
 	inherits := func(rule *Rule) bool { return rule.MayClaim == nil && !rule.Deny && rule.Match.isOptIn() }
 	if !inherits(own) {
@@ -57,7 +57,8 @@ func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
 
 // applyCap refuses the candidate unless the rule's mayClaim allows each of its identities.
 func (c *candidate) applyCap(by *Rule, spec *cloudSpec, pod *Pod, env Env) {
-	// The cap's refusal comes before that of consent, which alone would not help.
+	// A refusal for lack of consent gives way to the cap's refusal, since consent alone would
+	// not help.
 	if by.MayClaim == nil && !by.Deny || c.refusal != nil && c.refusal.Reason != providers.ReasonNoConsent {
 		return
 	}
@@ -69,6 +70,8 @@ func (c *candidate) applyCap(by *Rule, spec *cloudSpec, pod *Pod, env Env) {
 	}
 }
 
+// checkCap returns nil if the rule's mayClaim allows the identity. If a pattern could not
+// be resolved, as before the base ARN is known, that refusal comes first.
 func (spec *cloudSpec) checkCap(by *Rule, name string, pod *Pod, env Env) (resolveRefusal *providers.Refusal) {
 	if by.Deny {
 		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which denies it", name, by.title()).
@@ -95,9 +98,9 @@ func (spec *cloudSpec) describeCap(patterns []string) string {
 	return "only " + shortList(patterns)
 }
 
-// checkWithinCap makes an included rule refuse its pods if it names an identity that
-// the include's mayClaim allows to none of them. Each decision applies the cap again,
-// with the pod and the base ARN known.
+// checkWithinCap makes an included rule refuse its pods if the include's mayClaim could
+// never allow its identity. Each decision applies the cap again, with the pod and the base
+// ARN known.
 func (r *fileReader) checkWithinCap(rule, include *Rule) {
 	for _, c := range clouds {
 		spec := c.spec()
@@ -123,23 +126,4 @@ func (m *Match) couldFit(pattern, name string) bool {
 	return slices.ContainsFunc(namespaces, func(namespace string) bool {
 		return globsOverlap(fill(pattern, namespace, "*"), fill(name, namespace, "*"))
 	})
-}
-
-// warnOfCap looks at an included rule that is neither surely inside its cap nor surely outside.
-func (w *reviewer) warnOfCap(rule, include *Rule) {
-	for _, c := range clouds {
-		patterns := include.MayClaim[c.spec().name]
-		for _, id := range c.identities(rule) {
-			namespaces := rule.Match.narrowestNamespaces()
-			inside := func(namespace string) bool {
-				// What is not known stands as a character that fits only itself and *.
-				namespace = strings.ReplaceAll(namespace, "*", "\x00")
-				return slices.ContainsFunc(patterns, func(p string) bool { return Glob(fill(p, namespace, "\x01"), fill(id.label(), namespace, "\x01")) })
-			}
-			if rule.refusal == nil && w.spend(5*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
-				w.inFileOf(rule).add(rule.line, "whether mayClaim allows %s of rule %q depends on the pod or on the base ARN, and where it does not, the pod is refused; write the identity as the pattern is written",
-					quote(id.label()), rule.Name)
-			}
-		}
-	}
 }

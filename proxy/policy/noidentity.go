@@ -8,9 +8,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// explainNoIdentity says why nothing names an identity for the caller. The caller
-// reads it, so it tells only of rules for the caller's own namespace, and never
-// of their identities.
+// explainNoIdentity says why nothing names an identity for the caller. The caller reads
+// the message, so it mentions only rules for the caller's own namespace, and never their
+// identities.
 func (p *Policy) explainNoIdentity(spec *cloudSpec, rule *Rule, caller Caller, env Env) *providers.Refusal {
 	pod := caller.Pod
 	who, match := "address "+caller.Addr.String(), fmt.Sprintf("{cidrs: [%s]}", caller.Addr)
@@ -36,8 +36,8 @@ func (p *Policy) explainNoIdentity(spec *cloudSpec, rule *Rule, caller Caller, e
 	return noIdentity("%s has no identity: %s", who, strings.Join(causes, "; ")).WithFix("%s", fix)
 }
 
-// nearMisses tells of the rules that give identities in the pod's namespace,
-// but not to this pod.
+// nearMisses describes the rules that give identities in the pod's namespace, but not to
+// this pod.
 func (p *Policy) nearMisses(own *Rule, caller Caller, cloud providers.CloudName) []string {
 	const shown = 3
 	var closest, others []string
@@ -65,8 +65,8 @@ func (p *Policy) nearMisses(own *Rule, caller Caller, cloud providers.CloudName)
 	return closest[:min(len(closest), shown)]
 }
 
-// unread tells of annotations that were meant to name an identity, but are in
-// the wrong place or do not count.
+// ignoredAnnotations describes annotations that were meant to name an identity, but are in
+// the wrong place or turned off.
 func (spec *cloudSpec) ignoredAnnotations(pod *Pod, env Env) []string {
 	var notes []string
 	for _, a := range spec.annotations {
@@ -75,7 +75,7 @@ func (spec *cloudSpec) ignoredAnnotations(pod *Pod, env Env) []string {
 		_, onItsServiceAccount := onServiceAccount.lookUp(pod, a.key)
 		switch {
 		case found:
-			notes = append(notes, fmt.Sprintf("%s is not read, because %s", a.key, a.ignored(env)))
+			notes = append(notes, fmt.Sprintf("%s is not read, because %s", a.key, a.whyIgnored(env)))
 		case onItself && a.on == onServiceAccount:
 			notes = append(notes, a.key+" counts only as an annotation of the service account")
 		case onItsServiceAccount && a.on == onPod:

@@ -31,7 +31,8 @@ func (m *Match) covers(other *Match) bool {
 		coversLabels(m.podSelector, other.podSelector) && coversLabels(m.namespaceSelector, other.namespaceSelector)
 }
 
-// coversNames matches patterns against patterns: only a * fits a *.
+// coversNames reports whether every name that fits an inner pattern fits an outer pattern.
+// It matches the inner patterns as text, in which only a * covers a *.
 func coversNames(outer, inner []string) bool {
 	if len(inner) == 0 {
 		return admits(outer, "*")
@@ -57,7 +58,8 @@ func (m *Match) overlaps(other *Match) bool {
 		labelsOverlap(m.podSelector, other.podSelector) && labelsOverlap(m.namespaceSelector, other.namespaceSelector)
 }
 
-// namespaceMask spares most calls of overlaps: matches that share a namespace share a bit.
+// namespaceMask hashes the match's namespaces into bits. Two matches with no bit in common
+// cannot overlap, which saves most calls of overlaps.
 func (m *Match) namespaceMask() (mask uint64) {
 	for _, name := range m.narrowestNamespaces() {
 		if strings.Contains(name, "*") {
@@ -84,7 +86,8 @@ func globsOverlap(a, b string) bool {
 	case !wildB:
 		return Glob(a, b)
 	}
-	// Whatever either wants between its ends fits in the other's *.
+	// Only the text before the first * and after the last * can conflict. Each pattern's
+	// middle fits into the other's *.
 	endA, endB := a[strings.LastIndex(a, "*")+1:], b[strings.LastIndex(b, "*")+1:]
 	return (strings.HasPrefix(startA, startB) || strings.HasPrefix(startB, startA)) && (strings.HasSuffix(endA, endB) || strings.HasSuffix(endB, endA))
 }
@@ -99,8 +102,4 @@ func labelsOverlap(a, b labels.Requirements) bool {
 				func(value string) bool { return both(labels.Set{one.Key(): value}) })
 		})
 	})
-}
-
-func every[T any](list []T, holds func(T) bool) bool {
-	return !slices.ContainsFunc(list, func(item T) bool { return !holds(item) })
 }

@@ -1,7 +1,7 @@
 package policy
 
 import (
-	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -9,54 +9,33 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// Parse reads a policy that has no files beside it. The name stands for the file in
-// messages. The error is of type Problems.
-func Parse(name string, data []byte) (*Policy, error) {
-	return assemble(textFile(name, data, nil), func(included string) policyFile {
-		return textFile(included, nil, fmt.Errorf("%s is in no folder; give the policy as a file", name))
-	})
-}
+var (
+	topSection      = section{"the top level", []string{"version", "rules"}}
+	ruleSection     = section{"a rule", slices.Concat([]string{"name", "match", "deny", "fallback"}, cloudNames(), []string{"mayClaim", "tokenlessCredentials", "allowPaths", "relayPaths", "nestedContainers"})}
+	matchSection    = section{"match", []string{"namespaces", "namespaceLabels", "serviceAccounts", "podLabels", "cidrs"}}
+	includeSection  = section{"an include", []string{"include", "namespaces", "mayClaim"}}
+	mayClaimSection = section{"mayClaim", cloudNames()}
+)
 
-// policyFile is the main file of a policy, or an included one.
-type policyFile struct {
-	name string
-	size int
-	// root returns nil after a problem.
-	root func(*fileReader) *yaml.Node
-}
-
-// textFile is a file's content, or why it could not be read.
-func textFile(name string, data []byte, err error) policyFile {
-	return policyFile{name, len(data), func(r *fileReader) *yaml.Node {
-		if err != nil {
-			r.add(1, "the file cannot be read: %v", err)
-			return nil
-		}
-		return r.readPolicyYAML(data)
-	}}
-}
-
-// assemble makes a policy of its files. Only a problem in the main one is an error.
-func assemble(main policyFile, open func(name string) policyFile) (*Policy, error) {
-	r := &fileReader{file: main.name}
-	rules := r.parseFile(main)
-	if err := r.err(); err != nil {
-		return nil, err
+// sections lists every kind of mapping.
+func sections() []section {
+	list := []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection}
+	for _, c := range clouds {
+		list = append(list, c.spec().section)
 	}
-	loadIncludes(rules, r.share(rules), open)
-	return newPolicy(main.name, rules), nil
+	return list
 }
 
-// rules reads a file.
+// parseFile returns a file's rules. They are valid only if no problem was recorded.
 func (r *fileReader) parseFile(from policyFile) []*Rule {
 	defer collectEagerly(from.size)()
 	root := from.root(r)
 	if root == nil {
 		return nil
 	}
-	r.selectors = map[string]labels.Requirements{}
 	rules := r.parseDocument(root)
-	if r.lines, r.selectors = nil, nil; len(r.problems) == 0 {
+	r.lines, r.selectors = nil, nil // free their memory
+	if len(r.problems) == 0 {
 		r.checkCollisions(rules)
 	}
 	return rules
@@ -83,7 +62,7 @@ func (r *fileReader) parseDocument(root *yaml.Node) []*Rule {
 	rules := make([]*Rule, 0, len(list))
 	lines, includes := map[string]int{}, 0
 	for i, item := range list {
-		list[i] = field{} // the rules take the memory of their nodes
+		list[i] = field{} // lets the rule's nodes be freed
 		if r.full() || !r.ruleWithinLimits(item) {
 			continue
 		}
@@ -134,7 +113,8 @@ func (r *fileReader) parseRule(item field) *Rule {
 		rule.Match.includeNamespaces = r.include.Namespaces
 		r.checkIncluded(rule)
 	}
-	// A misspelt key is one problem, not also the lack of the key that was meant.
+	// A misspelt key is one problem. Checking further would also report the intended key as
+	// missing.
 	if keysValid && len(r.problems) == before {
 		r.checkRule(rule, f)
 	}
@@ -161,8 +141,8 @@ func (r *fileReader) checkRule(rule *Rule, f map[string]field) {
 	}
 }
 
-// checkBoundary refuses a rule that gives the same to whoever chooses to match it. A
-// mayClaim gives too, since it takes the place of any later rule's.
+// checkBoundary refuses a rule whose grant anyone could take by choosing to match it. A
+// mayClaim counts as a grant here, since it replaces the mayClaim of any later rule.
 func (r *fileReader) checkBoundary(rule *Rule, line int) {
 	m := &rule.Match
 	named := len(m.Namespaces)+len(m.includeNamespaces)+len(m.CIDRs) > 0
@@ -172,6 +152,7 @@ func (r *fileReader) checkBoundary(rule *Rule, line int) {
 	case !named && m.NamespaceLabels != "" && !slices.ContainsFunc(m.namespaceSelector, isPositive):
 		r.add(line, "rule %q has namespaceLabels that a namespace without labels satisfies; add a term such as identity=managed, or name the namespaces", rule.Name)
 	case !m.isOptIn() || rule.grantsOnlyTemplates():
+		// Nobody can choose to match the rule, or whoever does gets only their own identities.
 	case m.NamespaceLabels != "":
 		r.add(line, "rule %q matches by namespaceLabels, which some users can choose, so all that it grants must contain ${namespace}; use a template, or name the namespaces", rule.Name)
 	default:
@@ -179,4 +160,96 @@ func (r *fileReader) checkBoundary(rule *Rule, line int) {
 	}
 }
 
+// isPositive reports whether a term of a selector needs a label to be present.
 func isPositive(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }
+
+func (r *fileReader) parseMatch(match field) Match {
+	if !match.isSet() {
+		return Match{}
+	}
+	if isNull(match.value) || match.value.Kind == yaml.MappingNode && len(match.value.Content) == 0 {
+		r.add(match.line, `match is empty; for every pod write namespaces: ["*"]`)
+		return Match{}
+	}
+	before := len(r.problems)
+	f := r.fields(match, matchSection)
+	m := Match{
+		Namespaces:      r.list(f["namespaces"], normalizeNamespaces),
+		NamespaceLabels: r.parseSelector(f["namespaceLabels"]),
+		ServiceAccounts: r.list(f["serviceAccounts"], normalizeServiceAccounts),
+		PodLabels:       r.parseSelector(f["podLabels"]),
+		CIDRs:           r.list(f["cidrs"], normalizeCIDR),
+	}
+	if len(r.problems) == before && len(f) == 0 {
+		r.addEmpty(match) // it merged only empty mappings
+	}
+	m.podSelector, m.namespaceSelector = r.selectorTerms(f["podLabels"], m.PodLabels), r.selectorTerms(f["namespaceLabels"], m.NamespaceLabels)
+	for _, cidr := range m.CIDRs {
+		m.prefixes = append(m.prefixes, netip.MustParsePrefix(cidr)) // normalizeCIDR has checked it
+	}
+	if len(m.CIDRs) > 0 && m.needsPod() {
+		r.add(f["cidrs"].line, "cidrs is for static callers and the other keys of match are for pods, so nothing could match; split the rule")
+	}
+	return m
+}
+
+func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements {
+	if selector == "" {
+		return nil
+	}
+	// Aliases of a long selector share its terms.
+	if _, parsed := r.selectors[selector]; !parsed {
+		terms, err := labels.ParseToRequirements(selector)
+		if err != nil {
+			r.add(f.line, "%s: %v", f.key, err)
+		}
+		r.selectors[selector] = terms
+		r.size.values += strings.Count(selector, ",")
+	}
+	return r.selectors[selector]
+}
+
+// parseSelector takes a label selector as text, or as keys and values as in a manifest.
+func (r *fileReader) parseSelector(f field) string {
+	if f.isSet() && r.hasBareTag(f.value) {
+		r.add(f.line, "%s starts with !, so it needs quotes", f.key)
+		return ""
+	}
+	if !f.isSet() || f.value.Kind != yaml.MappingNode {
+		return r.text(f, normalizeSelector)
+	}
+	entries := r.entries(f.value)
+	if len(entries) == 0 {
+		r.addEmpty(f)
+		return ""
+	}
+	var terms []string
+	for _, entry := range entries {
+		_, err := labels.ValidatedSelectorFromSet(labels.Set{entry.key: entry.value.Value})
+		if err != nil || entry.value.Kind != yaml.ScalarNode || isNull(entry.value) {
+			r.add(entry.line, `%s: %s is not a label with one value; write a selector such as "tier=backend"`, f.key, quote(entry.key))
+			return ""
+		}
+		r.checkAfterHelm(entry, asTyped)
+		terms = append(terms, entry.key+"="+entry.value.Value)
+	}
+	slices.Sort(terms)
+	return strings.Join(terms, ",")
+}
+
+// Fits checks the rules against --callers, which is static or else kubernetes. It returns
+// Problems for the rules that could have no effect.
+func (p *Policy) Fits(static bool) error {
+	problems := &problemList{file: p.file}
+	for _, rule := range p.rules {
+		switch {
+		case !static && len(rule.Match.CIDRs) > 0:
+			problems.add(rule.line, "rule %q has match.cidrs, which needs --callers static; under Kubernetes match by namespaces", rule.Name)
+		case static && rule.Match.needsPod():
+			problems.add(rule.line, "%s matches namespaces, serviceAccounts or podLabels, which need --callers kubernetes; match static callers by cidrs", rule.title())
+		case static && rule.uses(ExchangesToken):
+			problems.add(rule.line, "rule %q has a via that exchanges a token, which needs a service account and so --callers kubernetes", rule.Name)
+		}
+	}
+	return problems.err()
+}

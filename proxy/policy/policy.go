@@ -1,5 +1,9 @@
-// Package policy decides what a caller may have, and says why, from the rules
-// of a policy file and the annotations of its pod.
+// Package policy decides which identities a caller may have, and says why, from the rules
+// of a policy file and the annotations of the caller's pod.
+//
+// Load turns files into a Policy (load.go, parse.go), and Policy.Decide turns a caller
+// into a Decision (decide.go). A rule's mayClaim is called its cap, since it only narrows
+// which identities may be named.
 package policy
 
 import (
@@ -10,12 +14,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
+	"iter"
 	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v4"
-	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -23,14 +26,12 @@ import (
 // Version is the only version of the policy file.
 const Version = 1
 
-// Document is a policy as its file spells it.
-type Document struct {
-	Version int    `json:"version" yaml:"version"`
-	Rules   []Rule `json:"rules" yaml:"rules"`
+// Policy is a valid list of rules. It never changes once made.
+type Policy struct {
+	file  string
+	rules []*Rule
+	hash  string
 }
-
-// clouds lists those that a rule has a key for.
-var clouds = []cloud{awsCloud{}, azureCloud{}, gcpCloud{}}
 
 // Rule says what the callers that it matches may have. An include is a Rule with
 // only Include, Namespaces and MayClaim.
@@ -48,36 +49,16 @@ type Rule struct {
 	Tokenless  bool     `json:"tokenlessCredentials,omitempty" yaml:"tokenlessCredentials,omitempty"`
 	AllowPaths []string `json:"allowPaths,omitempty" yaml:"allowPaths,omitempty,flow"`
 	RelayPaths []string `json:"relayPaths,omitempty" yaml:"relayPaths,omitempty,flow"`
-	// NestedContainers serves containers on a bridge inside the pod as the pod. It is
-	// no grant, since they get only what the pod has.
+	// NestedContainers serves containers on a bridge inside the pod as the pod. It does not
+	// count as a grant, since they get only what the pod has.
 	NestedContainers bool `json:"nestedContainers,omitempty" yaml:"nestedContainers,omitempty"`
 
 	file     string
 	line     int
 	included *included
-	// refusal is set on the include of a broken file, and on a rule outside its cap.
+	// refusal is set on the include of a broken file, and on an included rule that names an
+	// identity outside its include's cap.
 	refusal *providers.Refusal
-}
-
-// Match selects callers. Every key that is set must match.
-type Match struct {
-	Namespaces      []string `json:"namespaces,omitempty" yaml:"namespaces,omitempty,flow"`
-	NamespaceLabels string   `json:"namespaceLabels,omitempty" yaml:"namespaceLabels,omitempty"`
-	ServiceAccounts []string `json:"serviceAccounts,omitempty" yaml:"serviceAccounts,omitempty,flow"`
-	PodLabels       string   `json:"podLabels,omitempty" yaml:"podLabels,omitempty"`
-	CIDRs           []string `json:"cidrs,omitempty" yaml:"cidrs,omitempty,flow"`
-
-	// within is the namespaces of the include, on it and on its file's rules.
-	includeNamespaces              []string
-	podSelector, namespaceSelector labels.Requirements
-	prefixes                       []netip.Prefix
-}
-
-// Policy is a valid list of rules. It never changes once made.
-type Policy struct {
-	file  string
-	rules []*Rule
-	hash  string
 }
 
 // Empty is the policy without rules, under which only annotations grant.
@@ -87,20 +68,33 @@ func Empty() *Policy {
 
 func newPolicy(file string, rules []*Rule) *Policy {
 	p := &Policy{file: file, rules: rules}
-	// This is the document's JSON, made a rule at a time to spare memory, with the
-	// included rules in their places.
+	// The hash is of the document's JSON, with the included rules in their places. It is
+	// written a rule at a time to save memory. Users compare hashes between releases.
 	sum, separator := sha256.New(), ""
 	fmt.Fprintf(sum, `{"version":%d,"rules":[`, Version)
 	for rule := range p.everyRule() {
 		canonical, _ := json.Marshal(rule) // strings and booleans cannot fail
 		fmt.Fprintf(sum, "%s%s", separator, canonical)
-		if separator = ","; rule.included != nil {
+		separator = ","
+		if rule.included != nil {
 			fmt.Fprint(sum, len(rule.included.rules), rule.refusal != nil)
 		}
 	}
 	fmt.Fprint(sum, "]}")
 	p.hash = hex.EncodeToString(sum.Sum(nil)[:8])
 	return p
+}
+
+// everyRule yields the rules in the order in which they are tried. An include is followed
+// by its file's rules.
+func (p *Policy) everyRule() iter.Seq[*Rule] {
+	return func(yield func(*Rule) bool) {
+		for _, rule := range p.rules {
+			if !yield(rule) || !every(rule.includedRules(), yield) {
+				return
+			}
+		}
+	}
 }
 
 // Len is the number of rules, with those of included files.
@@ -113,11 +107,17 @@ func (p *Policy) Len() (n int) {
 	return n
 }
 
-// Hash is the same for files that mean the same.
+// Hash identifies the policy. Files that mean the same have the same hash.
 func (p *Policy) Hash() string { return p.hash }
 
-// Document gives the rules as understood: defaults filled in, lists sorted and
-// spellings made uniform. The rules' lists are the policy's own: do not edit them.
+// Document is a policy as its file spells it.
+type Document struct {
+	Version int    `json:"version" yaml:"version"`
+	Rules   []Rule `json:"rules" yaml:"rules"`
+}
+
+// Document returns the rules as understood: defaults filled in, lists sorted and spellings
+// made uniform. It shares slices with the policy, so do not edit them.
 func (p *Policy) Document() Document { return documentOf(p.rules, "") }
 
 // documentOf takes the prefix off the rules' names.
@@ -130,8 +130,8 @@ func documentOf(rules []*Rule, prefix string) Document {
 	return d
 }
 
-// YAML writes the document as a policy file. The encoder takes kilobytes for each
-// value that it is given, so it gets a rule at a time, and a huge one stays JSON.
+// YAML writes the document as a policy file. The encoder takes kilobytes for each value,
+// so it is given one rule at a time, and a huge rule is written as JSON instead.
 func (d Document) YAML() ([]byte, error) {
 	if len(d.Rules) == 0 {
 		return fmt.Appendf(nil, "version: %d\nrules: []\n", d.Version), nil
@@ -155,12 +155,40 @@ func (d Document) YAML() ([]byte, error) {
 	return out, nil
 }
 
+func (r *Rule) clouds() []cloud {
+	return slices.DeleteFunc(slices.Clone(clouds), func(c cloud) bool { return len(c.identities(r)) == 0 })
+}
+
+// Clouds lists the clouds in which the rule names an identity.
+func (r *Rule) Clouds() []providers.CloudName {
+	var names []providers.CloudName
+	for _, c := range r.clouds() {
+		names = append(names, providers.CloudName(c.spec().name))
+	}
+	return names
+}
+
+// Identities lists what the rule names in a cloud.
+func (r *Rule) Identities(name providers.CloudName) []Identity {
+	if c := cloudNamed(name); c != nil {
+		return c.identities(r)
+	}
+	return nil
+}
+
+// uses reports whether any identity of the rule, in any cloud, has a wanted via.
+func (r *Rule) uses(wanted func(providers.Via) bool) bool {
+	return slices.ContainsFunc(clouds, func(c cloud) bool {
+		return slices.ContainsFunc(c.identities(r), func(id Identity) bool { return wanted(id.Via) })
+	})
+}
+
 // grants reports whether the rule gives more than every caller has.
 func (r *Rule) grants() bool {
 	return len(r.clouds()) > 0 || r.grantsExtras()
 }
 
-// grantsExtras reports whether the rule grants anything but identities.
+// grantsExtras reports whether the rule grants paths or tokenless credentials.
 func (r *Rule) grantsExtras() bool {
 	return r.Tokenless || len(r.AllowPaths)+len(r.RelayPaths) > 0
 }

@@ -125,7 +125,7 @@ func TestTheSchemaAndTheManualNameEveryKey(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	words := slices.Concat(pathGroups, sourceNames())
+	words := slices.Concat(pathGroups, sourceNames)
 	all := sections()
 	for i := range all {
 		described := schema.Definitions[all[i].name[strings.LastIndex(all[i].name, " ")+1:]]

@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -27,12 +28,14 @@ func fillFor(template string, pod *Pod) string {
 	return fill(template, pod.Namespace, pod.ServiceAccount)
 }
 
-// isSeparator reports a character that no namespace's name has.
+// isSeparator reports whether a character can never be part of a namespace's name.
 func isSeparator(c rune) bool {
 	return c != '-' && (c < '0' || c > '9') && (c < 'a' || c > 'z') && (c < 'A' || c > 'Z')
 }
 
-// templated lets a value have variables, if no two namespaces can fill it alike.
+// templated lets a value have variables, provided that different namespaces always fill it
+// in differently. ${namespace}-${serviceAccount} is refused, because a-b with c and a with
+// b-c both give a-b-c.
 func templated(normalize normalizer) normalizer {
 	return func(text string) (string, error) {
 		if !strings.ContainsAny(text, "${}") {
@@ -55,25 +58,128 @@ func templated(normalize normalizer) normalizer {
 	}
 }
 
-// head is a template up to the end of the word that holds its namespace. Templates
-// with the same head are filled alike only by the same namespace.
+// maxTemplates bounds the time that comparing each template with each other takes.
+const maxTemplates = 500
+
+// checkCollisions refuses a template that collides with an earlier template of the same
+// file, of the main file or of another included file.
+func (r *fileReader) checkCollisions(rules []*Rule) {
+	for _, c := range clouds {
+		own := templates(rules, c)
+		if len(own) > maxTemplates {
+			r.add(own[maxTemplates].rule.line, "the file passes the limit of %d different templates", maxTemplates)
+			return
+		}
+		if len(own) == 0 {
+			continue
+		}
+		earlier, others := templates(r.mainRules, c), r.otherFiles(c)
+		for _, t := range own {
+			rivals := slices.Concat(earlier, others(t.name))
+			if i := slices.IndexFunc(rivals, func(e mention) bool { return c.spec().inAnySpelling(t.name, e.name, collide) }); i >= 0 {
+				r.add(t.rule.line, "different namespaces could fill %s and %s of %s alike; start both with the same text up to the separator after ${namespace}, or with different words",
+					quote(t.name), quote(rivals[i].name), rivals[i].rule.title())
+			}
+			earlier = append(earlier, t)
+		}
+	}
+}
+
+// otherFiles returns a function that lists the templates of other included files that a
+// template must be compared with. Only a file whose cap could allow the same identities
+// counts. Any other file can do no harm, and must not be able to break this file.
+func (r *fileReader) otherFiles(target cloud) func(template string) []mention {
+	spec := target.spec()
+	var includes []*Rule
+	var theirs [][]mention
+	for _, include := range r.mainRules {
+		if list := templates(include.includedRules(), target); len(list) > 0 {
+			includes, theirs = append(includes, include), append(theirs, list)
+		}
+	}
+	couldFit := func(pattern, template string) bool {
+		return r.include.Match.couldFit(strings.ToLower(pattern), strings.ReplaceAll(shape(template), "$", varNamespace))
+	}
+	return func(template string) (rivals []mention) {
+		for i, include := range includes {
+			if slices.ContainsFunc(include.MayClaim[spec.name], func(pattern string) bool {
+				return !isTemplate(pattern) && spec.inAnySpelling(pattern, template, couldFit)
+			}) {
+				rivals = append(rivals, theirs[i]...)
+			}
+		}
+		return rivals
+	}
+}
+
+// mention is an identity, or a pattern of mayClaim, in a rule.
+type mention struct {
+	name string
+	rule *Rule
+}
+
+// templates lists the different templates of a file.
+func templates(rules []*Rule, target cloud) []mention {
+	seen := map[string]bool{}
+	return mentionsOf(rules, target, func(name string) bool {
+		if !isTemplate(name) || seen[name] {
+			return false
+		}
+		seen[name] = true
+		return true
+	})
+}
+
+// mentionsOf lists the wanted identities and patterns that the rules have in a cloud.
+func mentionsOf(rules []*Rule, target cloud, wanted func(string) bool) []mention {
+	var list []mention
+	for _, rule := range rules {
+		for _, name := range rule.mentions(target) {
+			if wanted(name) {
+				list = append(list, mention{name, rule})
+			}
+		}
+	}
+	return list
+}
+
+// mentions lists a rule's identities in a cloud, and then its patterns.
+func (r *Rule) mentions(target cloud) []string {
+	var names []string
+	for _, id := range target.identities(r) {
+		names = append(names, id.label())
+	}
+	return append(names, r.MayClaim[target.spec().name]...)
+}
+
+// grantsOnlyTemplates reports whether everything that the rule gives has ${namespace} in
+// it, so that it does not matter who matches the rule.
+func (r *Rule) grantsOnlyTemplates() bool {
+	return !r.grantsExtras() && every(clouds, func(c cloud) bool { return every(r.mentions(c), isTemplate) })
+}
+
+func (r *Rule) hasTemplate() bool {
+	return slices.ContainsFunc(clouds, func(c cloud) bool { return slices.ContainsFunc(r.mentions(c), isTemplate) })
+}
+
+// collide reports whether two templates could give the same name to different namespaces.
+func collide(a, b string) bool {
+	beforeA, afterA := templateHead(a)
+	beforeB, afterB := templateHead(b)
+	return (beforeA != beforeB || afterA != afterB) && shapesOverlap(shape(a), shape(b))
+}
+
+// templateHead returns the text before ${namespace}, and the text after it up to the first
+// separator. Two templates with the same head give the same name only to the same
+// namespace.
 func templateHead(template string) (before, after string) {
 	before, after, _ = strings.Cut(template, varNamespace)
 	after, _, _ = cutWord(after)
 	return strings.ToLower(before), strings.ToLower(after)
 }
 
-// cutWord cuts at the first separator, which is empty at the end of the text.
-func cutWord(text string) (word, separator, rest string) {
-	i := strings.IndexFunc(text, func(c rune) bool { return isSeparator(c) && c != '$' })
-	if i < 0 {
-		return text, "", ""
-	}
-	return text[:i], text[i : i+1], text[i+1:]
-}
-
-// shape is a template in lower case, as clouds compare names, with $ for the
-// namespace and * for what else a pod author chooses.
+// shape turns a template into a pattern, with $ for the namespace and * for the service
+// account. It is in lower case, since clouds ignore the case of names.
 func shape(template string) string { return strings.ToLower(fill(template, "$", "*")) }
 
 // shapesOverlap reports whether some name could fit both. It may err towards yes.
@@ -96,19 +202,11 @@ func shapesOverlap(a, b string) bool {
 	}
 }
 
-// collide reports whether different namespaces could fill two templates alike.
-func collide(a, b string) bool {
-	beforeA, afterA := templateHead(a)
-	beforeB, afterB := templateHead(b)
-	return (beforeA != beforeB || afterA != afterB) && shapesOverlap(shape(a), shape(b))
-}
-
-// namespaceThatFills returns the namespace for which a template reaches a fixed name
-// or pattern, if the name spells one out.
-func namespaceThatFills(template, fixed string) (string, bool) {
-	before, after := templateHead(template)
-	rest, starts := strings.CutPrefix(strings.ToLower(fixed), before)
-	word, separator, _ := cutWord(rest)
-	namespace, ends := strings.CutSuffix(word, after)
-	return namespace, starts && ends && separator != "*" && namespaceSyntax.MatchString(namespace) && shapesOverlap(shape(template), shape(fixed))
+// cutWord cuts at the first separator, which is empty at the end of the text.
+func cutWord(text string) (word, separator, rest string) {
+	i := strings.IndexFunc(text, func(c rune) bool { return isSeparator(c) && c != '$' })
+	if i < 0 {
+		return text, "", ""
+	}
+	return text[:i], text[i : i+1], text[i+1:]
 }

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/agnivade/levenshtein"
-	"k8s.io/apimachinery/pkg/labels"
 )
 
 const (
@@ -44,45 +43,34 @@ func (problems Problems) Error() string {
 	return strings.Join(lines, "\n")
 }
 
-// report collects the problems of one file.
-type fileReader struct {
+// problemList collects the problems or warnings of a file.
+type problemList struct {
 	file     string
 	problems Problems
-	// lines is the file's text, once it has been decoded.
-	lines     []string
-	size      expansion
-	selectors map[string]labels.Requirements
-	// held counts the YAML nodes that are in memory, of this file and of those that hold it.
-	heldNodes int
-	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
-	throughHelm bool
-	// include and including, the main file's rules, are set while an included file is read.
-	include   *Rule
-	mainRules []*Rule
 }
 
-func (r *fileReader) add(line int, format string, args ...any) {
-	if len(r.problems) == maxProblems {
+func (l *problemList) add(line int, format string, args ...any) {
+	if len(l.problems) == maxProblems {
 		format, args = "there are more than %d of these messages, and the rest are left out", []any{maxProblems}
 	}
-	if !r.full() {
-		r.problems = append(r.problems, Problem{File: r.file, Line: max(line, 1), Cause: fmt.Sprintf(format, args...)})
+	if !l.full() {
+		l.problems = append(l.problems, Problem{File: l.file, Line: max(line, 1), Cause: fmt.Sprintf(format, args...)})
 	}
 }
 
-func (r *fileReader) full() bool { return len(r.problems) > maxProblems }
+func (l *problemList) full() bool { return len(l.problems) > maxProblems }
 
-func (r *fileReader) err() error {
-	if len(r.problems) == 0 {
+func (l *problemList) err() error {
+	if len(l.problems) == 0 {
 		return nil
 	}
-	return r.sorted()
+	return l.sorted()
 }
 
-func (r *fileReader) sorted() Problems {
-	slices.SortStableFunc(r.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
-	r.problems = slices.Compact(r.problems) // an alias repeats its anchor's problems
-	return r.problems
+func (l *problemList) sorted() Problems {
+	slices.SortStableFunc(l.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+	l.problems = slices.Compact(l.problems) // an alias repeats its anchor's problems
+	return l.problems
 }
 
 // quote makes untrusted text safe and short enough for a message.
@@ -94,7 +82,7 @@ func quote(text string) string {
 	return strconv.QuoteToASCII(text)
 }
 
-// quoteValue is quote, but withholds an external id, which some keep secret.
+// quoteValue is like quote, but hides an external id, which some users keep secret.
 func quoteValue(key, value string) string {
 	if key == "externalId" || key == AnnotationExternalID {
 		return "the value"
@@ -130,4 +118,21 @@ func suggest(word string, valid []string) string {
 		return fmt.Sprintf("did you mean %q?", near)
 	}
 	return "use one of " + strings.Join(valid, ", ")
+}
+
+func quoteAll(values []string) []string {
+	quoted := make([]string, len(values))
+	for i, value := range values {
+		quoted[i] = quote(value)
+	}
+	return quoted
+}
+
+// brief lists the first few values.
+func shortList(values []string) string {
+	const shown = 8
+	if len(values) > shown {
+		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:shown], ", "), len(values)-shown)
+	}
+	return "[" + strings.Join(values, ", ") + "]"
 }

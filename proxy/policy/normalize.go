@@ -16,6 +16,10 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
+// normalizer checks a value of the policy or an annotation, and returns its one
+// spelling. Its error finishes a sentence that starts with the quoted value.
+type normalizer func(string) (string, error)
+
 var (
 	namespaceSyntax      = regexp.MustCompile(`^[a-z0-9*]([a-z0-9*-]*[a-z0-9*])?$`)
 	serviceAccountSyntax = regexp.MustCompile(`^[a-z0-9*]([a-z0-9*.-]*[a-z0-9*])?$`)
@@ -145,3 +149,5 @@ func normalizePath(text string) (string, error) {
 	}
 	return text, nil
 }
+
+func asTyped(text string) (string, error) { return text, nil }

@@ -5,7 +5,32 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v4"
+	"k8s.io/apimachinery/pkg/labels"
 )
+
+// fileReader turns one YAML file into rules, tests or chart values. Its methods record
+// a problem and carry on, so that the user sees all problems at once.
+type fileReader struct {
+	problemList
+	// lines is the file's text, once it has been decoded.
+	lines []string
+	// size is that of the document with its aliases expanded.
+	size expansion
+	// selectors caches parsed label selectors by their text.
+	selectors map[string]labels.Requirements
+	// heldNodes counts the YAML nodes in memory, with those of chart values read earlier.
+	heldNodes int
+	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
+	throughHelm bool
+	// include and mainRules are set only for an included file. They are the entry that
+	// includes it, and all the rules of the main file.
+	include   *Rule
+	mainRules []*Rule
+}
+
+func newFileReader(file string) *fileReader {
+	return &fileReader{problemList: problemList{file: file}, selectors: map[string]labels.Requirements{}}
+}
 
 // section is a kind of mapping in the file, with the keys that it may have.
 type section struct {
@@ -13,25 +38,8 @@ type section struct {
 	keys []string
 }
 
-var (
-	topSection      = section{"the top level", []string{"version", "rules"}}
-	ruleSection     = section{"a rule", slices.Concat([]string{"name", "match", "deny", "fallback"}, cloudNames(), []string{"mayClaim", "tokenlessCredentials", "allowPaths", "relayPaths", "nestedContainers"})}
-	matchSection    = section{"match", []string{"namespaces", "namespaceLabels", "serviceAccounts", "podLabels", "cidrs"}}
-	includeSection  = section{"an include", []string{"include", "namespaces", "mayClaim"}}
-	mayClaimSection = section{"mayClaim", cloudNames()}
-)
-
-// sections lists every kind of mapping.
-func sections() []section {
-	list := []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection}
-	for _, c := range clouds {
-		list = append(list, c.spec().section)
-	}
-	return list
-}
-
-// field is a key with its value. The zero field is a key that was not given,
-// which every reader takes as its zero value.
+// field is a key with its value. The zero field is a key that is missing, for which every
+// method of fileReader returns a zero value.
 type field struct {
 	key   string
 	line  int
@@ -121,7 +129,8 @@ func (r *fileReader) entries(mapping *yaml.Node) []field {
 	return entries
 }
 
-// hasKey leaves a mapping's problems for fields to report.
+// hasKey reports whether a mapping has the key. It records no problems, since fields does
+// that later.
 func hasKey(f field, key string) bool {
 	return f.value.Kind == yaml.MappingNode && slices.ContainsFunc(new(fileReader).entries(f.value), func(entry field) bool { return entry.key == key })
 }
@@ -163,10 +172,6 @@ func items(f field) []field {
 	return list
 }
 
-// normalizer checks a value of the policy or an annotation, and returns its one
-// spelling. Its error finishes a sentence that starts with the quoted value.
-type normalizer func(string) (string, error)
-
 // text reads a single value as it was typed, so that 007 stays 007. It returns
 // "" after a problem.
 func (r *fileReader) text(f field, normalize normalizer) string {
@@ -198,7 +203,7 @@ func (r *fileReader) addEmpty(f field) {
 	r.add(f.line, "%s is empty; give it a value or remove the key", f.key)
 }
 
-// set reads a list whose order means nothing, and which may not be empty.
+// list reads a list that may not be empty, sorted and without repeats.
 func (r *fileReader) list(f field, normalize normalizer) []string {
 	list := items(f)
 	if f.isSet() && len(list) == 0 {
@@ -214,7 +219,7 @@ func (r *fileReader) list(f field, normalize normalizer) []string {
 	return slices.Compact(values)
 }
 
-// optionalList is set, for a list that may be empty.
+// optionalList is like list, but allows an empty list.
 func (r *fileReader) optionalList(f field, normalize normalizer) []string {
 	if len(items(f)) == 0 {
 		return nil
@@ -226,6 +231,7 @@ func (r *fileReader) boolean(f field) bool {
 	return r.text(f, normalizeBool) == "true"
 }
 
+// refuseKeys records a problem for each of the keys that is present.
 func (r *fileReader) refuseKeys(f map[string]field, with string, keys ...string) {
 	for _, key := range keys {
 		if f[key].isSet() {

@@ -20,49 +20,6 @@ var (
 	expectSection = section{"expect", slices.Concat(cloudNames(), []string{"rule", "denied"})}
 )
 
-// Settings are those of serve that bear on a decision, as a file gives them.
-type Settings struct {
-	Sources     Sources
-	Federate    []string
-	BaseRoleARN string
-	Tokenless   bool
-}
-
-// DefaultSettings are those of serve without flags.
-func DefaultSettings() Settings { return Settings{Sources: DefaultSources} }
-
-func asTyped(text string) (string, error) { return text, nil }
-
-// read takes the settings that are given. As in the chart, an empty one is none.
-func (s *Settings) read(r *fileReader, annotations, federate, base field) {
-	list := func(f field, normalize normalizer) []string {
-		if isNull(f.value) {
-			return nil
-		}
-		return r.optionalList(f, normalize)
-	}
-	if annotations.isSet() {
-		names := list(annotations, oneOf(append(sourceNames(), "none")...))
-		s.Sources, _ = ParseSources(names) // without a valid name it gives none
-	}
-	if federate.isSet() {
-		s.Federate = list(federate, oneOf(cloudNames()...))
-	}
-	if base.isSet() {
-		if s.BaseRoleARN = ""; scalar(base.value) != "" {
-			s.BaseRoleARN = r.text(base, normalizeBaseARN)
-		}
-	}
-}
-
-func (s *Settings) env(cloud string) Env {
-	env := Env{Cloud: providers.CloudName(cloud), Federated: slices.Contains(s.Federate, cloud), Sources: s.Sources, BaseRoleARN: s.BaseRoleARN}
-	if !env.Federated {
-		env.BaseRoleARN = cmp.Or(env.BaseRoleARN, placeholderBaseARN)
-	}
-	return env
-}
-
 // TestResults is the outcome of a file of tests.
 type TestResults struct {
 	Passed int `json:"passed"`
@@ -70,18 +27,19 @@ type TestResults struct {
 	Failures Problems `json:"failures"`
 }
 
-// RunTests holds the policy to a file of what callers must get. The file's own
-// settings win over those given.
+// RunTests checks the policy against a file that says what callers must get. Settings in
+// that file override the settings that are passed in.
 func (p *Policy) RunTests(path string, stdin io.Reader, settings Settings) (TestResults, error) {
 	data, err := readAtMost(path, stdin, maxFileSize+1)
 	if err != nil {
 		return TestResults{}, fmt.Errorf("reading the tests: %w", err)
 	}
 	defer collectEagerly(len(data))()
-	r, passed := &fileReader{file: path}, 0
+	r, passed := newFileReader(path), 0
 	for _, item := range r.parseTests(data, &settings) {
 		before := len(r.problems)
-		if p.runTest(r, item, &settings); r.full() {
+		p.runTest(r, item, &settings)
+		if r.full() {
 			break
 		}
 		if len(r.problems) == before {
@@ -156,7 +114,7 @@ func (r *fileReader) expectIdentities(who string, f field, d Decision, spec *clo
 	}
 	if slices.EqualFunc(want, d.Identities, func(name, got string) bool {
 		whole, _ := spec.resolve(name, nil, env)
-		asInMayClaim, _ := spec.normalizePattern(name) // which has a word for the pod's own service account
+		asInMayClaim, _ := spec.normalizePattern(name) // turns "direct" into the pod's subject
 		return name == got || strings.EqualFold(whole, got) || fillFor(asInMayClaim, pod) == got
 	}) {
 		return

@@ -13,7 +13,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// readPolicyYAML returns the root of the file's one document, or nil after a problem.
+// readPolicyYAML returns the root of the file's one document, or nil after recording a
+// problem.
 func (r *fileReader) readPolicyYAML(data []byte) *yaml.Node {
 	if len(data) > maxFileSize {
 		r.add(1, "the file is larger than the limit of 1 MiB; use wildcards or annotations in place of many rules")
@@ -26,7 +27,7 @@ func (r *fileReader) readPolicyYAML(data []byte) *yaml.Node {
 	return root
 }
 
-// readDocument returns nil after a problem, or if the file is empty.
+// readDocument returns nil after recording a problem, and also for an empty file.
 func (r *fileReader) readDocument(data []byte) (root *yaml.Node) {
 	text, ok := r.decodeText(data)
 	if !ok {
@@ -95,8 +96,8 @@ func (r *fileReader) decodeText(data []byte) (string, bool) {
 	return text, true
 }
 
-// isControl includes the line breaks that YAML parsers see and editors do not,
-// which could hide a rule in a comment.
+// isControl reports whether a character is a control character. That includes line breaks
+// that YAML parsers see and editors do not, which could hide a rule in a comment.
 func isControl(c rune) bool {
 	return c < ' ' && c != '\t' && c != '\n' || c >= 0x7f && c <= 0x9f || c == '\u2028' || c == '\u2029'
 }
@@ -112,7 +113,7 @@ func encodingWithoutBOM(data []byte) encoding.Encoding {
 	return encoding.Nop
 }
 
-// addSyntax words a parser's error, naming the usual causes plainly.
+// addSyntax records an error of the YAML parser, with plainer words for the usual causes.
 func (r *fileReader) addSyntax(err error) {
 	var syntax *yaml.LoadError
 	if !errors.As(err, &syntax) {
@@ -140,8 +141,8 @@ func (r *fileReader) addSyntax(err error) {
 	}
 }
 
-// hasBareTag reports a value after "! ". YAML drops that mark, which would turn
-// the selector "! canary" into its opposite.
+// hasBareTag reports whether a value starts with an unquoted "! ". YAML drops that mark,
+// which would turn the selector "! canary" into its opposite.
 func (r *fileReader) hasBareTag(node *yaml.Node) bool {
 	if node.Line < 1 || node.Line > len(r.lines) {
 		return false
