@@ -1,0 +1,23 @@
+package lifecycle
+
+import (
+	"math/rand/v2"
+	"time"
+)
+
+// Backoff is an exponential back-off with jitter.
+type Backoff struct {
+	// First is the longest delay after one failure. It doubles with each further failure, up to Max.
+	First, Max time.Duration
+}
+
+// Delay says how long to wait after a number of failures in a row. It picks from the
+// upper half of the delay, so that nodes which failed together do not retry together.
+func (b Backoff) Delay(failures int) time.Duration {
+	delay := b.First
+	for ; failures > 1 && delay < b.Max; failures-- {
+		delay *= 2
+	}
+	delay = min(delay, b.Max)
+	return delay - rand.N(delay/2+1)
+}
