@@ -46,7 +46,7 @@ func (d *Daemon) callersStatus() report.CallersStatus {
 		return report.CallersStatus{Mode: report.CallersStatic}
 	}
 	watches := d.pods.Health()
-	status := report.CallersStatus{Mode: report.CallersCNICache, Fault: watches.Fault, FaultSince: watches.Since}
+	status := report.CallersStatus{Mode: report.CallersCNICache, Fault: watches.Problem, FaultSince: watches.Since}
 	if err := d.network.kubernetes.CacheFault(); err != nil {
 		status.CacheFault = err.Error()
 	}

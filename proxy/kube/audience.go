@@ -15,20 +15,20 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// AcceptedAudiences returns those of audiences that the API server itself accepts.
-// A token that is minted for one of them opens the cluster, to the node and to
-// the cloud that is shown it.
+// AcceptedAudiences returns the audiences that the API server itself accepts. A token
+// for such an audience would let the node, and the cloud that receives the token,
+// call the API server as the pod.
 //
-// A pod's own token lists the server's audiences. A client with other credentials
-// mints a token for each audience, bound to pod, and tries it.
+// In a pod, the client's own token lists the server's audiences. With other credentials,
+// the client mints a token for each audience, bound to pod, and tries it.
 func (c *Client) AcceptedAudiences(ctx context.Context, audiences []string, pod providers.Caller) (accepted []string, err error) {
 	if own := c.ownAudiences(); len(own) > 0 {
 		return slices.DeleteFunc(slices.Clone(audiences), func(a string) bool { return !slices.Contains(own, a) }), nil
 	}
-	switch lax, err := c.authenticates(ctx, "not-a-token"); {
+	switch acceptsAnything, err := c.authenticates(ctx, "not-a-token"); {
 	case err != nil:
 		return nil, err
-	case lax:
+	case acceptsAnything:
 		return nil, errors.New("the API server, or a proxy before it, does not refuse a token that is not valid")
 	case pod.Pod == "":
 		return nil, errors.New("this client has no service account token, and the node no pod to mint one for")
@@ -61,7 +61,7 @@ func (c *Client) ownAudiences() []string {
 	return claims.Audience
 }
 
-// authenticates shows the server a token, and none of the client's own credentials.
+// authenticates reports whether the server accepts a token, sent without the client's own credentials.
 func (c *Client) authenticates(ctx context.Context, token string) (bool, error) {
 	settings := rest.AnonymousClientConfig(c.settings)
 	settings.BearerToken = token

@@ -1,15 +1,14 @@
-// Package kube is the proxy's client of the Kubernetes API server.
+// Package kube is the client of the Kubernetes API server. It follows this node's
+// pods, mints their service account tokens, and records Events.
 //
-// It decodes into the caller's own small structs. The clientset, the generated
-// API types and an informer for each watched object would each cost memory on
-// every node.
+// It decodes objects into small structs of its own, because the clientset, the
+// generated API types and informers would each cost memory on every node.
 package kube
 
 import (
 	"errors"
 	"fmt"
 	"net/http"
-	"sync"
 
 	"github.com/go-logr/logr/funcr"
 	"go.uber.org/zap"
@@ -20,10 +19,12 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
-// A full node starts with up to two requests for each of its namespaces and
-// service accounts, and must not take long over them.
+// A starting proxy makes two requests for each namespace and service account
+// of its pods, and the rate limit must not hold a full node back.
 const (
 	requestsPerSecond = 100
 	requestBurst      = 200
@@ -38,14 +39,10 @@ type Config struct {
 	Context string
 	// REST, if set, is used in place of any kubeconfig.
 	REST *rest.Config
-	// NodeName is needed for all but Get and List.
+	// NodeName is needed for a Store, for Events and for LiftTaint.
 	NodeName string
-	// Logger, if set, also becomes the destination of client-go's own log, which
-	// is one for the whole process.
+	// Logger, if set, also receives client-go's log, which is global to the process.
 	Logger *zap.Logger
-	// Transport replaces the kubeconfig's connection settings, for tests that
-	// run on fake time.
-	Transport http.RoundTripper
 }
 
 // Client talks to one API server.
@@ -53,14 +50,11 @@ type Client struct {
 	rest     *rest.RESTClient
 	settings *rest.Config
 	http     *http.Client
-	server   string
 	node     string
 	log      *zap.Logger
 	events   *eventQueue
-
-	mu sync.Mutex
-	// reachable is closed, and replaced, when a watch finds the server back.
-	reachable chan struct{}
+	// reachable is notified when a watch reaches the server again after an outage.
+	reachable lifecycle.Broadcast
 }
 
 // New reads the kubeconfig. It calls nothing over the network.
@@ -77,6 +71,15 @@ func New(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	// The scheme holds only Status, the type in which the server explains a failure.
+	scheme := runtime.NewScheme()
+	scheme.AddUnversionedTypes(schema.GroupVersion{Version: "v1"}, &metav1.Status{})
+	settings.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	settings.ContentType = runtime.ContentTypeJSON
+	settings.AcceptContentTypes = runtime.ContentTypeJSON
+	settings.UserAgent = "imds-proxy"
+	settings.QPS, settings.Burst = requestsPerSecond, requestBurst
+
 	httpClient, err := rest.HTTPClientFor(settings)
 	if err != nil {
 		return nil, fmt.Errorf("load the credentials for the Kubernetes API server: %w", err)
@@ -85,46 +88,30 @@ func New(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a client of the Kubernetes API server: %w", err)
 	}
-	return &Client{
-		rest: client, settings: settings, http: httpClient, server: settings.Host, node: cfg.NodeName, log: log,
-		events: newEventQueue(), reachable: make(chan struct{}),
-	}, nil
+	return &Client{rest: client, settings: settings, http: httpClient, node: cfg.NodeName, log: log, events: newEventQueue()}, nil
 }
 
 func restConfig(cfg Config) (*rest.Config, error) {
-	settings := &rest.Config{Host: "http://api.invalid", Transport: cfg.Transport}
 	if cfg.REST != nil {
-		settings = rest.CopyConfig(cfg.REST)
-	} else if cfg.Transport == nil {
-		rules := clientcmd.NewDefaultClientConfigLoadingRules()
-		rules.ExplicitPath = cfg.Kubeconfig
-		rules.MigrationRules = nil // they would write to the home directory
-		var err error
-		settings, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(
-			rules, &clientcmd.ConfigOverrides{CurrentContext: cfg.Context}).ClientConfig()
-		if clientcmd.IsEmptyConfig(err) {
-			return nil, errors.New("found no Kubernetes cluster: this is not a pod with a service account token, and no kubeconfig names one; pass --kubeconfig")
-		}
-		if err != nil {
-			return nil, fmt.Errorf("load the kubeconfig: %w", err)
-		}
+		return rest.CopyConfig(cfg.REST), nil
 	}
-	// The scheme holds Status alone, which is how the server explains a failure.
-	scheme := runtime.NewScheme()
-	scheme.AddUnversionedTypes(schema.GroupVersion{Version: "v1"}, &metav1.Status{})
-	settings.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	settings.ContentType = runtime.ContentTypeJSON
-	settings.AcceptContentTypes = runtime.ContentTypeJSON
-	settings.UserAgent = "imds-proxy"
-	settings.QPS, settings.Burst = requestsPerSecond, requestBurst
-	if cfg.REST == nil {
-		settings.DisableCompression = true
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = cfg.Kubeconfig
+	rules.MigrationRules = nil // they would write to the home directory
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: cfg.Context}
+	settings, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("found no Kubernetes cluster: this is not a pod with a service account token, and no kubeconfig names one; pass --kubeconfig")
 	}
+	if err != nil {
+		return nil, fmt.Errorf("load the kubeconfig: %w", err)
+	}
+	settings.DisableCompression = true
 	return settings, nil
 }
 
 // Server is the API server's URL.
-func (c *Client) Server() string { return c.server }
+func (c *Client) Server() string { return c.settings.Host }
 
 // NodeName is the node that the client acts for.
 func (c *Client) NodeName() string { return c.node }

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -16,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
@@ -26,7 +28,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func clientOf(t *testing.T, transport http.RoundTripper) *Client {
 	t.Helper()
-	client, err := New(Config{NodeName: apiserver.NodeName, Transport: transport})
+	client, err := New(Config{NodeName: apiserver.NodeName, REST: &rest.Config{Transport: transport}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -67,7 +69,11 @@ func TestListReadsEveryPageThroughAKubeconfig(t *testing.T) {
 
 func TestAListThatIsCutShortIsAnError(t *testing.T) {
 	const whole = `{"kind":"PodList","metadata":{"resourceVersion":"7"},"items":[{"metadata":{"name":"a"}},{}]}`
-	if items, meta, err := decodeList(strings.NewReader(whole), func(*Object) {}); err != nil || len(items) != 2 || meta.ResourceVersion != "7" {
+	decode := func(text string) (items []Object, meta listMeta, err error) {
+		meta, err = decodeList(json.NewDecoder(strings.NewReader(text)), func(item Object) { items = append(items, item) })
+		return items, meta, err
+	}
+	if items, meta, err := decode(whole); err != nil || len(items) != 2 || meta.ResourceVersion != "7" {
 		t.Fatalf("got %v, %v, %v", items, meta, err)
 	}
 	bad := []string{`{"kind":"Status"}`, `<html>`, `{"items":{}}`}
@@ -75,7 +81,7 @@ func TestAListThatIsCutShortIsAnError(t *testing.T) {
 		bad = append(bad, whole[:length])
 	}
 	for _, text := range bad {
-		if items, _, err := decodeList(strings.NewReader(text), func(*Object) {}); err == nil {
+		if items, _, err := decode(text); err == nil {
 			t.Errorf("%q passed for %d items", text, len(items))
 		}
 	}
@@ -83,7 +89,7 @@ func TestAListThatIsCutShortIsAnError(t *testing.T) {
 
 func TestClientGoLogsToOurLogger(t *testing.T) {
 	core, logs := observer.New(zap.InfoLevel)
-	if _, err := New(Config{Logger: zap.New(core), Transport: apiserver.New()}); err != nil {
+	if _, err := New(Config{Logger: zap.New(core), REST: &rest.Config{}}); err != nil {
 		t.Fatal(err)
 	}
 	defer klog.ClearLogger()
@@ -124,8 +130,8 @@ func TestATokenRefusalLastsOnlyIfSomebodyMustAct(t *testing.T) {
 	}{
 		"minting is off":              {func(s *apiserver.Server) { s.Fail("serviceaccounts/token", http.StatusForbidden) }, true, "serviceAccountTokens.enabled=true"},
 		"the service account is gone": {func(s *apiserver.Server) { s.Delete("serviceaccounts", "default", "default") }, true, "create the service account"},
-		"the pod is gone":             {func(s *apiserver.Server) { s.Delete("pods", "default", "api") }, false, ErrPodGone.Error()},
-		"the pod is replaced":         {func(s *apiserver.Server) { s.PutPod(apiserver.Pod{Name: "api"}) }, false, ErrPodGone.Error()},
+		"the pod is gone":             {func(s *apiserver.Server) { s.Delete("pods", "default", "api") }, false, errPodGone.Error()},
+		"the pod is replaced":         {func(s *apiserver.Server) { s.PutPod(apiserver.Pod{Name: "api"}) }, false, errPodGone.Error()},
 		"the server is busy":          {func(s *apiserver.Server) { s.Fail("serviceaccounts/token", http.StatusTooManyRequests) }, false, "too many requests"},
 		"the server is down":          {(*apiserver.Server).GoDown, false, "cut"},
 	} {

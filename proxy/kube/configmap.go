@@ -33,44 +33,39 @@ func (c *Client) ConfigMap(ctx context.Context, namespace, name string) (map[str
 
 // WatchConfigMap calls changed with the ConfigMap's entries, at the start and
 // whenever they differ, until ctx ends. It passes an error if the ConfigMap is
-// missing, or while it has never been read. A later outage is no verdict on the
-// policy, and is only logged. An error from changed becomes an Event on the ConfigMap.
+// missing, or while it has never been read. A later outage is only logged, so the
+// policy stays in force. An error from changed becomes an Event on the ConfigMap.
 func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, changed func(data map[string][]byte, err error) error) error {
 	var (
-		last          [sha256.Size]byte
-		read, failing bool
-		about         = objectReference{APIVersion: "v1", Kind: "ConfigMap", Namespace: namespace, Name: name}
+		last            [sha256.Size]byte
+		listed, failing bool
 	)
-	deliver := func(data map[string][]byte, err error) {
+	deliver := func(object configMap, err error) {
+		data := object.entries()
 		if state := sha256.Sum256(fmt.Appendf(nil, "%v %q", err, data)); state != last {
 			last = state
 			if rejected := changed(data, err); rejected != nil && err == nil {
-				c.raise(about, "PolicyRejected", rejected.Error())
+				about := objectReference{APIVersion: "v1", Kind: "ConfigMap", Namespace: namespace, Name: name, UID: object.Metadata.UID}
+				c.queueEvent(about, "PolicyRejected", rejected.Error())
 			}
 		}
 	}
-	update := func(object configMap) {
-		about.UID = object.Metadata.UID
-		deliver(object.entries(), nil)
-	}
-	missing := func(configMap) {
-		deliver(nil, fmt.Errorf("the ConfigMap %s/%s does not exist; create it with the key policy.yaml, or correct --policy-configmap", namespace, name))
-	}
-	watch := Watch[configMap]{
-		Path: "/api/v1/namespaces/" + namespace + "/configmaps", Field: "metadata.name", Value: name,
-		Update: update, Delete: missing,
-		Replace: func(list []configMap) {
-			read = true
-			if len(list) == 0 {
-				missing(configMap{})
+	w := watch[configMap, configMap]{
+		client: c, path: "/api/v1/namespaces/" + namespace + "/configmaps", field: "metadata.name", value: name,
+		keep: func(object configMap) (configMap, bool) { return object, true },
+		changed: func(objects map[objectName]configMap) {
+			listed = true
+			if object, exists := objects[objectName{namespace, name}]; exists {
+				deliver(object, nil)
 			} else {
-				update(list[0])
+				deliver(configMap{}, fmt.Errorf("the ConfigMap %s/%s does not exist; create it with the key policy.yaml, or correct --policy-configmap", namespace, name))
 			}
+			clear(objects) // a policy can run to a megabyte, and every event has all of it
 		},
-		Report: func(err error) {
+		report: func(err error) {
 			switch {
-			case err != nil && !read:
-				deliver(nil, err)
+			case err != nil && !listed:
+				deliver(configMap{}, err)
 			case err != nil && !failing:
 				c.log.Warn("cannot watch the policy; the last one stays in force", zap.Error(err))
 			case err == nil && failing:
@@ -79,6 +74,6 @@ func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, cha
 			failing = err != nil
 		},
 	}
-	watch.Run(ctx, c)
+	w.run(ctx)
 	return nil
 }

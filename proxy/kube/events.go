@@ -20,21 +20,23 @@ import (
 )
 
 const (
-	// maxMessage leaves room for the mark of a cut within an Event's 1 KiB.
+	// maxMessage leaves room for an ellipsis within an Event's 1 KiB.
 	maxMessage = 1020
 
-	// A repeat is counted at once, and the count is written this often at most.
+	// A repeat is counted at once, but the count is written at most this often.
 	repeatInterval = 5 * time.Minute
-	podInterval    = time.Minute
-	podBurst       = 5
-	nodeInterval   = 10 * time.Second
-	nodeBurst      = 25
+
+	// These limit the Events about one pod, and all Events from this node.
+	podInterval  = time.Minute
+	podBurst     = 5
+	nodeInterval = 10 * time.Second
+	nodeBurst    = 25
 
 	rememberedPods = 256
 	seriesPerPod   = 8
 )
 
-// series is one Event object: the same words about the same object, counted.
+// series is one Event object. It counts the repeats of a message about an object.
 type series struct {
 	about           objectReference
 	name            string
@@ -45,10 +47,11 @@ type series struct {
 	count  int
 	queued time.Time
 
-	// created belongs to Run.
+	// Only Run uses created.
 	created bool
 }
 
+// podEvents is the recent Events about one pod, or about the node or the ConfigMap.
 type podEvents struct {
 	limit  *rate.Limiter
 	series []*series
@@ -71,21 +74,20 @@ func newEventQueue() *eventQueue {
 }
 
 // Event queues a warning on a pod, for Run to send. It never blocks. Repeats
-// are counted on one Event, and what passes the pod's or the node's rate limit
-// is dropped.
+// are counted on one Event. Events over the pod's or the node's rate limit are dropped.
 func (c *Client) Event(pod providers.Caller, reason, message string) {
 	if pod.UID != "" {
-		c.raise(objectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Pod, UID: pod.UID}, reason, message)
+		c.queueEvent(objectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Pod, UID: pod.UID}, reason, message)
 	}
 }
 
-// NodeEvent is Event for this node. Kubelet too gives its name as its UID, which
-// is what "kubectl describe node" looks for.
+// NodeEvent queues a warning on this node. Like the kubelet, it gives the node's name
+// as the UID, because "kubectl describe node" looks for that.
 func (c *Client) NodeEvent(reason, message string) {
-	c.raise(objectReference{APIVersion: "v1", Kind: "Node", Name: c.node, UID: c.node}, reason, message)
+	c.queueEvent(objectReference{APIVersion: "v1", Kind: "Node", Name: c.node, UID: c.node}, reason, message)
 }
 
-func (c *Client) raise(about objectReference, reason, message string) {
+func (c *Client) queueEvent(about objectReference, reason, message string) {
 	// A pod author's text must not steer the terminal of whoever describes the pod.
 	message = report.Truncate(report.EscapeLine(report.Truncate(message, maxMessage)), maxMessage)
 	now := time.Now()
@@ -104,7 +106,7 @@ func (c *Client) raise(about objectReference, reason, message string) {
 			return
 		}
 	}
-	// The pod's own limit comes first, so that a flood spends little of the node's.
+	// The pod's limit is checked first, so that one pod's flood uses up little of the node's limit.
 	if events.limit.TokensAt(now) < 1 || !q.limit.AllowN(now, 1) {
 		return
 	}
@@ -184,7 +186,7 @@ func (c *Client) sendEvent(ctx context.Context, s *series) error {
 	namespace := cmp.Or(s.about.Namespace, "default") // where a node's Events are kept
 	path := "/api/v1/namespaces/" + namespace + "/events"
 	if s.created {
-		// The server forgets an Event after an hour; then it is made anew.
+		// The server deletes an Event after an hour, and it must then be created again.
 		_, err := sendJSON(ctx, c.rest.Patch(types.MergePatchType).AbsPath(path, s.name).MaxRetries(0), count)
 		if !IsNotFound(err) {
 			return err
@@ -198,7 +200,7 @@ func (c *Client) sendEvent(ctx context.Context, s *series) error {
 	}
 	e.Source.Component, e.Source.Host = "imds-proxy", c.node
 	_, err := sendJSON(ctx, c.rest.Post().AbsPath(path).SetHeader("Content-Type", "application/json").MaxRetries(0), e)
-	// After a lost reply the Event may exist: the next patch finds out.
+	// Even after an error the Event may exist. The next patch finds out.
 	s.created = true
 	return err
 }

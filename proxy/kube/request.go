@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/url"
 	"time"
 
@@ -35,7 +34,7 @@ type Object struct {
 	Metadata Meta `json:"metadata"`
 }
 
-func (o Object) resourceVersion() string { return o.Metadata.ResourceVersion }
+func (o Object) meta() Meta { return o.Metadata }
 
 // IsNotFound reports whether the object, or its whole kind, does not exist.
 func IsNotFound(err error) bool { return apierrors.IsNotFound(err) }
@@ -66,35 +65,29 @@ func List[T any](ctx context.Context, c *Client, path string, query url.Values) 
 	return all, nil
 }
 
-// Pages is List for a caller that wants each page as it comes.
+// Pages is like List, but passes each page to got as it arrives.
 func Pages[T any](ctx context.Context, c *Client, path string, query url.Values, got func([]T)) error {
 	for next := ""; ; {
-		request := c.get(path, query).Param("limit", pageSize)
+		request := c.rest.Get().AbsPath(path).Param("limit", pageSize)
+		for key := range query {
+			request.Param(key, query.Get(key))
+		}
 		if next != "" {
 			request.Param("continue", next)
 		}
-		items, meta, err := readList(ctx, request, func(*T) {})
+		var page []T
+		meta, err := readList(ctx, request, func(item T) { page = append(page, item) })
 		if err != nil {
 			return fmt.Errorf("list %s: %w", path, err)
 		}
-		got(items)
+		got(page)
 		if next = meta.Continue; next == "" {
 			return nil
 		}
 	}
 }
 
-func (c *Client) get(path string, query url.Values) *rest.Request {
-	request := c.rest.Get().AbsPath(path)
-	for key, values := range query {
-		for _, value := range values {
-			request.Param(key, value)
-		}
-	}
-	return request
-}
-
-// send returns the reply's body, or the server's own explanation.
+// send returns the reply's body, or an error with the server's own explanation.
 func send(ctx context.Context, request *rest.Request) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -118,69 +111,66 @@ type listMeta struct {
 	Continue        string `json:"continue"`
 }
 
-func readList[T any](ctx context.Context, request *rest.Request, trim func(*T)) ([]T, listMeta, error) {
+// readList passes the items to got one at a time. A node's pods run to megabytes
+// of JSON, of which little is kept.
+func readList[T any](ctx context.Context, request *rest.Request, got func(T)) (listMeta, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	body, err := request.Stream(ctx)
 	if err != nil {
-		return nil, listMeta{}, err
+		return listMeta{}, err
 	}
 	defer body.Close()
-	return decodeList(body, trim)
+	return decodeList(json.NewDecoder(body), got)
 }
 
-// decodeList reads one item at a time: a node's pods run to megabytes of JSON,
-// of which little is kept.
-func decodeList[T any](body io.Reader, trim func(*T)) (items []T, meta listMeta, err error) {
-	decoder := json.NewDecoder(body)
+var errNotAList = errors.New("the reply is not a whole list")
+
+func decodeList[T any](decoder *json.Decoder, got func(T)) (meta listMeta, err error) {
 	if token, err := decoder.Token(); err != nil || token != json.Delim('{') {
-		return nil, meta, errors.Join(errNotAList, err)
+		return meta, errors.Join(errNotAList, err)
 	}
-	isList := false
+	hasItems := false
 	for decoder.More() {
 		key, err := decoder.Token()
 		if err != nil {
-			return nil, meta, err
+			return meta, err
 		}
 		switch key {
 		case "metadata":
 			err = decoder.Decode(&meta)
 		case "items":
-			isList = true
-			items, err = decodeItems(decoder, trim)
+			hasItems = true
+			err = decodeItems(decoder, got)
 		default:
 			err = decoder.Decode(new(json.RawMessage))
 		}
 		if err != nil {
-			return nil, meta, err
+			return meta, err
 		}
 	}
 	// A reply that was cut short must not pass for a shorter list.
-	if _, err := decoder.Token(); err != nil || !isList {
-		return nil, meta, errors.Join(errNotAList, err)
+	if _, err := decoder.Token(); err != nil || !hasItems {
+		return meta, errors.Join(errNotAList, err)
 	}
-	return items, meta, nil
+	return meta, nil
 }
 
-var errNotAList = errors.New("the reply is not a whole list")
-
-func decodeItems[T any](decoder *json.Decoder, trim func(*T)) ([]T, error) {
+func decodeItems[T any](decoder *json.Decoder, got func(T)) error {
 	token, err := decoder.Token()
-	if err != nil || token == nil {
-		return nil, err
+	if err != nil || token == nil { // an empty list's items may be null
+		return err
 	}
 	if token != json.Delim('[') {
-		return nil, errNotAList
+		return errNotAList
 	}
-	var items []T
 	for decoder.More() {
 		var item T
 		if err := decoder.Decode(&item); err != nil {
-			return nil, err
+			return err
 		}
-		trim(&item)
-		items = append(items, item)
+		got(item)
 	}
 	_, err = decoder.Token()
-	return items, err
+	return err
 }

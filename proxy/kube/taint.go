@@ -53,8 +53,8 @@ func (c *Client) liftTaintOnce(ctx context.Context, key string) error {
 	if err != nil {
 		return err
 	}
-	// A patch can only name a taint by its place in the list. The test fails the
-	// whole patch if somebody has moved it meanwhile.
+	// A patch can name a taint only by its index. The "test" step fails the whole
+	// patch if another agent has moved the taint meanwhile.
 	var patch []patchStep
 	for i, taint := range slices.Backward(current.Spec.Taints) {
 		if taint.Key == key {

@@ -11,6 +11,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -22,16 +23,53 @@ const (
 	mintValue      = "serviceAccountTokens.enabled=true"
 	audiencesValue = "serviceAccountTokens.audiences"
 
-	// otherNode is how the chart's admission policy refuses a pod of another node.
-	// It reads a cache, in which a pod that was just bound may have no node yet.
-	otherNode = "only for pods on its own node"
-	// The pauses between attempts double, and add up to under half a second.
-	firstBindPause, lastBindPause = 15 * time.Millisecond, 240 * time.Millisecond
+	// tokenAttempts is how many pods are tried, since the watch may be behind on deletions.
+	tokenAttempts = 3
+
+	// otherNode is the text with which the chart's admission policy refuses a pod of another
+	// node. The policy reads a cache, in which a pod that was just bound may have no node yet,
+	// so the request is retried for otherNodeTimeout.
+	otherNode        = "only for pods on its own node"
+	otherNodeTimeout = 400 * time.Millisecond
 )
 
-// ErrPodGone means that a token could not be bound to a pod, which has been
+var otherNodeBackoff = lifecycle.Backoff{First: 15 * time.Millisecond, Max: 100 * time.Millisecond}
+
+// errPodGone means that a token could not be bound to a pod, because the pod has been
 // deleted or replaced. Another pod of the service account may still do.
-var ErrPodGone = errors.New("the pod no longer exists")
+var errPodGone = errors.New("the pod no longer exists")
+
+// Token returns a token of the service account, bound to one of its pods on this node.
+func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error) {
+	pods := s.podsOf(namespace, serviceAccount)
+	err := fmt.Errorf("no pod on this node uses the service account %s/%s", namespace, serviceAccount)
+	for _, pod := range pods[:min(len(pods), tokenAttempts)] {
+		var token string
+		if token, err = s.cfg.Client.Token(ctx, pod, audience, lifetime); !errors.Is(err, errPodGone) {
+			return token, err
+		}
+	}
+	return "", err
+}
+
+// podsOf puts terminating pods last, since they are the likeliest to be gone.
+func (s *Store) podsOf(namespace, serviceAccount string) []providers.Caller {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	var staying, terminating []providers.Caller
+	for _, p := range s.pods {
+		if p.own.Namespace != namespace || p.own.ServiceAccount != serviceAccount {
+			continue
+		}
+		pod := providers.Caller{Namespace: namespace, Pod: p.own.Name, UID: p.own.UID, ServiceAccount: serviceAccount}
+		if p.terminating {
+			terminating = append(terminating, pod)
+		} else {
+			staying = append(staying, pod)
+		}
+	}
+	return append(staying, terminating...)
+}
 
 type objectReference struct {
 	APIVersion string `json:"apiVersion"`
@@ -55,7 +93,7 @@ type tokenRequest struct {
 // refusal that will last until somebody acts is a *providers.Refusal.
 func (c *Client) Token(ctx context.Context, pod providers.Caller, audience string, lifetime time.Duration) (string, error) {
 	if audience == "" {
-		// The server would fill in its own, and the token would open the cluster.
+		// The server would fill in its own audience, and the token would then work on the API server.
 		return "", errors.New("a service account token needs an audience")
 	}
 	request := tokenRequest{APIVersion: "authentication.k8s.io/v1", Kind: "TokenRequest"}
@@ -65,11 +103,8 @@ func (c *Client) Token(ctx context.Context, pod providers.Caller, audience strin
 	post := c.rest.Post().AbsPath("/api/v1/namespaces", pod.Namespace, "serviceaccounts", pod.ServiceAccount, "token").
 		SetHeader("Content-Type", "application/json").MaxRetries(0)
 	body, err := sendJSON(ctx, post, request)
-	for pause := firstBindPause; pause <= lastBindPause && isOtherNode(err); pause *= 2 {
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
+	for start, failures := time.Now(), 1; isOtherNode(err) && time.Since(start) < otherNodeTimeout; failures++ {
+		lifecycle.Sleep(ctx, otherNodeBackoff.Delay(failures))
 		body, err = sendJSON(ctx, post, request)
 	}
 	if err != nil {
@@ -99,7 +134,7 @@ func tokenError(pod providers.Caller, err error) error {
 	case apierrors.IsNotFound(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Kind == "serviceaccounts":
 		return refusal.WithFix("create the service account")
 	case apierrors.IsNotFound(err), apierrors.IsConflict(err):
-		return fmt.Errorf("bind a token of the service account %s: %w", account, ErrPodGone)
+		return fmt.Errorf("bind a token of the service account %s: %w", account, errPodGone)
 	case strings.Contains(status.ErrStatus.Message, "ValidatingAdmissionPolicy"):
 		return refusal.WithFix("the chart's admission policy allows tokens only for the audiences in the value %s", audiencesValue)
 	case apierrors.IsForbidden(err):

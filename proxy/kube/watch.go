@@ -1,264 +1,258 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
-	"net/url"
 	"strconv"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/rest"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
-// Every one of these is spread by jitter, so that a fleet never acts in step.
+// Each of these is stretched at random to up to twice its length, so that the
+// nodes of a fleet never act in step.
 const (
-	// watchLength is how long the server is asked to keep a watch open.
-	watchLength = 45 * time.Minute
-	// quietLimit is how long a watch may say nothing before it is reopened. The
-	// server sends a bookmark about once a minute.
-	quietLimit   = 6 * time.Minute
-	firstBackoff = 500 * time.Millisecond
-	maxBackoff   = 30 * time.Second
-	// absentRetry is how often a kind that is not installed is looked for.
-	absentRetry = 5 * time.Minute
+	// streamDuration is how long the server is asked to keep a stream of events open.
+	streamDuration = 30 * time.Minute
+	// silenceTimeout is how long the server may send nothing. It normally sends a
+	// bookmark about once a minute.
+	silenceTimeout = 4 * time.Minute
+	// missingCRDInterval is how often a CRD that is not installed is looked for.
+	missingCRDInterval = 200 * time.Second
 )
 
-// steady is how long a watch must last for earlier failures to be forgiven.
-const steady = 10 * time.Second
+func jitter(d time.Duration) time.Duration { return d + rand.N(d) }
+
+// backoffReset is how long a watch must work for its earlier failures not to count.
+const backoffReset = 10 * time.Second
 
 var (
-	errQuiet    = errors.New("the watch was quiet for too long")
-	errNoAnswer = fmt.Errorf("the API server did not answer in %s", requestTimeout)
+	watchBackoff = lifecycle.Backoff{First: 500 * time.Millisecond, Max: 30 * time.Second}
+
+	errReopen     = errors.New("the watch was asked to reconnect")
+	errSilent     = errors.New("the API server sent nothing for too long")
+	errEndedEarly = errors.New("the API server ended the watch early")
+	errNoAnswer   = fmt.Errorf("the API server did not answer in %s", requestTimeout)
 )
 
-// Versioned is a struct that embeds Object.
-type Versioned interface{ resourceVersion() string }
+type objectName struct{ namespace, name string }
 
-// Watch follows the objects at a path. Its functions are called one at a time,
-// by Run.
-type Watch[T Versioned] struct {
-	Path string
-	// Field and Value, if set, select the objects.
-	Field, Value string
-	// Optional makes a kind that is not installed an empty list.
-	Optional bool
-	// Reopen asks for a new connection now, because an event seems to be missing.
-	Reopen <-chan struct{}
+// watch keeps a copy of the objects at a path. It decodes each object into a Wire,
+// which embeds Object, and keeps only a Kept. Its functions are called one at a time.
+//
+// It is not client-go's Reflector, which links 400 KB more, cannot be told to
+// reconnect, and resumes after a refused connection without a new list.
+type watch[Wire interface{ meta() Meta }, Kept any] struct {
+	client *Client
+	path   string
+	// field and value, if set, select the objects.
+	field, value string
+	// optionalCRD makes a CRD that is not installed count as an empty list.
+	optionalCRD bool
+	// reopen asks for a new request now, because an event seems to be missing.
+	reopen <-chan struct{}
 
-	// Trim, if set, cuts each object down as soon as it is decoded.
-	Trim func(*T)
-	// Replace gets the whole list: at the start, and whenever events were lost.
-	Replace func([]T)
-	Update  func(T)
-	Delete  func(T)
-	// Report gets each failure, and nil whenever the watch is open.
-	Report func(error)
+	// keep returns what to keep of an object, or false to treat the object as deleted.
+	keep func(Wire) (Kept, bool)
+	// changed gets all the objects after each list and each event. It must not retain the map.
+	changed func(map[objectName]Kept)
+	// report gets each failure, and nil whenever a stream opens.
+	report func(error)
 
-	// version is the newest state seen. No list may be older, or a lagging
-	// server could bring back a deleted pod or a revoked annotation.
+	objects map[objectName]Kept
+	// version is the resource version of objects.
 	version string
-	listed  bool
-	backoff time.Duration
 	// unreachable is set while the server gives no answer of any kind.
 	unreachable bool
 }
 
-// Run lists, then watches, until ctx ends. It outlasts every failure.
-func (w *Watch[T]) Run(ctx context.Context, c *Client) {
+// run outlasts every failure, and returns when ctx ends.
+func (w *watch[Wire, Kept]) run(ctx context.Context) {
 	w.version = "0" // any state that the server has in its cache
-	w.backoff = firstBackoff
-	for {
-		resumed := w.listed
-		err := w.follow(ctx, c)
+	for failures := 0; ; failures++ {
+		err := w.list(ctx)
+		if err == nil {
+			listed := time.Now()
+			if err = w.follow(ctx); time.Since(listed) > backoffReset && !errors.Is(err, errNoAnswer) {
+				failures = 0
+			}
+		}
 		if ctx.Err() != nil {
 			return
 		}
-		if !errors.Is(err, errQuiet) && !w.pause(ctx, c, jitter(w.prepareRetry(err, resumed))) {
-			return
+		delay := watchBackoff.Delay(failures + 1)
+		switch {
+		case errors.Is(err, errSilent), errors.Is(err, errEndedEarly), isExpired(err):
+			// These happen in a healthy cluster too, and the next list catches up.
+		case w.optionalCRD && apierrors.IsNotFound(err):
+			w.changed(nil)
+			w.report(nil)
+			delay = jitter(missingCRDInterval)
+		default:
+			var status apierrors.APIStatus
+			w.unreachable = !errors.As(err, &status)
+			w.report(fmt.Errorf("watch %s: %w", w.path, err))
+			retryAfter, _ := apierrors.SuggestsClientDelay(err)
+			delay += min(time.Duration(retryAfter)*time.Second, watchBackoff.Max)
 		}
+		w.sleep(ctx, delay)
 	}
 }
 
-// prepareRetry acts on how an attempt ended, and says how long the next should wait.
-func (w *Watch[T]) prepareRetry(err error, resumed bool) time.Duration {
-	delay := w.backoff
-	w.backoff = min(2*w.backoff, maxBackoff)
-	ahead := apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
-	switch {
-	case err == nil:
-	case ahead || apierrors.IsResourceExpired(err) || apierrors.IsGone(err):
-		if ahead || !w.listed {
-			w.version = "" // the server cannot serve our version, as after a restore: take its latest
-		}
-		if w.listed = false; resumed {
-			return firstBackoff // the usual end of an outage, and no new failure
-		}
-	case w.Optional && apierrors.IsNotFound(err):
-		w.listed = false
-		w.Replace(nil)
-		w.Report(nil)
-		return absentRetry
-	default:
-		var status apierrors.APIStatus
-		w.unreachable = !errors.As(err, &status)
-		w.Report(fmt.Errorf("watch %s: %w", w.Path, err))
-		if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
-			// Half as much again, since jitter may take a third off.
-			return max(delay, min(time.Duration(seconds)*time.Second, maxBackoff)*3/2)
-		}
+// list replaces the objects with a state that is no older than the last one, or a lagging
+// server could bring back a deleted pod or a revoked annotation. A server whose etcd was
+// restored has no such state, and is asked for its latest.
+func (w *watch[Wire, Kept]) list(ctx context.Context) error {
+	objects := map[objectName]Kept{}
+	meta, err := readList(ctx, w.request(), func(object Wire) { w.put(objects, object) })
+	if w.version != "" && (isExpired(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)) {
+		w.version = ""
+		return w.list(ctx)
 	}
-	return delay
+	if err != nil {
+		return err
+	}
+	w.objects, w.version = objects, meta.ResourceVersion
+	w.changed(objects)
+	return nil
 }
 
-// pause waits out a backoff, or less once another watch has found the server back.
-func (w *Watch[T]) pause(ctx context.Context, c *Client, delay time.Duration) bool {
-	var back <-chan struct{}
-	if w.unreachable {
-		c.mu.Lock()
-		back = c.reachable
-		c.mu.Unlock()
-	}
-	timer := time.NewTimer(delay)
-	defer timer.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return false
-		case <-timer.C:
-			return true
-		case <-w.Reopen:
-			return true
-		case <-back:
-			back, w.unreachable = nil, false
-			timer.Reset(rand.N(time.Second))
-		}
-	}
-}
-
-func (c *Client) announceReachable() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	close(c.reachable)
-	c.reachable = make(chan struct{})
-}
-
-// jitter returns between two thirds and four thirds of d.
-func jitter(d time.Duration) time.Duration { return d*2/3 + rand.N(d*2/3) }
-
-func (w *Watch[T]) query() url.Values {
-	query := url.Values{}
-	if w.Field != "" {
-		query.Set("fieldSelector", fields.OneTermEqualSelector(w.Field, w.Value).String())
-	}
-	if w.version != "" {
-		query.Set("resourceVersion", w.version)
-	}
-	return query
-}
-
-// follow lists if it must, and reads one watch to its end.
-func (w *Watch[T]) follow(ctx context.Context, c *Client) error {
-	if !w.listed {
-		items, meta, err := readList(ctx, c.get(w.Path, w.query()).MaxRetries(0), w.trim)
-		if err != nil {
-			return err
-		}
-		w.version, w.listed = meta.ResourceVersion, true
-		w.Replace(items)
-	}
-
+// follow applies events until something interrupts them. It resumes from the last version
+// only after a stream that ended as planned. Any other end needs a new list, because etcd
+// may have been restored meanwhile, and the server accepts a watch from a version that it
+// has not reached: it just withholds all events up to that version.
+func (w *watch[Wire, Kept]) follow(ctx context.Context) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	noAnswer := time.AfterFunc(requestTimeout, func() { cancel(errNoAnswer) })
-	body, err := c.get(w.Path, w.query()).MaxRetries(0).
-		Param("watch", "true").Param("allowWatchBookmarks", "true").
-		Param("timeoutSeconds", strconv.Itoa(int(jitter(watchLength).Seconds()))).Stream(ctx)
-	noAnswer.Stop()
-	if err == nil {
-		defer body.Close()
-		if w.unreachable {
-			w.unreachable = false
-			c.announceReachable()
-		}
-		w.Report(nil)
-		opened := time.Now()
-		err = w.read(ctx, body, func() { cancel(errQuiet) })
-		if time.Since(opened) > steady {
-			w.backoff = firstBackoff
+	timeout := jitter(silenceTimeout)
+	silence := time.AfterFunc(timeout, func() { cancel(errSilent) })
+	defer silence.Stop()
+	for {
+		err := w.stream(ctx, func() { silence.Reset(timeout) })
+		if err != nil && !errors.Is(err, errReopen) {
+			return err
 		}
 	}
-	// A stream that was cancelled may also end as if the server had closed it.
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
 }
 
-func (w *Watch[T]) read(ctx context.Context, body io.Reader, giveUp func()) error {
-	limit := jitter(quietLimit)
-	quiet := time.AfterFunc(limit, giveUp)
-	defer quiet.Stop()
-	if w.Reopen != nil {
+// stream reads one watch request to its end, and returns nil if it lasted as long as planned.
+func (w *watch[Wire, Kept]) stream(ctx context.Context, gotEvent func()) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	duration, start := jitter(streamDuration).Truncate(time.Second), time.Now()
+	noAnswer := time.AfterFunc(requestTimeout, func() { cancel(errNoAnswer) })
+	body, err := w.request().Param("watch", "true").Param("allowWatchBookmarks", "true").
+		Param("timeoutSeconds", strconv.Itoa(int(duration.Seconds()))).Stream(ctx)
+	noAnswer.Stop()
+	if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	defer body.Close()
+	if w.unreachable {
+		w.unreachable = false
+		w.client.reachable.Notify()
+	}
+	w.report(nil)
+	if w.reopen != nil {
 		go func() {
 			select {
-			case <-w.Reopen:
-				giveUp()
+			case <-w.reopen:
+				cancel(errReopen)
 			case <-ctx.Done():
 			}
 		}()
 	}
-	decoder := json.NewDecoder(body)
-	for {
-		var event struct {
-			Type   string          `json:"type"`
-			Object json.RawMessage `json:"object"`
-		}
-		if err := decoder.Decode(&event); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		quiet.Reset(limit)
-		if err := w.apply(event.Type, event.Object); err != nil {
-			return err
+
+	for decoder := json.NewDecoder(body); err == nil; {
+		var event watchEvent
+		if err = decoder.Decode(&event); err == nil {
+			gotEvent()
+			err = w.apply(event)
 		}
 	}
-}
-
-func (w *Watch[T]) trim(object *T) {
-	if w.Trim != nil {
-		w.Trim(object)
+	switch {
+	case ctx.Err() != nil: // a cancelled stream may end as if the server had closed it
+		return context.Cause(ctx)
+	case !errors.Is(err, io.EOF):
+		return err
+	case time.Since(start) < duration:
+		return errEndedEarly
 	}
+	return nil
 }
 
-func (w *Watch[T]) apply(kind string, data []byte) error {
-	if kind == "ERROR" {
+type watchEvent struct {
+	Type   string          `json:"type"`
+	Object json.RawMessage `json:"object"`
+}
+
+func (w *watch[Wire, Kept]) apply(event watchEvent) error {
+	if event.Type == "ERROR" {
 		var failure apierrors.StatusError
-		if err := json.Unmarshal(data, &failure.ErrStatus); err != nil {
+		if err := json.Unmarshal(event.Object, &failure.ErrStatus); err != nil {
 			return err
 		}
 		return &failure
 	}
-	var object T
-	if err := json.Unmarshal(data, &object); err != nil {
-		w.listed = false // the same event would come again
+	var object Wire
+	if err := json.Unmarshal(event.Object, &object); err != nil {
 		return err
 	}
-	w.trim(&object)
-	switch kind {
-	case "ADDED", "MODIFIED":
-		w.Update(object)
-	case "DELETED":
-		w.Delete(object)
+	meta := object.meta()
+	w.version = cmp.Or(meta.ResourceVersion, w.version)
+	if event.Type == "BOOKMARK" {
+		return nil
 	}
-	if version := object.resourceVersion(); version != "" {
-		w.version = version
+	delete(w.objects, objectName{meta.Namespace, meta.Name})
+	if event.Type != "DELETED" {
+		w.put(w.objects, object)
 	}
+	w.changed(w.objects)
 	return nil
 }
+
+func (w *watch[Wire, Kept]) put(objects map[objectName]Kept, object Wire) {
+	if kept, ok := w.keep(object); ok {
+		meta := object.meta()
+		objects[objectName{meta.Namespace, meta.Name}] = kept
+	}
+}
+
+func (w *watch[Wire, Kept]) request() *rest.Request {
+	request := w.client.rest.Get().AbsPath(w.path).MaxRetries(0)
+	if w.field != "" {
+		request.Param("fieldSelector", fields.OneTermEqualSelector(w.field, w.value).String())
+	}
+	if w.version != "" {
+		request.Param("resourceVersion", w.version)
+	}
+	return request
+}
+
+// sleep ends early on a request to reopen, or once another watch has reached the server again.
+func (w *watch[Wire, Kept]) sleep(ctx context.Context, delay time.Duration) {
+	var reachable <-chan struct{}
+	if w.unreachable {
+		reachable = w.client.reachable.Next()
+	}
+	select {
+	case <-ctx.Done():
+	case <-time.After(delay):
+	case <-w.reopen:
+	case <-reachable:
+		w.unreachable = false
+		lifecycle.Sleep(ctx, rand.N(time.Second))
+	}
+}
+
+func isExpired(err error) bool { return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) }

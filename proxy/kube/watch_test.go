@@ -2,6 +2,7 @@ package kube
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -51,7 +52,7 @@ func setPolicy(api *apiserver.Server, text string) {
 	api.PutConfigMap("system", "policy", map[string]string{"policy.yaml": text})
 }
 
-func TestThePolicyIsDeliveredWhenItDiffersAndAnOutageIsNoVerdict(t *testing.T) {
+func TestThePolicyIsDeliveredWhenItDiffersAndAnOutageChangesNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := apiserver.New()
 		api.Fail("configmaps", http.StatusForbidden)
@@ -115,24 +116,58 @@ func TestAWatchThatExpiredInALongOutageListsAgainWithoutAnotherBackoff(t *testin
 	})
 }
 
-func TestAWatchRecoversFromAServerRestoredToAnEarlierVersion(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		before, restored := apiserver.New(), apiserver.New()
-		for range 10 {
-			setPolicy(before, "one")
-		}
-		setPolicy(restored, "two")
-		var current atomic.Pointer[apiserver.Server]
-		current.Store(before)
-		f := follow(t, transportFunc(func(r *http.Request) (*http.Response, error) { return current.Load().RoundTrip(r) }))
-		current.Store(restored)
-		before.GoDown()
-		time.Sleep(5 * time.Second)
-		f.want("one", "two")
-	})
+func TestAWatchGoesBackWithARestoredServer(t *testing.T) {
+	for name, test := range map[string]struct {
+		// laterWrites takes the restored server's version on, before the watch reaches it.
+		laterWrites int
+		// graceful ends the stream without an error, and the next request succeeds.
+		graceful bool
+	}{
+		"the server is behind the watch":            {},
+		"the server has passed the watch's version": {laterWrites: 20},
+		"a load balancer hides the outage":          {graceful: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				before, restored := apiserver.New(), apiserver.New()
+				for range 10 {
+					setPolicy(before, "lost")
+				}
+				setPolicy(restored, "old")
+				for range test.laterWrites {
+					restored.PutNamespace("other", nil)
+				}
+				var current atomic.Pointer[apiserver.Server]
+				current.Store(before)
+				f := follow(t, transportFunc(func(r *http.Request) (*http.Response, error) {
+					response, err := current.Load().RoundTrip(r)
+					if err == nil && test.graceful {
+						response.Body = endsCleanly{response.Body}
+					}
+					return response, err
+				}))
+				current.Store(restored)
+				before.GoDown()
+				time.Sleep(5 * time.Second)
+				f.want("lost", "old")
+				setPolicy(restored, "new")
+				f.want("new")
+			})
+		})
+	}
 }
 
-func TestAWatchThatFallsSilentIsReopenedAndTheFaultShows(t *testing.T) {
+type endsCleanly struct{ io.ReadCloser }
+
+func (e endsCleanly) Read(p []byte) (int, error) {
+	n, err := e.ReadCloser.Read(p)
+	if err != nil {
+		err = io.EOF
+	}
+	return n, err
+}
+
+func TestAWatchThatFallsSilentIsReopenedAndTheProblemShows(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		// The first request is answered and then silent; the others are never answered.
 		api := apiserver.New()
@@ -149,8 +184,11 @@ func TestAWatchThatFallsSilentIsReopenedAndTheFaultShows(t *testing.T) {
 			return api.RoundTrip(r)
 		}))
 		var latest atomic.Value
-		watch := Watch[Object]{Path: "/api/v1/pods", Replace: func([]Object) {}, Report: func(err error) { latest.Store(fmt.Sprint(err)) }}
-		go watch.Run(t.Context(), client)
+		w := watch[Object, Object]{
+			client: client, path: "/api/v1/pods",
+			changed: func(map[objectName]Object) {}, report: func(err error) { latest.Store(fmt.Sprint(err)) },
+		}
+		go w.run(t.Context())
 		time.Sleep(9 * time.Minute)
 		if got := fmt.Sprint(latest.Load()); !strings.Contains(got, "did not answer") {
 			t.Errorf("the watch reports %s", got)
@@ -179,13 +217,16 @@ func TestAFleetSpreadsItsRetriesAndItsRenewals(t *testing.T) {
 		if total, most := busiest(61 * time.Minute); total < nodes || total > 2*nodes || most > nodes/10 {
 			t.Errorf("a quiet hour cost %d requests, %d in one second", total, most)
 		}
+		if lists := api.Requests("list", ""); len(lists) != 0 {
+			t.Errorf("a quiet hour cost %d lists", len(lists))
+		}
 		api.GoDown()
 		time.Sleep(3 * time.Minute)
 		if total, most := busiest(time.Minute); total > 3*nodes || most > nodes/4 {
 			t.Errorf("a minute of an outage cost %d requests, %d in one second", total, most)
 		}
 		api.Heal()
-		if total, _ := busiest(time.Minute); total != nodes || api.Watches() != nodes {
+		if total, _ := busiest(time.Minute); total != 2*nodes || api.Watches() != nodes {
 			t.Errorf("the recovery cost %d requests, and %d watches are open", total, api.Watches())
 		}
 	})

@@ -15,6 +15,8 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"k8s.io/client-go/rest"
+
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/internal/golden"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
@@ -64,7 +66,7 @@ func planWith(t *testing.T, options Options, forbidden string, objects ...string
 	if err := yaml.Unmarshal([]byte(strings.Join(objects, "\n")), &server.objects); err != nil {
 		t.Fatal(err)
 	}
-	client, err := kube.New(kube.Config{Transport: server})
+	client, err := kube.New(kube.Config{REST: &rest.Config{Transport: server}})
 	if err != nil {
 		t.Fatal(err)
 	}

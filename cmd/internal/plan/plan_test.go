@@ -10,6 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/yaml"
 
+	"k8s.io/client-go/rest"
+
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
@@ -70,7 +72,7 @@ func parse(t testing.TB, rules ...string) *policy.Policy {
 }
 
 func (c cluster) try(options Options) (*Report, error) {
-	client, err := kube.New(kube.Config{Transport: c.Server})
+	client, err := kube.New(kube.Config{REST: &rest.Config{Transport: c.Server}})
 	if err != nil {
 		c.t.Fatal(err)
 	}

@@ -99,7 +99,7 @@ func (s *Server) serveWatch(w http.ResponseWriter, r *http.Request, from int, se
 	var events []watchEvent
 	for {
 		s.mu.Lock()
-		moved, cut := s.moved, s.outages != outages
+		moved, cut, reached := s.moved, s.outages != outages, from <= s.version
 		due, next, err := s.changesSince(from)
 		s.mu.Unlock()
 		if cut {
@@ -127,7 +127,7 @@ func (s *Server) serveWatch(w http.ResponseWriter, r *http.Request, from int, se
 		case <-moved:
 		case <-next:
 		case <-bookmarks.C:
-			if r.URL.Query().Get("allowWatchBookmarks") == "true" {
+			if reached && r.URL.Query().Get("allowWatchBookmarks") == "true" {
 				mark := metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{ResourceVersion: strconv.Itoa(from)}}
 				events = []watchEvent{{"BOOKMARK", encode(mark)}}
 			}
@@ -136,13 +136,12 @@ func (s *Server) serveWatch(w http.ResponseWriter, r *http.Request, from int, se
 }
 
 // changesSince returns the changes that a watch may send now, and a timer for
-// the first of those that are delayed.
+// the first of those that are delayed. Like the real server, it has no error for a
+// version that lies in the future, as after a restore of etcd: that watch is silent.
 func (s *Server) changesSince(version int) (due []change, next <-chan time.Time, err error) {
 	switch {
 	case version < s.oldest:
 		return nil, nil, apierrors.NewResourceExpired("too old resource version")
-	case version > s.version:
-		return nil, nil, tooNew()
 	case s.held:
 		return nil, nil, nil
 	}

@@ -62,7 +62,7 @@ type cluster struct {
 	reports    sync.Map // of taskReport, by name
 	network    Network
 
-	machine, apiServer, kubeProxy *Daemon
+	machine, etcd, apiServer, kubeProxy *Daemon
 }
 
 // Start boots a cluster that ends with t. The proxy is not installed.
@@ -127,7 +127,7 @@ func (c *Cluster) Eventually(check func() error) {
 		if err == nil {
 			return
 		}
-		if waited := time.Since(start); waited > patience || c.machine.hasEnded() {
+		if waited := time.Since(start); waited > patience || c.machine != nil && c.machine.hasEnded() {
 			c.t.Fatalf("after %v: %v%s", waited.Round(time.Second), err, c.logs())
 		}
 		time.Sleep(min(10*time.Millisecond+time.Since(start)/10, 250*time.Millisecond))
@@ -139,6 +139,9 @@ func (c *Cluster) logs() (text string) {
 	for _, file := range files {
 		log, _ := os.ReadFile(file)
 		text += "\n--- " + filepath.Base(file) + "\n" + lastLines(string(log), 4)
+	}
+	if c.machine == nil {
+		return text
 	}
 	pods, _ := c.Command("kubectl", "get", "pods", "--all-namespaces", "--output=wide", "--request-timeout=5s").CombinedOutput()
 	return text + "\n--- pods\n" + string(pods) + "--- imds-proxy\n" + lastLines(c.ProxyLog(), 20)

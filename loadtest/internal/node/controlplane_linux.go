@@ -65,9 +65,7 @@ func (c *Cluster) writeKey(name string, key *ecdsa.PrivateKey) {
 
 func (c *Cluster) startControlPlane() {
 	c.t.Helper()
-	c.startDaemon("etcd", c.lab.Node.Command("etcd", "--data-dir="+c.path("etcd"),
-		"--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379",
-		"--listen-peer-urls=http://127.0.0.1:2380", "--heartbeat-interval=50", "--election-timeout=250"))
+	c.startEtcd()
 	c.StartAPIServer()
 	c.lab.WriteFile("api-ready", "")
 
@@ -77,6 +75,13 @@ func (c *Cluster) startControlPlane() {
 		"--root-ca-file="+c.path("serving.crt"), "--service-account-private-key-file="+c.path("service-accounts.key"),
 		// Pods may be bound to nodes that do not exist, and the API server may be away.
 		"--controllers=*,-podgc,-nodelifecycle", "--kube-api-qps=200", "--kube-api-burst=400")...))
+}
+
+func (c *Cluster) startEtcd() {
+	c.t.Helper()
+	c.etcd = c.startDaemon("etcd", c.lab.Node.Command("etcd", "--data-dir="+c.path("etcd"),
+		"--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379",
+		"--listen-peer-urls=http://127.0.0.1:2380", "--heartbeat-interval=50", "--election-timeout=250"))
 }
 
 // StartAPIServer starts the API server unless it is running, and waits for it.

@@ -26,12 +26,8 @@ type rig struct {
 func withRig(t *testing.T, prepare func(*rig), test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, api: apiserver.New()}
-		client, err := New(Config{NodeName: apiserver.NodeName, Transport: r.api})
-		if err != nil {
-			t.Fatal(err)
-		}
 		r.Store, _ = NewStore(StoreConfig{
-			Client: client, AzureBindings: true, Logger: zap.NewNop(),
+			Client: clientOf(t, r.api), AzureBindings: true, Logger: zap.NewNop(),
 			KeepAnnotation: func(key string) bool { return strings.HasPrefix(key, "iam.amazonaws.com/") },
 			KeepVariable:   func(name string) bool { return name == "TOKEN_FILE" },
 		})

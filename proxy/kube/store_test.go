@@ -106,7 +106,7 @@ func TestAClusterWithoutTheAzureCRDsLosesNothing(t *testing.T) {
 		r.api.Fail("azureidentitybindings", http.StatusNotFound)
 		pod = r.api.PutPod(apiserver.Pod{Name: "api", Labels: map[string]string{bindingLabel: "app"}})
 	}, func(t *testing.T, r *rig) {
-		if r.wantPod(pod); !r.synced() || r.Health().Fault != "" {
+		if r.wantPod(pod); !r.synced() || r.Health().Problem != "" {
 			t.Errorf("synced %v, health %+v", r.synced(), r.Health())
 		}
 		r.api.Heal()
@@ -177,13 +177,13 @@ func TestAWeekOfPodsAndOutagesLeavesNothingBehind(t *testing.T) {
 		if goroutines[6] > goroutines[0] || heap[6] > heap[0]+300<<10 {
 			t.Errorf("by day, goroutines %v and heap %v", goroutines, heap)
 		}
-		if s := r.Store; len(s.pods) != 1 || len(s.needs) != 2 || r.api.Watches() != 3 {
-			t.Errorf("left: %d pods, %d needs, %d watches", len(s.pods), len(s.needs), r.api.Watches())
+		if s := r.Store; len(s.pods) != 1 || len(s.dependencies) != 2 || r.api.Watches() != 3 {
+			t.Errorf("left: %d pods, %d dependencies, %d watches", len(s.pods), len(s.dependencies), r.api.Watches())
 		}
 	})
 }
 
-func TestASuccessorServesATerminatingPodByWhatItsPredecessorSaw(t *testing.T) {
+func TestANewProcessServesATerminatingPodByWhatTheOldProcessSaw(t *testing.T) {
 	var ending, running apiserver.Pod
 	var seen []Remembered
 	prepare := func(r *rig) {
