@@ -173,7 +173,7 @@ func TestAPodThatVariesItsRequestsWithoutEndHarmsOnlyItself(t *testing.T) {
 		if calls, allowed := n.imds.Count(""), 4*int(time.Since(start).Seconds())+20; calls > allowed {
 			t.Errorf("%d upstream calls, want at most %d", calls, allowed)
 		}
-		if kept := len(n.credentials.Keys()); kept > tokensPerCaller+1 {
+		if kept := len(n.Keys()); kept > tokensPerCaller+1 {
 			t.Errorf("%d tokens are kept", kept)
 		}
 

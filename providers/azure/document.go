@@ -16,51 +16,8 @@ import (
 
 const maxDocumentDepth = 32
 
-// closed is a set of the sensitive parts of the instance document.
-type closed uint8
-
-const (
-	closedUserData closed = 1 << iota
-	closedCustomData
-	closedPublicKeys
-	closedUnlisted
-)
-
-// closedTo lists the parts that a grant does not open.
-func closedTo(grant *providers.Grant) closed {
-	var parts closed
-	if !opens(grant, providers.GroupUserData, userDataPath) {
-		parts |= closedUserData
-	}
-	if !opens(grant, providers.GroupUserData, customDataPath) {
-		parts |= closedCustomData
-	}
-	if !opens(grant, providers.GroupPublicKeys, publicKeysPath) {
-		parts |= closedPublicKeys
-	}
-	if !grant.Allows(providers.GroupUnlisted) {
-		parts |= closedUnlisted
-	}
-	return parts
-}
-
-// partAt names the sensitive part that starts at a path, if one does.
-func partAt(clean string) closed {
-	switch {
-	case strings.EqualFold(clean, userDataPath):
-		return closedUserData
-	case strings.EqualFold(clean, customDataPath):
-		return closedCustomData
-	case strings.EqualFold(clean, publicKeysPath):
-		return closedPublicKeys
-	case strings.Count(clean, "/") == strings.Count(computePath, "/") && classify(http.MethodGet, clean).class != paths.Changing:
-		return closedUnlisted
-	}
-	return 0
-}
-
-// document is one api-version of /metadata/instance. Every path below it is cut
-// from here, so that all of them cost one upstream call.
+// document is one api-version of /metadata/instance. Every path below that is
+// served from the document, so that together they cost one upstream call.
 type document struct {
 	root *element
 
@@ -72,20 +29,62 @@ type document struct {
 type view struct {
 	element *element
 	text    bool
-	closed  closed
+	hidden  parts
 }
 
 // element is a JSON value, with its members in the service's order.
 type element struct {
 	name string
 	path string
-	part closed
+	part parts
 	// open is '{' or '[', and zero for a leaf.
 	open     json.Delim
 	children []*element
 	leaf     json.Token
 	// raw is a leaf as the service wrote it, escapes included.
 	raw []byte
+}
+
+// parts is a set of the sensitive parts of the instance document, with a bit for each.
+type parts uint8
+
+// unlistedParts stands for every member at the top of the document that the path table does not list.
+const unlistedParts parts = 1
+
+var sensitiveParts = []struct {
+	bit   parts
+	path  string
+	group providers.PathGroup
+}{
+	{2, userDataPath, providers.GroupUserData},
+	{4, customDataPath, providers.GroupUserData},
+	{8, publicKeysPath, providers.GroupPublicKeys},
+}
+
+// hiddenFrom returns the parts that a grant does not open.
+func hiddenFrom(grant *providers.Grant) (hidden parts) {
+	for _, part := range sensitiveParts {
+		if !opens(grant, part.group, part.path) {
+			hidden |= part.bit
+		}
+	}
+	if !grant.Allows(providers.GroupUnlisted) {
+		hidden |= unlistedParts
+	}
+	return hidden
+}
+
+// partAt returns the sensitive part that starts at a path, or zero.
+func partAt(clean string) parts {
+	for _, part := range sensitiveParts {
+		if strings.EqualFold(clean, part.path) {
+			return part.bit
+		}
+	}
+	if strings.Count(clean, "/") == strings.Count(computePath, "/") && classify(http.MethodGet, clean).class != paths.Changing {
+		return unlistedParts
+	}
+	return 0
 }
 
 func parseDocument(body []byte) (*document, error) {
@@ -136,15 +135,6 @@ func (e *element) decode(decoder *json.Decoder, body []byte, depth int) error {
 	return err
 }
 
-func (e *element) child(name string) *element {
-	for _, child := range e.children {
-		if len(child.name) == len(name) && strings.EqualFold(child.name, name) {
-			return child
-		}
-	}
-	return nil
-}
-
 // find walks to a clean path under /metadata/instance. It is nil if there is none.
 func (d *document) find(clean string) *element {
 	at := d.root
@@ -153,6 +143,15 @@ func (d *document) find(clean string) *element {
 		at, rest = at.child(name), rest[1+len(name):]
 	}
 	return at
+}
+
+func (e *element) child(name string) *element {
+	for _, child := range e.children {
+		if len(child.name) == len(name) && strings.EqualFold(child.name, name) {
+			return child
+		}
+	}
+	return nil
 }
 
 // compute returns a leaf of instance/compute, or "".
@@ -174,13 +173,13 @@ func (d *document) reply(v view) *providers.Reply {
 
 	var out bytes.Buffer
 	if v.text {
-		v.element.writeText(&out, v.closed)
-		reply = textReply(out.Bytes())
+		v.element.writeText(&out, v.hidden)
+		reply = newReply(http.StatusOK, contentText, out.Bytes())
 	} else {
-		v.element.writeJSON(&out, v.closed)
+		v.element.writeJSON(&out, v.hidden)
 		reply = jsonReply(http.StatusOK, out.Bytes())
 	}
-	if classify(http.MethodGet, v.element.path).class == paths.Sensitive || !v.text && v.element.discloses(v.closed) {
+	if classify(http.MethodGet, v.element.path).class == paths.Sensitive || !v.text && v.element.discloses(v.hidden) {
 		reply.Disclosure = &providers.Disclosure{Path: v.element.path}
 	}
 	d.mu.Lock()
@@ -189,8 +188,8 @@ func (d *document) reply(v view) *providers.Reply {
 	return reply
 }
 
-// discloses reports whether a sensitive part is left among the descendants.
-func (e *element) discloses(hidden closed) bool {
+// discloses reports whether any descendant is sensitive and not hidden.
+func (e *element) discloses(hidden parts) bool {
 	for _, child := range e.children {
 		if child.part&hidden == 0 && (child.part != 0 || child.discloses(hidden)) {
 			return true
@@ -207,7 +206,7 @@ func (e *element) text() string {
 }
 
 // writeText writes a leaf's value, or a container's listing.
-func (e *element) writeText(out *bytes.Buffer, hidden closed) {
+func (e *element) writeText(out *bytes.Buffer, hidden parts) {
 	out.WriteString(e.text())
 	for _, child := range e.children {
 		if child.part&hidden != 0 {
@@ -223,7 +222,7 @@ func (e *element) writeText(out *bytes.Buffer, hidden closed) {
 	}
 }
 
-func (e *element) writeJSON(out *bytes.Buffer, hidden closed) {
+func (e *element) writeJSON(out *bytes.Buffer, hidden parts) {
 	if e.open == 0 {
 		out.Write(e.raw)
 		return

@@ -49,7 +49,7 @@ func TestEachCloudHasItsOwnEntraAndTakesEitherAudience(t *testing.T) {
 			if got, err := n.Discover(t.Context()); got != want || err != nil {
 				t.Errorf("discovered %+v, %v; want %+v", got, err, want)
 			}
-			if asked := n.credentials.entra.endpoints.Keys(); len(asked) != 1 || !strings.HasPrefix(asked[0], cloud.authority+"/") {
+			if asked := n.provider.entra.endpoints.Keys(); len(asked) != 1 || !strings.HasPrefix(asked[0], cloud.authority+"/") {
 				t.Errorf("in %s the proxy asked %v", cloud.environment, asked)
 			}
 		}, func(s *setup) { s.machine.Environment = cloud.environment })

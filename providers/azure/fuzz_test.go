@@ -84,7 +84,7 @@ func FuzzDocument(f *testing.F) {
 		if err != nil {
 			return
 		}
-		shown := doc.reply(view{element: doc.root, closed: closedTo(&providers.Grant{})})
+		shown := doc.reply(view{element: doc.root, hidden: hiddenFrom(&providers.Grant{})})
 		again, err := parseDocument(shown.Body)
 		if err != nil || !json.Valid(shown.Body) || again.find(userDataPath) != nil || shown.Disclosure != nil {
 			t.Errorf("%s is shown as %s: %v", body, shown.Body, err)

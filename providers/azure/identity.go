@@ -1,6 +1,7 @@
 package azure
 
 import (
+	"cmp"
 	"net/http"
 	"strings"
 
@@ -28,13 +29,13 @@ func (k selectorKind) policyKey() string {
 	return [selectorKinds]string{"", "clientId", "objectId", "resourceId"}[k]
 }
 
-// selector names an identity by one id. The zero value names the default one.
+// selector names an identity by one id. The zero value names the default identity.
 type selector struct {
 	Kind selectorKind
 	ID   string
 }
 
-// ids holds what is known of an identity's names, by kind. The first is unused.
+// ids holds the known ids of an identity, by kind. The place of byDefault is unused.
 type ids [selectorKinds]string
 
 func idsOf(identity *providers.AzureIdentity) ids {
@@ -56,8 +57,8 @@ func (a *ids) best() selector {
 	return selector{}
 }
 
-// compare reports whether some kind of id is equal on both sides, and the first
-// kind that differs. Neither means that the two cannot be compared.
+// compare reports whether some kind of id is equal on both sides, and the first kind
+// that differs, or byDefault. If it finds neither, the two have no kind of id in common.
 func (a *ids) compare(b *ids) (shared bool, differs selectorKind) {
 	for kind := selectorKinds - 1; kind > byDefault; kind-- {
 		switch {
@@ -75,25 +76,45 @@ func (a *ids) compare(b *ids) (shared bool, differs selectorKind) {
 func choose(access *providers.Access, asked selector) (*providers.AzureIdentity, *providers.Refusal) {
 	own := access.Grant.Azure
 	if len(own) == 0 {
-		return nil, noIdentity(access)
+		if access.Grant.NoIdentity != nil {
+			return nil, access.Grant.NoIdentity
+		}
+		return nil, providers.Refuse(providers.ReasonNoIdentity, http.StatusBadRequest, "%s has no Azure identity", access.Caller).
+			WithFix("add azure: [{clientId: CLIENT_ID}] to %s", access.DescribeRule())
 	}
 	if asked.Kind == byDefault {
 		return &own[0], nil
 	}
-	var anyOfTheNode *providers.AzureIdentity
+	var viaNode *providers.AzureIdentity
 	for i := range own {
 		names := idsOf(&own[i])
 		if strings.EqualFold(names[asked.Kind], asked.ID) {
 			return &own[i], nil
 		}
-		if own[i].Via == providers.ViaNode && names == (ids{}) && anyOfTheNode == nil {
-			anyOfTheNode = &own[i]
+		if own[i].Via == providers.ViaNode && names == (ids{}) && viaNode == nil {
+			viaNode = &own[i]
 		}
 	}
-	if anyOfTheNode == nil {
+	if viaNode == nil {
 		return nil, otherIdentity(access, asked)
 	}
-	return anyOfTheNode, nil
+	return viaNode, nil
+}
+
+func otherIdentity(access *providers.Access, asked selector) *providers.Refusal {
+	var own []string
+	unnamed := false
+	for i := range access.Grant.Azure {
+		names := idsOf(&access.Grant.Azure[i])
+		own = append(own, names.best().ID)
+		unnamed = unnamed || names[asked.Kind] == ""
+	}
+	refusal := providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+		"Identity not found: %s has no identity with the %s %q, only %s", access.Caller, asked.Kind, providers.Clip(asked.ID), strings.Join(own, ", "))
+	if unnamed {
+		return refusal.WithFix("select by client_id or not at all, or give the identity its %s in %s", asked.Kind.policyKey(), access.DescribeRule())
+	}
+	return refusal.WithFix("select one of those (SDKs take it from AZURE_CLIENT_ID), or add the identity to %s", access.DescribeRule())
 }
 
 // allowsResource reports whether an identity may have tokens for a resource.
@@ -107,8 +128,16 @@ func allowsResource(identity *providers.AzureIdentity, resource string) bool {
 	return len(identity.Resources) == 0
 }
 
-// checkHolder refuses a token that is not of the identity granted. Tokens are
-// cached across callers, so it runs for each request.
+func resourceNotAllowed(access *providers.Access, identity *providers.AzureIdentity, resource string) *providers.Refusal {
+	refusal := providers.Refuse(providers.ReasonResourceNotAllowed, http.StatusBadRequest,
+		"%s may not have tokens for %q, only for %s", access.Caller, providers.Clip(resource), strings.Join(identity.Resources, ", ")).
+		WithFix("add it to resources in %s", access.DescribeRule())
+	refusal.Identity = cmp.Or(identity.ClientID, string(identity.Via))
+	return refusal
+}
+
+// checkHolder refuses a token that belongs to another identity than the granted identity.
+// Callers share cached tokens, so it runs for each request.
 func checkHolder(access *providers.Access, granted *providers.AzureIdentity, holder *ids) *providers.Refusal {
 	names := idsOf(granted)
 	if _, kind := names.compare(holder); kind != byDefault {

@@ -8,6 +8,10 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strings"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
@@ -45,16 +49,19 @@ func Cloud() providers.Cloud {
 	}
 }
 
-// clients are the ways out. The service budgets tokens apart from metadata, so
-// each has its own limiter, and no token waits behind a metadata call.
+// clients reach the upstreams. The metadata service limits token calls apart from
+// other calls, so each kind has its own client, and no token waits behind metadata.
 type clients struct{ metadata, identity, entra *http.Client }
 
 type provider struct {
 	*cache.Store[tokenKey, *token]
-	clients          clients
-	metadata         *metadata
-	credentials      *credentials
-	reservations     *reservations
+	clients  clients
+	metadata *metadata
+	managed  *managedIdentities
+	entra    *entra
+	// reservations keeps a request's time from growing with the identities in the policy.
+	reservations     *lru.Cache[reservationKey, reservation]
+	defaultTenant    string
 	appServiceHeader providers.Secret
 	federated        bool
 }
@@ -63,49 +70,67 @@ func newProvider(cfg providers.Config, c clients) *provider {
 	if cfg.Federated {
 		cfg.Upstream = nil
 	}
-	meta := newMetadata(&imds{base: cfg.Upstream, client: c.metadata})
-	creds := newCredentials(cfg, c, meta)
-	return &provider{
-		Store:            creds.Store,
-		clients:          c,
-		metadata:         meta,
-		credentials:      creds,
-		reservations:     newReservations(),
-		federated:        cfg.Federated,
+	meta := newMetadata(imds{base: cfg.Upstream, client: c.metadata})
+	p := &provider{
+		clients:  c,
+		metadata: meta,
+		managed: &managedIdentities{
+			service:  imds{base: cfg.Upstream, client: c.identity},
+			metadata: meta,
+			calls:    upstream.Semaphore[string]{Slots: callsPerIdentity},
+		},
+		entra:            &entra{cfg: cfg.Azure, tokens: cfg.Tokens, client: c.entra, metadata: meta},
+		defaultTenant:    strings.ToLower(cfg.Azure.TenantID),
 		appServiceHeader: providers.NewSecret(cfg.Azure.AppServiceHeader),
+		federated:        cfg.Federated,
 	}
+	// New fails only for a size of zero.
+	p.reservations, _ = lru.New[reservationKey, reservation](128)
+	p.entra.endpoints, _ = lru.New[string, *upstream.Reply](64)
+	p.Store = cache.NewStore(cfg, p.granted, codec(cfg), cache.Config[tokenKey, *token]{
+		Fetch:          p.fetch,
+		Timeout:        30 * time.Second,
+		Wait:           10 * time.Second,
+		TransientTTL:   transientTTL,
+		Size:           2048,
+		PerCaller:      tokensPerCaller,
+		CallerRate:     2,
+		CallerBurst:    10,
+		CallerInFlight: 2 * callsPerIdentity,
+	})
+	return p
 }
 
 func validate(cfg providers.Config) error {
-	var faults []error
+	var problems []error
 	if host := cfg.Azure.AuthorityHost; host != nil {
 		if host.Scheme != "https" || host.Host == "" || host.User != nil || host.RawQuery != "" || paths.Clean(host.Path) != "/" {
-			faults = append(faults, fmt.Errorf("--azure-authority-host %q must be https and a host alone, such as https://login.microsoftonline.com", host.Redacted()))
+			problems = append(problems, fmt.Errorf("--azure-authority-host %q must be https and a host alone, such as https://login.microsoftonline.com", host.Redacted()))
 		}
 	}
 	if tenant := cfg.Azure.TenantID; tenant != "" && !validTenant(tenant) {
-		faults = append(faults, fmt.Errorf("--azure-tenant-id %q must be the tenant's GUID or domain; az account show --query tenantId prints it", tenant))
+		problems = append(problems, fmt.Errorf("--azure-tenant-id %q must be the tenant's GUID or domain; az account show --query tenantId prints it", tenant))
 	}
 	if cfg.Federated && cfg.Azure.TenantID == "" {
-		faults = append(faults, errors.New("a federated Azure needs its tenant: set --azure-tenant-id; az account show --query tenantId prints it"))
+		problems = append(problems, errors.New("a federated Azure needs its tenant: set --azure-tenant-id; az account show --query tenantId prints it"))
 	}
 	if cfg.Azure.ClientSecretFile != "" && cfg.Azure.ClientCertificateFile != "" {
-		faults = append(faults, errors.New("give a client secret or a client certificate, not both"))
+		problems = append(problems, errors.New("give a client secret or a client certificate, not both"))
 	}
 	if file := cfg.Azure.ClientSecretFile; file != "" {
 		_, err := readClientSecret(file)
-		faults = append(faults, err)
+		problems = append(problems, err)
 	}
 	if file := cfg.Azure.ClientCertificateFile; file != "" {
 		_, _, err := readClientCertificate(file)
-		faults = append(faults, err)
+		problems = append(problems, err)
 	}
-	return errors.Join(faults...)
+	return errors.Join(problems...)
 }
 
 // probe reports whether the service at base has an instance document.
 func probe(ctx context.Context, base *url.URL) (bool, error) {
-	service := &imds{base: base, client: upstream.Metadata(upstream.Limits{}, nil)}
+	service := imds{base: base, client: upstream.Metadata(upstream.Limits{}, nil)}
 	defer service.client.CloseIdleConnections()
 	answer, err := service.call(ctx, instancePath, url.Values{"api-version": {discoveryVersion}}, "")
 	if err != nil {
@@ -118,23 +143,23 @@ func probe(ctx context.Context, base *url.URL) (bool, error) {
 	return answer.Status == http.StatusOK && err == nil, nil
 }
 
-func (p *provider) Close() {
-	p.Store.Close()
-	p.metadata.cache.Close()
-	p.clients.metadata.CloseIdleConnections()
-	p.clients.identity.CloseIdleConnections()
-	p.clients.entra.CloseIdleConnections()
-}
-
 func (p *provider) Discover(ctx context.Context) (providers.Node, error) {
 	vm, err := p.metadata.machine(ctx)
 	if err != nil {
 		return providers.Node{}, err
 	}
 	node := providers.Node{Cloud: providers.Azure, Region: vm.location, Account: vm.subscription}
-	// In a cloud that is not known, all but federation still works.
-	if authority := p.credentials.entra.authorityIn(vm.environment); authority != nil {
+	// In an Azure cloud whose Entra is not known, everything but federation still works.
+	if authority := p.entra.authorityIn(vm.environment); authority != nil {
 		node.CredentialService = authority.String()
 	}
 	return node, nil
+}
+
+func (p *provider) Close() {
+	p.Store.Close()
+	p.metadata.cache.Close()
+	p.clients.metadata.CloseIdleConnections()
+	p.clients.identity.CloseIdleConnections()
+	p.clients.entra.CloseIdleConnections()
 }

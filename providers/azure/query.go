@@ -25,46 +25,28 @@ type query struct {
 	selector selector
 }
 
-// parameter is a known query key, under all its spellings.
-type parameter uint8
-
-const (
-	paramVersion parameter = iota
-	paramFormat
-	paramResource
-	paramNonce
-	paramClientID
-	paramObjectID
-	paramResourceID
-	parameterCount
-)
-
-var parameterNames = []struct {
-	name string
-	parameter
-}{
-	{"api-version", paramVersion},
-	{"resource", paramResource},
-	{"format", paramFormat},
-	{"client_id", paramClientID},
-	{"object_id", paramObjectID},
-	{"principal_id", paramObjectID}, // App Service's spelling
-	{"msi_res_id", paramResourceID},
-	{"mi_res_id", paramResourceID}, // adal's and App Service's
-	{"nonce", paramNonce},
+// parameterNames lists the spellings of each parameter, in the order of parseQuery's fields.
+var parameterNames = [...][]string{
+	{"api-version"}, {"resource"}, {"format"}, {"nonce"}, {"client_id"},
+	{"object_id", "principal_id"}, // the second is App Service's
+	{"msi_res_id", "mi_res_id"},   // the second is adal's and App Service's
 }
 
 // parseQuery reads a raw query. Keys match in any case and encoding, as they do
 // upstream. It allocates only to decode escapes.
 func parseQuery(raw string) (query, *providers.Refusal) {
 	var (
-		values [parameterCount]string
-		seen   [parameterCount]bool
+		q        query
+		selected ids
+		seen     [len(parameterNames)]bool
 	)
+	fields := [len(parameterNames)]*string{
+		&q.version, &q.resource, &q.format, &q.nonce, &selected[byClientID], &selected[byObjectID], &selected[byResourceID],
+	}
 	for pair := range strings.SplitSeq(raw, "&") {
 		key, value, _ := strings.Cut(pair, "=")
-		param, known := parameterNamed(key)
-		if !known {
+		param := parameterIndex(key)
+		if param < 0 {
 			continue
 		}
 		if seen[param] {
@@ -74,44 +56,31 @@ func parseQuery(raw string) (query, *providers.Refusal) {
 		if err != nil {
 			return query{}, badRequest("the query parameter %q has a broken %% escape", key)
 		}
-		values[param], seen[param] = decoded, true
+		*fields[param], seen[param] = decoded, true
 	}
 
-	q := query{
-		version:  values[paramVersion],
-		format:   values[paramFormat],
-		resource: values[paramResource],
-		nonce:    values[paramNonce],
-	}
-	for _, given := range [...]selector{
-		{byClientID, values[paramClientID]},
-		{byObjectID, values[paramObjectID]},
-		{byResourceID, values[paramResourceID]},
-	} {
-		// Clients send an empty selector when their own setting is unset.
-		if given.ID == "" {
-			continue
-		}
-		if q.selector.Kind != byDefault {
-			return query{}, badRequest("the request gives both %s and %s", q.selector.Kind, given.Kind).
+	// Clients send an empty selector when their own setting is unset.
+	q.selector = selected.best()
+	for kind := q.selector.Kind + 1; kind < selectorKinds; kind++ {
+		if selected[kind] != "" {
+			return query{}, badRequest("the request gives both %s and %s", q.selector.Kind, kind).
 				WithFix("select the identity by one of them")
 		}
-		q.selector = given
 	}
 	return q, nil
 }
 
-func parameterNamed(rawKey string) (parameter, bool) {
-	key, err := url.QueryUnescape(rawKey)
-	if err != nil {
-		return 0, false
-	}
-	for _, known := range parameterNames {
-		if len(key) == len(known.name) && strings.EqualFold(key, known.name) {
-			return known.parameter, true
+// parameterIndex returns a key's place in parameterNames, or -1.
+func parameterIndex(rawKey string) int {
+	key, _ := url.QueryUnescape(rawKey) // empty for a broken escape
+	for i, names := range parameterNames {
+		for _, name := range names {
+			if len(key) == len(name) && strings.EqualFold(key, name) {
+				return i
+			}
 		}
 	}
-	return 0, false
+	return -1
 }
 
 // validVersion reports whether version has the form 2021-02-01 or
@@ -131,9 +100,8 @@ func (q *query) wantsText() (bool, *providers.Refusal) {
 	return false, badRequest("the format %q is unknown", providers.Clip(q.format)).WithFix("use format=json or format=text")
 }
 
-// checkToken refuses a token request that the service would refuse, or that
-// could be read in two ways. The api-version may be left out, as it may with
-// aad-pod-identity.
+// checkToken refuses a token request that the service would refuse, or that could be
+// read in two ways. As with aad-pod-identity, the api-version may be left out.
 func (q *query) checkToken() *providers.Refusal {
 	switch {
 	case q.version != "" && (!validVersion(q.version) || q.version < tokenVersion):

@@ -2,7 +2,6 @@ package azure
 
 import (
 	"cmp"
-	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
@@ -44,102 +42,11 @@ var (
 	guid       = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$`)
 )
 
-// fault is an OAuth error, from the metadata service or from Entra.
-type fault struct {
-	Error       string `json:"error"`
-	Description string `json:"error_description"`
-	Codes       []int  `json:"error_codes"`
-}
-
-// readFault also reads a page from something in between, such as a firewall.
-func readFault(body []byte, secrets ...string) fault {
-	var f fault
-	if json.Unmarshal(body, &f) != nil {
-		f.Description = upstream.PageText(body, secrets...)
-	}
-	f.Description = upstream.Redact(f.Description, secrets...)
-	return f
-}
-
-func (f fault) code() int {
-	if len(f.Codes) > 0 {
-		return f.Codes[0]
-	}
-	if match := aadstsCode.FindStringSubmatch(f.Description); match != nil {
-		code, _ := strconv.Atoi(match[1])
-		return code
-	}
-	return 0
-}
-
-// text is the description without its trace ids, which differ on every call.
-func (f fault) text() string {
-	text, _, _ := strings.Cut(cmp.Or(f.Description, f.Error, "no reason given"), "Trace ID:")
-	text = strings.TrimSpace(text)
-	return text[:min(len(text), maxDescription)]
-}
-
-// explain words the metadata service's refusal of a token.
-func (m *managedIdentities) explain(ctx context.Context, key tokenKey, got *upstream.Reply) *providers.Refusal {
-	f := readFault(got.Body)
-	refusal := refused("%s refused the token with %d: %q", imdsName, got.Status, f.text())
-	description := strings.ToLower(f.Description)
-	switch {
-	case f.Error == "invalid_resource", f.code() == codeNoResource:
-		return refusal.WithFix(resourceFix)
-	case strings.Contains(description, "multiple user assigned identities"):
-		return refusal.WithFix("select one with client_id; SDKs take it from AZURE_CLIENT_ID")
-	case !strings.Contains(description, "identity not found"):
-		return refusal
-	case key.Selector.Kind == byDefault:
-		refusal = refused("the node has no managed identity (Identity not found)")
-	default:
-		refusal = refused("the identity %q is not attached to this node (Identity not found)", key.Selector.ID)
-	}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	vm, _ := m.metadata.machine(ctx) // the command has blanks without it
-	return refusal.WithFix("attach it: %s", assignCommand(vm, key.source))
-}
-
-func assignCommand(vm machine, s source) string {
-	kind, name := "vm", cmp.Or(vm.name, "VM_NAME")
-	if vm.scaleSet != "" {
-		kind, name = "vmss", vm.scaleSet
-	}
-	identity := lookUp(s.Selector, "id", "IDENTITY_RESOURCE_ID")
-	if id := s.knownResourceID(); id != "" {
-		identity = providers.ShellQuote(id)
-	}
-	return fmt.Sprintf("az %s identity assign --subscription %s --resource-group %s --name %s --identities %s", kind,
-		providers.ShellQuote(cmp.Or(vm.subscription, "SUBSCRIPTION")), providers.ShellQuote(cmp.Or(vm.resourceGroup, "RESOURCE_GROUP")), providers.ShellQuote(name), identity)
-}
-
-func (s *source) knownResourceID() string {
-	if s.Selector.Kind == byResourceID {
-		return s.Selector.ID
-	}
-	return s.ResourceID
-}
-
-// lookUp is a shell word that finds a field of an identity, or else a blank to
-// fill in.
-func lookUp(s selector, field, blank string) string {
-	if !guid.MatchString(s.ID) {
-		return blank
-	}
-	by := "clientId"
-	if s.Kind == byObjectID {
-		by = "principalId"
-	}
-	return fmt.Sprintf(`"$(az identity list --query "[?%s=='%s'].%s" --output tsv)"`, by, s.ID, field)
-}
-
 // explain words Entra's refusal of a token.
 func (c *entraCall) explain() *providers.Refusal {
-	f := readFault(c.got.Body, c.shown.Reveal())
-	refusal := refused("%s refused the token with %d: %q", entraName, c.got.Status, f.text())
-	switch f.code() {
+	e := readOAuthError(c.got.Body, c.proof.Reveal())
+	refusal := refused("%s refused the token with %d: %q", entraName, c.got.Status, e.text())
+	switch e.code() {
 	case codeNoFederation, codeNoFederations, codeWrongIssuer, codeWrongAudience, codeWrongSubject:
 		return refusal.WithFix("let the identity trust this service account, then allow a few minutes: %s", c.federateCommand())
 	case codeAssertionTime:
@@ -162,29 +69,77 @@ func (c *entraCall) explain() *providers.Refusal {
 		}
 		return refusal.WithFix("register the certificate: az ad app credential reset --append --id %s --cert @CERTIFICATE.pem", providers.ShellQuote(c.key.Selector.ID))
 	case 0:
-		// Not Entra's own voice: a firewall or an HTTP proxy, most likely.
-		if f.Error == "" {
-			return upstream.Unavailable(providers.ReasonCredentialUnavailable, entraName, c.got, c.shown.Reveal())
+		// The reply is not Entra's. Most likely it is from a firewall or an HTTP proxy.
+		if e.Error == "" {
+			return upstream.Unavailable(providers.ReasonCredentialUnavailable, entraName, c.got, c.proof.Reveal())
 		}
 	}
 	return refusal
 }
 
 func (c *entraCall) federateCommand() string {
-	identity := "--identity-name " + lookUp(c.key.Selector, "name", "IDENTITY_NAME") +
-		" --resource-group " + lookUp(c.key.Selector, "resourceGroup", "RESOURCE_GROUP")
+	identity := "--identity-name " + azLookup(c.key.Selector, "name", "IDENTITY_NAME") +
+		" --resource-group " + azLookup(c.key.Selector, "resourceGroup", "RESOURCE_GROUP")
 	// /subscriptions/S/resourceGroups/G/providers/Microsoft.ManagedIdentity/userAssignedIdentities/N
 	if parts := strings.Split(c.key.ResourceID, "/"); len(parts) == 9 {
 		identity = fmt.Sprintf("--identity-name %s --resource-group %s --subscription %s", providers.ShellQuote(parts[8]), providers.ShellQuote(parts[4]), providers.ShellQuote(parts[2]))
 	}
 	claims := c.claims()
 	name := strings.NewReplacer("system:serviceaccount:", "", ":", "-", ".", "-").Replace(claims.Subject)
-	// Creating replaces a credential of the same name, such as another cluster's.
+	// The command replaces any credential of the same name, so the name must differ between clusters.
 	name = fmt.Sprintf("%.100s-%.4x", name, sha256.Sum256([]byte(claims.Issuer+" "+claims.Subject)))
 	return fmt.Sprintf("az identity federated-credential create --name %s %s --issuer %s --subject %s --audiences %s",
 		providers.ShellQuote(name), identity, providers.ShellQuote(claims.Issuer), providers.ShellQuote(claims.Subject), providers.ShellQuote(claims.Audience))
 }
 
 func (c *entraCall) claims() upstream.Claims {
-	return upstream.ReadClaims(c.shown.Reveal(), c.key.Namespace, c.key.ServiceAccount, providers.AzureAudience)
+	return upstream.ReadClaims(c.proof.Reveal(), c.key.Namespace, c.key.ServiceAccount, providers.AzureAudience)
+}
+
+// azLookup returns a shell word that looks up a field of an identity. If the identity
+// cannot be looked up, it returns the placeholder.
+func azLookup(s selector, field, placeholder string) string {
+	if !guid.MatchString(s.ID) {
+		return placeholder
+	}
+	by := "clientId"
+	if s.Kind == byObjectID {
+		by = "principalId"
+	}
+	return fmt.Sprintf(`"$(az identity list --query "[?%s=='%s'].%s" --output tsv)"`, by, s.ID, field)
+}
+
+// oauthError is an error reply from the metadata service or from Entra.
+type oauthError struct {
+	Error       string `json:"error"`
+	Description string `json:"error_description"`
+	Codes       []int  `json:"error_codes"`
+}
+
+// readOAuthError also reads an error page from something in between, such as a firewall.
+func readOAuthError(body []byte, secrets ...string) oauthError {
+	var e oauthError
+	if json.Unmarshal(body, &e) != nil {
+		e.Description = upstream.PageText(body, secrets...)
+	}
+	e.Description = upstream.Redact(e.Description, secrets...)
+	return e
+}
+
+func (e oauthError) code() int {
+	if len(e.Codes) > 0 {
+		return e.Codes[0]
+	}
+	if match := aadstsCode.FindStringSubmatch(e.Description); match != nil {
+		code, _ := strconv.Atoi(match[1])
+		return code
+	}
+	return 0
+}
+
+// text is the description without its trace ids, which differ on every call.
+func (e oauthError) text() string {
+	text, _, _ := strings.Cut(cmp.Or(e.Description, e.Error, "no reason given"), "Trace ID:")
+	text = strings.TrimSpace(text)
+	return text[:min(len(text), maxDescription)]
 }

@@ -14,29 +14,45 @@ const maxApprovalBody = 16 << 10
 
 var noSuchElement = metadataError(http.StatusNotFound, "Not found")
 
-// AnswerAnonymous answers the probes of SDKs, which give up within a second.
-func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
-	return nil, p.refuseProbe(r, paths.Clean(r.URL.Path))
+// Owns takes only the paths of tokens. The rest of /metadata stays with the home
+// cloud, since DigitalOcean's paths are there.
+func (p *provider) Owns(r *http.Request) bool {
+	path := paths.Clean(r.URL.Path)
+	return paths.Within(path, identityPath) || p.isAppService(path)
 }
 
-// refuseProbe answers an SDK that is looking for this cloud's service or another's.
-func (p *provider) refuseProbe(r *http.Request, path string) *providers.Refusal {
-	switch {
+// AnswerAnonymous refuses the probes of SDKs that are looking for this cloud's service
+// or for another cloud's. They give up within a second.
+func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
+	switch path := paths.Clean(r.URL.Path); {
 	case p.isAppService(path):
 	case p.federated && !paths.Within(path, identityPath):
-		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
+		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 			"this node is not on Azure, so only tokens are served, and not %q", providers.Clip(path))
 	case !paths.Within(path, rootPath):
-		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
+		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 			"this is Azure's metadata service, which has no %q", providers.Clip(path)).
 			WithFix("its paths start with /metadata, as in curl %s", providers.ShellURL(r, instancePath+"?api-version="+discoveryVersion))
 	case isCertificateProbe(path):
-		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
+		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 			"certificates of managed identities are not served").WithFix("ask %s for a token", tokenPath)
 	case strings.EqualFold(path, tokenPath) && !hasMetadataHeader(r) && isProbe(r):
-		return headerRequired(r, providers.ReasonProbe)
+		return nil, headerRequired(r, providers.ReasonProbe)
 	}
-	return nil
+	return nil, nil
+}
+
+// isCertificateProbe matches the paths at which MSAL looks for its certificate-based protocol.
+// On any status but 404 it would take the protocol to be there, or would retry.
+func isCertificateProbe(clean string) bool {
+	return paths.Within(clean, "/metadata/identity/getplatformmetadata") || paths.Within(clean, "/metadata/identity/issuecredential")
+}
+
+// isProbe tells an SDK that looks for the service, and leaves the Metadata header out on
+// purpose, from a client that wants a token. Python and .NET probe with a whole query.
+func isProbe(r *http.Request) bool {
+	q, malformed := parseQuery(r.URL.RawQuery)
+	return q.resource == "" && malformed == nil || strings.Contains(r.UserAgent(), "azsdk-")
 }
 
 func (p *provider) Answer(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
@@ -49,14 +65,14 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	if row.path == tokenPath {
 		return p.answerToken(r, peer, access)
 	}
-	if refusal := admit(r.Method, path, row, access); refusal != nil {
+	if refusal := checkPath(r.Method, path, row, access); refusal != nil {
 		return nil, refusal
 	}
 	q, refusal := parseQuery(r.URL.RawQuery)
 	if refusal != nil {
 		return nil, refusal
 	}
-	call := read{path: row.path}
+	call := metadataKey{path: row.path}
 	if call.text, refusal = q.wantsText(); refusal != nil {
 		return nil, refusal
 	}
@@ -71,7 +87,7 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	case row.path == infoPath:
 		return p.answerInfo(r, access)
 	case row.path == versionsPath:
-		call = read{path: versionsPath}
+		call = metadataKey{path: versionsPath}
 	case row.path == attestedPath:
 		call.nonce, call.serial, refusal = q.nonce, p.metadata.serial.Add(1), q.checkNonce()
 	case row.method == http.MethodPost:
@@ -87,14 +103,8 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	return result.reply, refusal
 }
 
-// isCertificateProbe matches the paths by which MSAL looks for its second
-// protocol. Any status but 404 would announce it, or be retried.
-func isCertificateProbe(clean string) bool {
-	return paths.Within(clean, "/metadata/identity/getplatformmetadata") || paths.Within(clean, "/metadata/identity/issuecredential")
-}
-
-// admit applies the path table.
-func admit(method, path string, row *entry, access *providers.Access) *providers.Refusal {
+// checkPath applies the path table.
+func checkPath(method, path string, row *pathRow, access *providers.Access) *providers.Refusal {
 	switch {
 	case !plainPath(path):
 		return badRequest("the path %q has characters that no metadata path has", providers.Clip(path))
@@ -104,12 +114,17 @@ func admit(method, path string, row *entry, access *providers.Access) *providers
 	case row.method != method:
 		return wrongMethod(method, path, row.method)
 	case row.class == paths.Sensitive && !opens(&access.Grant, row.group, path):
-		return sensitivePath(access, method, path, row)
+		toAllow := string(row.group)
+		if row == &unlisted {
+			toAllow = providers.Clip(path)
+		}
+		return providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s %s is sensitive, and closed to %s", method, providers.Clip(path), access.Caller).
+			WithFix("add allowPaths: [%s] to %s", toAllow, access.DescribeRule())
 	}
 	return nil
 }
 
-func (p *provider) answerInstance(r *http.Request, access *providers.Access, row *entry, call read) (*providers.Reply, *providers.Refusal) {
+func (p *provider) answerInstance(r *http.Request, access *providers.Access, row *pathRow, call metadataKey) (*providers.Reply, *providers.Refusal) {
 	result, refusal := p.metadata.instance(r.Context(), call.version, row.class == paths.Static, &access.Caller)
 	if result.document == nil {
 		return result.reply, refusal
@@ -121,7 +136,7 @@ func (p *provider) answerInstance(r *http.Request, access *providers.Access, row
 	case found.open == 0 && !call.text:
 		return nil, badRequest("%s is a single value, which has no JSON form", found.path).WithFix("add format=text to the query")
 	}
-	return result.document.reply(view{element: found, text: call.text, closed: closedTo(&access.Grant)}), nil
+	return result.document.reply(view{element: found, text: call.text, hidden: hiddenFrom(&access.Grant)}), nil
 }
 
 // answerInfo gives the tenant of the caller's default identity.
@@ -130,19 +145,19 @@ func (p *provider) answerInfo(r *http.Request, access *providers.Access) (*provi
 	if refusal != nil {
 		return nil, refusal
 	}
-	tenant := p.credentials.tenantOf(identity)
+	tenant := p.tenantOf(identity)
 	if tenant == "" && identity.Via == providers.ViaFederated {
 		return nil, noTenant()
 	}
 	if tenant == "" {
 		// A managed identity is in its machine's tenant.
-		result, refusal := p.metadata.get(r.Context(), read{path: infoPath, version: tokenVersion}, &access.Caller)
+		result, refusal := p.metadata.get(r.Context(), metadataKey{path: infoPath, version: tokenVersion}, &access.Caller)
 		return result.reply, refusal
 	}
 	return jsonReply(http.StatusOK, encodeJSON(map[string]string{"tenantId": tenant})), nil
 }
 
-// readApproval rebuilds the body that approves scheduled events.
+// readApproval rebuilds the body that approves scheduled events, so that only event ids go upstream.
 func readApproval(body io.Reader) (string, *providers.Refusal) {
 	text, err := io.ReadAll(io.LimitReader(body, maxApprovalBody+1))
 	if len(text) > maxApprovalBody {

@@ -1,62 +1,106 @@
 package azure
 
 import (
+	"cmp"
+	"crypto/subtle"
 	"net/http"
+	"net/url"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
-// rawToken is a token as Azure handed it over.
-type rawToken struct {
-	value   providers.Secret
-	expires time.Time
-	// echoed is the identity that the reply named beside the token.
-	echoed ids
+const (
+	tokenVersion    = "2018-02-01"
+	exampleResource = "https://management.azure.com/"
+)
+
+// answerToken serves the token path. Like the real service, it refuses a request that an
+// application may have been tricked into making.
+func (p *provider) answerToken(r *http.Request, peer providers.Peer, access *providers.Access) (*providers.Reply, *providers.Refusal) {
+	q, malformed := parseQuery(r.URL.RawQuery)
+	switch {
+	case !access.Grant.Tokenless && !hasMetadataHeader(r):
+		return nil, headerRequired(r, providers.ReasonTokenRequired)
+	case malformed != nil:
+		return nil, malformed
+	case !access.Grant.Tokenless && providers.IsForwarded(r, peer):
+		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest,
+			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
+			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 to NO_PROXY")
+	}
+	return p.issue(r, access, &q)
 }
 
-// token is a cached access token.
-type token struct {
-	value              providers.Secret
-	notBefore, expires time.Time
-	// holder is whose Azure said that it is, in the token and beside it.
-	holder     ids
-	key        tokenKey
-	disclosure *providers.Disclosure
-	// replies holds this second's reply, by the kind of selector that it echoes.
-	replies [selectorKinds]cache.TimedReply
+// hasMetadataHeader accepts True as well, which Microsoft's samples send.
+func hasMetadataHeader(r *http.Request) bool {
+	return strings.EqualFold(r.Header.Get("Metadata"), "true")
 }
 
-// newToken refuses a token that is not of the identity that was asked for.
-func newToken(key tokenKey, g rawToken) (*token, *providers.Refusal) {
-	holder := readClaims(g.value.Reveal()).holder()
-	_, contradiction := holder.compare(&g.echoed)
-	for kind, id := range g.echoed {
-		if holder[kind] == "" {
-			holder[kind] = id
-		}
+func headerRequired(r *http.Request, reason providers.Reason) *providers.Refusal {
+	q, _ := parseQuery(r.URL.RawQuery)
+	params := url.Values{"api-version": {tokenVersion}, "resource": {cmp.Or(providers.Clip(q.resource), exampleResource)}}
+	if q.selector.Kind != byDefault && len(q.selector.ID) <= maxSelectorLength {
+		params.Set(q.selector.Kind.String(), q.selector.ID)
 	}
-	asked := key.Selector.ids()
-	if _, wrong := asked.compare(&holder); wrong != byDefault || contradiction != byDefault {
-		return nil, providers.Refuse(providers.ReasonCredentialRefused, http.StatusBadRequest,
-			"Azure returned a token of another identity than the one asked for, so it is withheld").
-			WithFix("check that --upstream is the machine's own metadata service, and not another proxy")
+	return providers.Refuse(reason, http.StatusBadRequest, "Required metadata header not specified").
+		WithFix("send it: curl -H Metadata:true %s (for a client that cannot, set tokenlessCredentials: true in its rule)",
+			providers.ShellURL(r, tokenPath+"?"+params.Encode()))
+}
+
+func (p *provider) isAppService(clean string) bool {
+	return strings.EqualFold(clean, providers.AzureAppServicePath) && p.appServiceHeader.Reveal() != ""
+}
+
+// answerAppService serves the form that SDKs use when IDENTITY_ENDPOINT is set.
+func (p *provider) answerAppService(r *http.Request, access *providers.Access) (*providers.Reply, *providers.Refusal) {
+	if subtle.ConstantTimeCompare([]byte(r.Header.Get("X-Identity-Header")), []byte(p.appServiceHeader.Reveal())) != 1 {
+		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest, "the header X-IDENTITY-HEADER is missing or wrong").
+			WithFix("set IDENTITY_HEADER to what imds-proxy sidecar --print-env prints, and send that")
+	}
+	q, refusal := parseQuery(r.URL.RawQuery)
+	if refusal != nil {
+		return nil, refusal
+	}
+	return p.issue(r, access, &q)
+}
+
+// issue authorises a token request, and only then reads the cache.
+func (p *provider) issue(r *http.Request, access *providers.Access, q *query) (*providers.Reply, *providers.Refusal) {
+	if r.Method != http.MethodGet {
+		return nil, wrongMethod(r.Method, tokenPath, http.MethodGet)
+	}
+	if refusal := q.checkToken(); refusal != nil {
+		return nil, refusal
+	}
+	identity, refusal := choose(access, q.selector)
+	switch {
+	case refusal != nil:
+		return nil, refusal
+	case !allowsResource(identity, q.resource):
+		return nil, resourceNotAllowed(access, identity, q.resource)
 	}
 
-	return &token{
-		value:      g.value,
-		notBefore:  time.Now(),
-		expires:    g.expires,
-		holder:     holder,
-		key:        key,
-		disclosure: &providers.Disclosure{Identity: key.name(), Resource: key.Resource, CredentialID: g.value.Digest()},
-	}, nil
+	key := tokenKey{source: p.sourceOf(&access.Caller, identity, q.selector), Resource: q.resource}
+	var issued *token
+	if identity.Via == providers.ViaNode {
+		issued, refusal = p.nodeToken(r.Context(), access, key)
+	} else {
+		issued, refusal = p.Get(r.Context(), key, &access.Caller)
+	}
+	if refusal != nil {
+		return nil, refusal
+	}
+	if refusal := checkHolder(access, identity, &issued.holder); refusal != nil {
+		return nil, refusal
+	}
+	return issued.reply(q.selector.Kind, time.Now()), nil
 }
 
 // reply is rebuilt each second, because Python and the Azure CLI go by
-// expires_in alone, and would keep a dead token.
+// expires_in alone, and would otherwise keep an expired token.
 func (t *token) reply(echo selectorKind, now time.Time) *providers.Reply {
 	return t.replies[echo].Get(now, func() *providers.Reply { return t.buildReply(echo, now.Unix()) })
 }

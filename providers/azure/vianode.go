@@ -3,43 +3,47 @@ package azure
 import (
 	"context"
 	"crypto/subtle"
+	"net/http"
 	"slices"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// maxCompared bounds the further calls that one unnamed token may cost.
+// maxCompared bounds the calls that comparedToken makes for one token.
 const maxCompared = 8
 
-// nodeToken gets a token for via: node. A rule may name an identity by another
-// id than the request used, and the request may have used none, so it is the
-// token's holder that is checked.
+// nodeToken gets a token for via: node, which must not reach an identity that the policy
+// reserves for other pods. The request may select an identity by another kind of id than the
+// policy uses, or by none, so the token's holder is checked as well as the request.
 func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key tokenKey) (*token, *providers.Refusal) {
-	if p.reservations.of(&access.Grant, key.Selector.ids()) == reserved {
+	if p.reservationOf(&access.Grant, key.Selector.ids()) == reserved {
 		return nil, reservedIdentity(access)
 	}
-	issued, refusal := p.credentials.Get(ctx, key, &access.Caller)
+	issued, refusal := p.Get(ctx, key, &access.Caller)
 	if refusal != nil {
 		return nil, refusal
 	}
-	switch p.reservations.of(&access.Grant, issued.holder) {
+	switch p.reservationOf(&access.Grant, issued.holder) {
 	case reserved:
 		return nil, reservedIdentity(access)
 	case possiblyReserved:
-		// A selector lets the pod aim at a reserved identity, so then only a
-		// token that names its holder will do.
+		// The token does not name its holder well enough. Only the default identity's token is
+		// then compared, since with a selector the pod could be aiming at a reserved identity.
 		if key.CompareWith = clientIDsToCompare(access.Grant.AzureReserved); key.CompareWith == "" || key.Selector.Kind != byDefault {
-			return nil, anonymousToken()
+			return nil, providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+				"the token does not say whose it is, so it may be of an identity that is reserved for other pods").
+				WithFix("select it by client_id, or name it in the rule by its clientId in place of via: node")
 		}
-		if issued, refusal = p.credentials.Get(ctx, key, &access.Caller); refusal != nil {
+		if issued, refusal = p.Get(ctx, key, &access.Caller); refusal != nil {
 			return nil, refusal
 		}
-		if p.reservations.of(&access.Grant, issued.holder) == reserved {
+		if p.reservationOf(&access.Grant, issued.holder) == reserved {
 			return nil, reservedIdentity(access)
 		}
 	}
 
+	// via: node must not lift the limit on resources of another of the caller's identities.
 	own := access.Grant.Azure
 	for i := range own {
 		if !allowsResource(&own[i], key.Resource) && reservationIn(own[i:i+1], &issued.holder) != unreserved {
@@ -49,7 +53,59 @@ func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key 
 	return issued, nil
 }
 
-// clientIDsToCompare is empty if the identities cannot all be asked for.
+func reservedIdentity(access *providers.Access) *providers.Refusal {
+	return providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+		"the node's identity that this request leads to is reserved for other pods, and via: node does not reach it").
+		WithFix("select another with client_id, or name that identity in %s as well", access.DescribeRule())
+}
+
+// reservation says whether via: node may reach an identity.
+type reservation uint8
+
+const (
+	reserved reservation = iota
+	// possiblyReserved cannot be compared with some reserved identity, as when the policy
+	// gives only a client id and the token only an object id.
+	possiblyReserved
+	unreserved
+)
+
+type reservationKey struct {
+	// list and length stand for a grant's reserved identities, which never change.
+	list   *providers.AzureIdentity
+	length int
+	ids    ids
+}
+
+func (p *provider) reservationOf(grant *providers.Grant, identity ids) reservation {
+	list := grant.AzureReserved
+	if len(list) == 0 {
+		return unreserved
+	}
+	key := reservationKey{list: &list[0], length: len(list), ids: identity}
+	result, ok := p.reservations.Get(key)
+	if !ok {
+		result = reservationIn(list, &identity)
+		p.reservations.Add(key, result)
+	}
+	return result
+}
+
+func reservationIn(list []providers.AzureIdentity, identity *ids) reservation {
+	result := unreserved
+	for i := range list {
+		others := idsOf(&list[i])
+		switch shared, differs := others.compare(identity); {
+		case shared:
+			return reserved
+		case differs == byDefault && others != (ids{}):
+			result = possiblyReserved
+		}
+	}
+	return result
+}
+
+// clientIDsToCompare is empty if there are too many identities, or if one has no client id.
 func clientIDsToCompare(identities []providers.AzureIdentity) string {
 	var clientIDs []string
 	for i := range identities {
@@ -63,9 +119,9 @@ func clientIDsToCompare(identities []providers.AzureIdentity) string {
 	return strings.Join(clientIDs, " ")
 }
 
-// comparedToken gets the default identity's token, and names its holder if that
-// is one of key.compareWith. Azure keeps one token for an identity and a
-// resource, so it would give the same one for that identity's client id.
+// comparedToken gets the default identity's token, and names its holder if that is among
+// key.CompareWith. Azure keeps one token for each identity and resource, so asking by the
+// default identity's client id gives the very same token.
 func (m *managedIdentities) comparedToken(ctx context.Context, key tokenKey) (rawToken, *providers.Refusal) {
 	attached := map[string]rawToken{}
 	for id := range strings.FieldsSeq(key.CompareWith) {

@@ -14,7 +14,7 @@ import (
 // the default identity is. statuses holds the client ids for which it fails.
 func (n *node) issueOpaqueTokens(defaultID string, statuses map[string]int) (calls *int) {
 	calls = new(int)
-	n.credentials.managed.service.client = providertest.Client(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	n.managed.service.client = providertest.Client(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		*calls++
 		id := cmp.Or(r.URL.Query().Get("client_id"), defaultID)
 		if status := statuses[id]; status != 0 {

@@ -3,6 +3,7 @@ package gcp
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -11,23 +12,23 @@ import (
 
 const (
 	defaultScope = "https://www.googleapis.com/auth/cloud-platform"
-	// longestHold is under the three seconds after which Node's client gives up for
-	// good. It does ask again after a 503.
-	longestHold = 2500 * time.Millisecond
-	// tokensPerCaller bounds the tokens that only one pod has asked for. Past it
-	// the pod evicts its own, never those of its neighbours.
+	// tokenWait is how long a request waits for a token. Node's client gives up for
+	// good after three seconds without a reply, but it asks again after a 503.
+	tokenWait = 2500 * time.Millisecond
+	// tokensPerCaller bounds the tokens that only one pod has asked for. Past the
+	// bound the pod evicts its own tokens, never its neighbours'.
 	tokensPerCaller = 64
 )
 
-// subject is the Kubernetes service account whose token is exchanged. A sidecar's is empty.
+// subject is the Kubernetes service account whose token is exchanged. In a sidecar it is empty.
 type subject struct{ Namespace, ServiceAccount string }
 
-// key is every input of the calls for one token.
+// key is every input of the calls for one token. Snapshots hold its fields by name.
 type key struct {
 	subject
 	// Email is the service account to impersonate. It is empty for direct access.
 	Email string
-	// Scopes are sorted, between spaces, and empty for the default one.
+	// Scopes are sorted and separated by spaces. They are empty for defaultScope alone.
 	Scopes string
 	// Audience is set for an ID token.
 	Audience string
@@ -49,8 +50,8 @@ func (k key) Names() (identity, resource string) {
 	return identity, resource
 }
 
-// Identities gives a key that no token has. Were it the default token's, the store
-// would take that for the identity's only one, and report no other.
+// Identities returns a key that no token has. If it were the default token's key, the
+// store would take that token for the identity's only token, and report no others.
 func (k key) Identities() []key { return []key{{subject: k.subject, Email: k.Email, Scopes: " "}} }
 
 func granted(access *providers.Access) (identities, ahead []key) {
@@ -59,20 +60,6 @@ func granted(access *providers.Access) (identities, ahead []key) {
 	}
 	k := keyOf(access)
 	return k.Identities(), []key{k}
-}
-
-func (p *provider) makeCaches() {
-	p.bearers = cache.New(cache.Config[subject, bearer]{Fetch: p.fetchBearer, Size: 512})
-	p.Store = cache.NewStore(p.cfg, granted, p.codec(), cache.Config[key, *token]{
-		Fetch:          p.fetch,
-		Timeout:        30 * time.Second,
-		Wait:           longestHold,
-		Size:           1024,
-		PerCaller:      tokensPerCaller,
-		CallerRate:     2,
-		CallerBurst:    10,
-		CallerInFlight: 4,
-	})
 }
 
 func (p *provider) fetch(ctx context.Context, k key) (cache.Item[*token], error) {
@@ -87,8 +74,53 @@ func (p *provider) fetch(ctx context.Context, k key) (cache.Item[*token], error)
 	return cache.Item[*token]{Value: newToken(k, got), Expires: got.expires, Renews: cache.HalfLife(got.expires)}, nil
 }
 
-// Forget drops the federated tokens too, so that the pool is asked again as well as IAM.
+// Forget drops the federated tokens too, so that STS is asked again as well as IAM Credentials.
 func (p *provider) Forget(identity string) int {
-	p.bearers.Drop(func(subject) bool { return true })
+	p.federatedTokens.Drop(func(subject) bool { return true })
 	return p.Store.Forget(identity)
+}
+
+// rawToken is a token as Google handed it over.
+type rawToken struct {
+	value   providers.Secret
+	expires time.Time
+}
+
+// token is a cached access token or ID token.
+type token struct {
+	rawToken
+	isID       bool
+	disclosure *providers.Disclosure
+	latest     cache.TimedReply
+}
+
+func newToken(k key, raw rawToken) *token {
+	identity, resource := k.Names()
+	return &token{
+		rawToken: raw, isID: k.Audience != "",
+		disclosure: &providers.Disclosure{Identity: identity, Resource: cmp.Or(resource, defaultScope), CredentialID: raw.value.Digest()},
+	}
+}
+
+// savedToken is a token in a snapshot.
+type savedToken struct {
+	Token   string
+	Expires time.Time
+}
+
+func (p *provider) codec() cache.Codec[key, *token] {
+	return cache.Codec[key, *token]{
+		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.url.String(), p.iam.url.String()},
+		Encode: func(t *token) []byte {
+			encoded, _ := json.Marshal(savedToken{t.value.Reveal(), t.expires})
+			return encoded // nil for an absurd expiry, and Decode then leaves the token out
+		},
+		Decode: func(k key, encoded []byte) (*token, bool) {
+			var saved savedToken
+			if json.Unmarshal(encoded, &saved) != nil || saved.Token == "" {
+				return nil, false
+			}
+			return newToken(k, rawToken{providers.NewSecret(saved.Token), saved.Expires}), true
+		},
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -29,8 +30,7 @@ var (
 // Cloud returns Google, for the command line.
 func Cloud() providers.Cloud {
 	return providers.Cloud{
-		Name:  providers.GCP,
-		Probe: func(context.Context, *url.URL) (bool, error) { return false, nil },
+		Name: providers.GCP,
 		New: func(cfg providers.Config) (providers.Provider, error) {
 			return newProvider(cfg, upstream.Credentials(providers.ServiceGCPSTS, cfg.Observer), upstream.Credentials(providers.ServiceGCPIAM, cfg.Observer))
 		},
@@ -46,14 +46,14 @@ func Cloud() providers.Cloud {
 	}
 }
 
-// pool is the workload identity pool, with the provider in it that stands for the cluster.
+// pool is the workload identity pool, and its provider that trusts the cluster.
 type pool struct {
 	// name and provider are whole resource names.
 	name, provider    string
 	id, projectNumber string
 }
 
-// service is one of Google's two.
+// service is Google's STS or its IAM Credentials API.
 type service struct {
 	name, flag string
 	url        *url.URL
@@ -62,11 +62,11 @@ type service struct {
 
 type provider struct {
 	*cache.Store[key, *token]
-	// bearers are the federated tokens with which service accounts are impersonated.
-	bearers  *cache.Cache[subject, bearer]
-	cfg      providers.Config
-	pool     pool
-	sts, iam service
+	// federatedTokens are the tokens from STS with which Google service accounts are impersonated.
+	federatedTokens *cache.Cache[subject, federatedToken]
+	cfg             providers.Config
+	pool            pool
+	sts, iam        service
 }
 
 func newProvider(cfg providers.Config, sts, iam *http.Client) (providers.Provider, error) {
@@ -80,7 +80,17 @@ func newProvider(cfg providers.Config, sts, iam *http.Client) (providers.Provide
 	if err := errors.Join(err, checkProjectID(cfg.GCP.ProjectID), p.sts.check(), p.iam.check()); err != nil {
 		return nil, err
 	}
-	p.makeCaches()
+	p.federatedTokens = cache.New(cache.Config[subject, federatedToken]{Fetch: p.fetchFederatedToken, Size: 512})
+	p.Store = cache.NewStore(cfg, granted, p.codec(), cache.Config[key, *token]{
+		Fetch:          p.fetch,
+		Timeout:        30 * time.Second,
+		Wait:           tokenWait,
+		Size:           1024,
+		PerCaller:      tokensPerCaller,
+		CallerRate:     2,
+		CallerBurst:    10,
+		CallerInFlight: 4,
+	})
 	return p, nil
 }
 
@@ -112,13 +122,6 @@ func (s *service) check() error {
 	return nil
 }
 
-func (p *provider) Close() {
-	p.Store.Close()
-	p.bearers.Close()
-	p.sts.client.CloseIdleConnections()
-	p.iam.client.CloseIdleConnections()
-}
-
 func (p *provider) Discover(context.Context) (providers.Node, error) {
 	for _, s := range []service{p.sts, p.iam} {
 		if s.url.Scheme == "http" && p.cfg.Logger != nil {
@@ -126,4 +129,11 @@ func (p *provider) Discover(context.Context) (providers.Node, error) {
 		}
 	}
 	return providers.Node{Cloud: providers.GCP, Account: cmp.Or(p.cfg.GCP.ProjectID, p.pool.projectNumber), CredentialService: p.sts.url.String()}, nil
+}
+
+func (p *provider) Close() {
+	p.Store.Close()
+	p.federatedTokens.Close()
+	p.sts.client.CloseIdleConnections()
+	p.iam.client.CloseIdleConnections()
 }

@@ -1,10 +1,10 @@
 package gcp
 
 import (
+	"encoding/json"
 	"net/http"
 	"net/url"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -15,11 +15,14 @@ const (
 	v1           = root + "/v1"
 	accountsPath = v1 + "/instance/service-accounts"
 
-	// gcloudAudience is that of an ID token which gcloud always asks for, and can do without.
+	// gcloud always asks for an ID token with this audience, but can do without it.
 	gcloudAudience = "32555940559.apps.googleusercontent.com"
 )
 
-// Owns takes / only from Google's clients. Go's looks for the server without the header.
+// Requests must carry this header, and clients believe no reply without it.
+const flavorHeader, flavor = "Metadata-Flavor", "Google"
+
+// Owns takes / only from Google's clients. The Go client probes it without the header.
 func (p *provider) Owns(r *http.Request) bool {
 	path := paths.Clean(r.URL.Path)
 	if path == "/" {
@@ -30,16 +33,7 @@ func (p *provider) Owns(r *http.Request) bool {
 
 func hasFlavor(r *http.Request) bool { return r.Header.Get(flavorHeader) == flavor }
 
-// cutAccount splits a clean path under service-accounts. The item is empty for the
-// account's directory, and the account for any other path.
-func cutAccount(path string) (account, item string) {
-	if rest, found := strings.CutPrefix(path, accountsPath+"/"); found {
-		account, item, _ = strings.Cut(rest, "/")
-	}
-	return account, item
-}
-
-// AnswerAnonymous answers nothing, since only a pod with an identity on Google may see a sign of it.
+// AnswerAnonymous answers nothing, since only a pod with an identity on Google may learn that Google is served.
 func (p *provider) AnswerAnonymous(*http.Request, providers.Peer) (*providers.Reply, *providers.Refusal) {
 	return nil, nil
 }
@@ -51,13 +45,16 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 		return p.answerProject(r, peer, path)
 	}
 
-	query, refusal := admit(r, peer)
+	query, refusal := checkRequest(r, peer)
 	identity := access.Grant.GCP
 	switch {
 	case refusal != nil:
 		return nil, refusal
+	case identity == nil && access.Grant.NoIdentity != nil:
+		return nil, access.Grant.NoIdentity
 	case identity == nil:
-		return nil, noIdentity(access)
+		return nil, providers.Refuse(providers.ReasonNoIdentity, http.StatusNotFound, "%s has no identity on Google", access.Caller).
+			WithFix("add gcp: {serviceAccount: EMAIL} to %s", access.DescribeRule())
 	case account == "":
 		return answerValue(r, query, directory("default/", p.email(identity)+"/"))
 	case account != "default" && !strings.EqualFold(account, p.email(identity)):
@@ -70,9 +67,18 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	return p.answerAccount(r, query, identity, item)
 }
 
-// admit applies the server's guard against requests that an application was tricked
-// into making. Every client sends the header, so no grant lifts it.
-func admit(r *http.Request, peer providers.Peer) (url.Values, *providers.Refusal) {
+// cutAccount splits a clean path under service-accounts/. The item is empty for an account's
+// directory. For a path elsewhere, both results are empty.
+func cutAccount(path string) (account, item string) {
+	if rest, found := strings.CutPrefix(path, accountsPath+"/"); found {
+		account, item, _ = strings.Cut(rest, "/")
+	}
+	return account, item
+}
+
+// checkRequest refuses, as Google's server does, a request that an application may have been
+// tricked into making. Every client sends the header, so no grant lifts the need for it.
+func checkRequest(r *http.Request, peer providers.Peer) (url.Values, *providers.Refusal) {
 	switch {
 	case !hasFlavor(r):
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden, "the header Metadata-Flavor: Google is missing").
@@ -87,37 +93,52 @@ func admit(r *http.Request, peer providers.Peer) (url.Values, *providers.Refusal
 	return parseQuery(r.URL.RawQuery)
 }
 
-func (p *provider) answerToken(r *http.Request, access *providers.Access, item string, query url.Values) (*providers.Reply, *providers.Refusal) {
-	k := keyOf(access)
-	var refusal *providers.Refusal
-	if item == "token" {
-		k.Scopes, refusal = scopesOf(query)
-	} else if k.Audience, refusal = audienceOf(query); refusal == nil && k.Email == "" {
-		refusal = noIDToken(access, k.Audience)
+func parseQuery(raw string) (url.Values, *providers.Refusal) {
+	if raw == "" {
+		return nil, nil
 	}
-	if refusal != nil {
-		return nil, refusal
+	query, err := url.ParseQuery(raw)
+	switch {
+	case err != nil:
+		return nil, badRequest("the query is malformed").WithFix("percent-encode its values")
+	case query.Has("bindCertificateFingerprint") || query.Get("binding-enforcement") == "on":
+		// The client would not know that its token is unbound, and so usable by a thief.
+		return nil, badRequest("the request is for a token that is bound to a certificate, which federation cannot give").
+			WithFix("turn off token binding in the client")
 	}
-	issued, refusal := p.Get(r.Context(), k, &access.Caller)
-	if refusal != nil {
-		return nil, refusal
-	}
-	return issued.reply(time.Now()), nil
+	return query, nil
 }
 
-func noIdentity(access *providers.Access) *providers.Refusal {
-	if access.Grant.NoIdentity != nil {
-		return access.Grant.NoIdentity
+// Render gives a lasting refusal the status that each path's clients need.
+func (p *provider) Render(r *http.Request, refusal *providers.Refusal) *providers.Reply {
+	reply := refusal.TextReply()
+	reply.Header.Set(flavorHeader, flavor)
+	switch _, item := cutAccount(paths.Clean(r.URL.Path)); {
+	case reply.Status == http.StatusMethodNotAllowed:
+		reply.Header.Set("Allow", http.MethodGet)
+	case item == "token" && reply.Status == http.StatusNotFound:
+		// Go's client drops the body of a 404, and with it the cause.
+		reply.Status = http.StatusForbidden
+	case item != "token" && reply.Status == http.StatusForbidden && refusal.Reason != providers.ReasonTokenRequired:
+		// gcloud crashes on a 403 for the email or an ID token.
+		reply.Status = http.StatusNotFound
 	}
-	return providers.Refuse(providers.ReasonNoIdentity, http.StatusNotFound, "%s has no identity on Google", access.Caller).
-		WithFix("add gcp: {serviceAccount: EMAIL} to %s", access.DescribeRule())
+	return reply
 }
 
-func noIDToken(access *providers.Access, audience string) *providers.Refusal {
-	reason := providers.ReasonNoIdentity
-	if audience == gcloudAudience {
-		reason = providers.ReasonProbe
-	}
-	return providers.Refuse(reason, http.StatusNotFound, "Google issues ID tokens only to service accounts, and this pod has via: direct").
-		WithFix("write gcp: {serviceAccount: EMAIL} in %s", access.DescribeRule())
+func badRequest(format string, args ...any) *providers.Refusal {
+	return providers.Refuse(providers.ReasonBadRequest, http.StatusBadRequest, format, args...)
+}
+
+func textReply(text string) *providers.Reply { return newReply("application/text", []byte(text)) }
+
+func jsonReply[T any](body T) *providers.Reply { return newReply("application/json", encode(body)) }
+
+func newReply(contentType string, body []byte) *providers.Reply {
+	return &providers.Reply{Status: http.StatusOK, Header: http.Header{"Content-Type": {contentType}, flavorHeader: {flavor}}, Body: body}
+}
+
+func encode[T any](body T) []byte {
+	encoded, _ := json.Marshal(body) // encoding strings, numbers and booleans cannot fail
+	return encoded
 }

@@ -126,9 +126,9 @@ func TestTokens(t *testing.T) {
 				r.Errorf("for %s Google issued %+v: %s", audience, issued, got.Body)
 			}
 		}
-		bearer, _ := r.google.Token(strings.TrimPrefix(r.google.Calls()[1].Header.Get("Authorization"), "Bearer "))
-		if calls := r.google.Count("/v1/token"); calls != 1 || time.Until(bearer.Expires) != 10*time.Minute {
-			r.Errorf("%d exchanges, for a token of %v", calls, time.Until(bearer.Expires))
+		federatedToken, _ := r.google.Token(strings.TrimPrefix(r.google.Calls()[1].Header.Get("Authorization"), "Bearer "))
+		if calls := r.google.Count("/v1/token"); calls != 1 || time.Until(federatedToken.Expires) != 10*time.Minute {
+			r.Errorf("%d exchanges, for a token of %v", calls, time.Until(federatedToken.Expires))
 		}
 	})
 	inFakeTime(t, "a federated token that IAM no longer takes is replaced", nil, func(r rig) {
@@ -187,7 +187,7 @@ func TestTokens(t *testing.T) {
 func TestAWatchIsHeldWhileTheValueStays(t *testing.T) {
 	inFakeTime(t, "email", nil, func(r rig) {
 		etag := r.get(impersonating("etl"), own+"/email").Header.Get("Etag")
-		for query, want := range map[string]time.Duration{"last_etag=" + etag: longestWatch, "timeout_sec=2": 2 * time.Second, "last_etag=old": 0} {
+		for query, want := range map[string]time.Duration{"last_etag=" + etag: maxWatch, "timeout_sec=2": 2 * time.Second, "last_etag=old": 0} {
 			start := time.Now()
 			if got := r.get(impersonating("etl"), own+"/email?wait_for_change=true&"+query); got.Status != 200 || time.Since(start) != want {
 				r.Errorf("%s: got %d after %v", query, got.Status, time.Since(start))

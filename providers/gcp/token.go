@@ -1,34 +1,76 @@
 package gcp
 
 import (
-	"cmp"
-	"encoding/json"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
+	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// rawToken is a token as Google handed it over.
-type rawToken struct {
-	value   providers.Secret
-	expires time.Time
-}
+// What a pod chooses is part of a cache key, and so is bounded.
+const (
+	maxScopes     = 32
+	maxScopeBytes = 2048
+	maxAudience   = 1024
+)
 
-// token is a cached access token or ID token.
-type token struct {
-	rawToken
-	isID       bool
-	disclosure *providers.Disclosure
-	latest     cache.TimedReply
-}
-
-func newToken(k key, raw rawToken) *token {
-	identity, resource := k.Names()
-	return &token{
-		rawToken: raw, isID: k.Audience != "",
-		disclosure: &providers.Disclosure{Identity: identity, Resource: cmp.Or(resource, defaultScope), CredentialID: raw.value.Digest()},
+func (p *provider) answerToken(r *http.Request, access *providers.Access, item string, query url.Values) (*providers.Reply, *providers.Refusal) {
+	k := keyOf(access)
+	var refusal *providers.Refusal
+	if item == "token" {
+		k.Scopes, refusal = scopesOf(query)
+	} else if k.Audience, refusal = audienceOf(query); refusal == nil && k.Email == "" {
+		refusal = noIDToken(access, k.Audience)
 	}
+	if refusal != nil {
+		return nil, refusal
+	}
+	issued, refusal := p.Get(r.Context(), k, &access.Caller)
+	if refusal != nil {
+		return nil, refusal
+	}
+	return issued.reply(time.Now()), nil
+}
+
+// scopesOf spells a request's scopes as a key has them, so that another order shares the cached token.
+func scopesOf(query url.Values) (string, *providers.Refusal) {
+	scopes := strings.Fields(strings.ReplaceAll(strings.Join(query["scopes"], " "), ",", " "))
+	slices.Sort(scopes)
+	scopes = slices.Compact(scopes)
+	switch joined := strings.Join(scopes, " "); {
+	case len(scopes) > maxScopes || len(joined) > maxScopeBytes:
+		return "", badRequest("scopes is over the limit of %d scopes or %d bytes", maxScopes, maxScopeBytes).WithFix("ask for %s alone", defaultScope)
+	case slices.ContainsFunc(scopes, func(scope string) bool { return !paths.Visible(scope) }):
+		return "", badRequest("a scope has a character that is not visible ASCII")
+	case joined == defaultScope:
+		return "", nil
+	default:
+		return strings.Clone(joined), nil // the key must not keep the whole request line
+	}
+}
+
+func audienceOf(query url.Values) (string, *providers.Refusal) {
+	switch audience := query.Get("audience"); {
+	case audience == "" || len(query["audience"]) > 1:
+		return "", badRequest("an ID token needs one audience").WithFix("add ?audience= and the URL of the service that will check it")
+	case len(audience) > maxAudience || !paths.Visible(audience):
+		return "", badRequest("audience is over the limit of %d bytes, or has a character that is not visible ASCII", maxAudience)
+	default:
+		return strings.Clone(audience), nil
+	}
+}
+
+func noIDToken(access *providers.Access, audience string) *providers.Refusal {
+	reason := providers.ReasonNoIdentity
+	if audience == gcloudAudience {
+		reason = providers.ReasonProbe
+	}
+	return providers.Refuse(reason, http.StatusNotFound, "Google issues ID tokens only to service accounts, and this pod has via: direct").
+		WithFix("write gcp: {serviceAccount: EMAIL} in %s", access.DescribeRule())
 }
 
 // reply is rebuilt each second, because clients go by expires_in alone.
@@ -50,27 +92,4 @@ func (t *token) buildReply(second int64) *providers.Reply {
 	}
 	reply.Disclosure = t.disclosure
 	return reply
-}
-
-// savedToken is a token in a snapshot.
-type savedToken struct {
-	Token   string
-	Expires time.Time
-}
-
-func (p *provider) codec() cache.Codec[key, *token] {
-	return cache.Codec[key, *token]{
-		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.url.String(), p.iam.url.String()},
-		Encode: func(t *token) []byte {
-			encoded, _ := json.Marshal(savedToken{t.value.Reveal(), t.expires})
-			return encoded // nil for an absurd expiry, and Decode then leaves the token out
-		},
-		Decode: func(k key, encoded []byte) (*token, bool) {
-			var saved savedToken
-			if json.Unmarshal(encoded, &saved) != nil || saved.Token == "" {
-				return nil, false
-			}
-			return newToken(k, rawToken{providers.NewSecret(saved.Token), saved.Expires}), true
-		},
-	}
 }

@@ -14,18 +14,18 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// longestWatch bounds wait_for_change, so that no watch holds up an upgrade. Clients ask again.
-const longestWatch = 5 * time.Second
+// maxWatch bounds wait_for_change, so that no watch holds up an upgrade. Clients ask again.
+const maxWatch = 5 * time.Second
 
 // value is what a path holds, other than a token.
 type value struct {
 	text string
 	json []byte
-	// isDirectory is set where recursive=true would describe a machine.
+	// isDirectory refuses recursive=true, whose reply would describe a machine.
 	isDirectory bool
 }
 
-func word(text string) value { return value{text: text, json: encode(text)} }
+func scalar(text string) value { return value{text: text, json: encode(text)} }
 
 func list(items ...string) value {
 	return value{text: strings.Join(items, "\n") + "\n", json: encode(items)}
@@ -35,11 +35,6 @@ func directory(names ...string) value {
 	v := list(names...)
 	v.isDirectory = true
 	return v
-}
-
-// email has, for direct access, a word of the form that GKE gives. gcloud needs one without a slash.
-func (p *provider) email(identity *providers.GCPIdentity) string {
-	return cmp.Or(identity.ServiceAccount, p.pool.id+".svc.id.goog")
 }
 
 // answerProject serves what is the same for every pod.
@@ -59,18 +54,18 @@ func (p *provider) answerProject(r *http.Request, peer providers.Peer, path stri
 	case v1 + "/project/numeric-project-id":
 		v = value{text: p.pool.projectNumber, json: []byte(p.pool.projectNumber)}
 	case v1 + "/project/project-id":
-		if v = word(p.cfg.GCP.ProjectID); v.text == "" {
+		if v = scalar(p.cfg.GCP.ProjectID); v.text == "" {
 			return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "the project's id is not known").
 				WithFix("set --gcp-project-id on the proxy, or GOOGLE_CLOUD_PROJECT in the pod")
 		}
 	case v1 + "/universe":
 		v = directory("universe-domain")
 	case v1 + "/universe/universe-domain":
-		v = word("googleapis.com")
+		v = scalar("googleapis.com")
 	default:
 		return nil, noMachine(r)
 	}
-	query, refusal := admit(r, peer)
+	query, refusal := checkRequest(r, peer)
 	if refusal != nil {
 		return nil, refusal
 	}
@@ -92,7 +87,7 @@ func (p *provider) answerAccount(r *http.Request, query url.Values, identity *pr
 	case "aliases":
 		v = value{text: "default", json: list("default").json}
 	case "email":
-		v = word(p.email(identity))
+		v = scalar(p.email(identity))
 	case "scopes":
 		v = list(defaultScope)
 	default:
@@ -101,8 +96,11 @@ func (p *provider) answerAccount(r *http.Request, query url.Values, identity *pr
 	return answerValue(r, query, v)
 }
 
-// isTrue takes Python's True as well.
-func isTrue(query url.Values, name string) bool { return strings.EqualFold(query.Get(name), "true") }
+// email makes up an address for direct access, in the form that GKE uses. gcloud needs an
+// address that has no slash.
+func (p *provider) email(identity *providers.GCPIdentity) string {
+	return cmp.Or(identity.ServiceAccount, p.pool.id+".svc.id.goog")
+}
 
 func answerValue(r *http.Request, query url.Values, v value) (*providers.Reply, *providers.Refusal) {
 	if v.isDirectory && isTrue(query, "recursive") {
@@ -114,19 +112,22 @@ func answerValue(r *http.Request, query url.Values, v value) (*providers.Reply, 
 	}
 	etag := fmt.Sprintf("%08x", crc32.ChecksumIEEE(v.json))
 	reply.Header.Set("Etag", etag)
-	// Go's client watches in a loop with no pause, and would spin on a quick answer.
+	// Go's client watches in a loop with no delay, and would spin on a quick answer.
 	if isTrue(query, "wait_for_change") && cmp.Or(query.Get("last_etag"), etag) == etag {
-		hold := longestWatch
+		wait := maxWatch
 		if seconds, err := strconv.ParseUint(query.Get("timeout_sec"), 10, 16); err == nil {
-			hold = min(hold, time.Duration(seconds)*time.Second)
+			wait = min(wait, time.Duration(seconds)*time.Second)
 		}
 		select {
-		case <-time.After(hold):
+		case <-time.After(wait):
 		case <-r.Context().Done():
 		}
 	}
 	return reply, nil
 }
+
+// isTrue accepts Python's True as well.
+func isTrue(query url.Values, name string) bool { return strings.EqualFold(query.Get(name), "true") }
 
 // noMachine answers an agent that would take the node for one of Google's.
 func noMachine(r *http.Request) *providers.Refusal {

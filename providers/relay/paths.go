@@ -31,8 +31,8 @@ var (
 	bootWords = []string{"user-data", "userdata", "vendor-data", "vendordata", "bootstrap"}
 )
 
-// rebuild returns a decoded path in the one spelling that goes upstream. It is
-// not ok if a server could still read it as another path.
+// rebuild returns a decoded path in the one spelling that goes upstream. It reports
+// false if a server could still read it as another path.
 func rebuild(decoded string) (path string, ok bool) {
 	path = paths.Clean(decoded)
 	// Some servers drop a segment's last dots.
@@ -43,17 +43,10 @@ func rebuild(decoded string) (path string, ok bool) {
 	return path, ok
 }
 
-func fold(path string) string { return strings.ReplaceAll(strings.ToLower(path), "_", "-") }
-
-func mentions(path string, words []string) bool {
-	path = fold(path)
-	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(path, word) })
-}
-
-// holdsCredentials reports whether a rebuilt path could lead to the node's own.
+// holdsCredentials reports whether a rebuilt path could lead to the node's own credentials.
 func holdsCredentials(path string) bool {
 	segments := strings.Split(strings.Trim(fold(path), "/"), "/")
-	// Oracle answers a directory with what is in it, and identity/ is in these.
+	// Oracle answers for a directory with its whole contents, and these directories hold identity/.
 	if segments[0] == "opc" && len(segments) <= 2 {
 		return true
 	}
@@ -64,14 +57,22 @@ func holdsCredentials(path string) bool {
 }
 
 // opens reports whether a rebuilt path is under one of the prefixes. Case counts,
-// since to most servers a path in another case is another path. A prefix does
-// not open the boot data below it.
+// since to most servers a path in another case is another path. A prefix opens
+// a path with one of bootWords only if the prefix itself has that word.
 func opens(prefixes []string, path string) bool {
 	return slices.ContainsFunc(prefixes, func(prefix string) bool {
 		below, under := strings.CutPrefix(path+"/", strings.TrimSuffix(paths.Clean(prefix), "/")+"/")
 		return prefix != "" && under && !mentions(below, bootWords)
 	})
 }
+
+func mentions(path string, words []string) bool {
+	path = fold(path)
+	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(path, word) })
+}
+
+// fold spells a path as the lists above do.
+func fold(path string) string { return strings.ReplaceAll(strings.ToLower(path), "_", "-") }
 
 // probed reports whether SDKs and agents ask for a path on any machine, to find
 // out if it is on AWS, Azure or Google.

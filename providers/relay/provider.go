@@ -11,15 +11,15 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
+	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// Cloud returns the cloud named none, for the command line.
+// Cloud returns the cloud named none. It has no Probe: any neighbour of the node could answer
+// at the metadata address, so no reply would prove anything.
 func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name: providers.None,
-		// Any neighbour could answer at the address, so no reply proves anything.
-		Probe: func(context.Context, *url.URL) (bool, error) { return false, nil },
 		New: func(cfg providers.Config) (providers.Provider, error) {
 			return newProvider(cfg.Upstream, upstream.Metadata(upstream.Limits{PerSecond: 40, Burst: 20}, cfg.Observer)), nil
 		},
@@ -27,7 +27,7 @@ func Cloud() providers.Cloud {
 }
 
 type provider struct {
-	// upstream is nil unless the operator named one.
+	// upstream is nil without --upstream.
 	upstream *url.URL
 	client   *http.Client
 	replies  *cache.Cache[call, *providers.Reply]
@@ -57,6 +57,7 @@ func (p *provider) Discover(context.Context) (providers.Node, error) {
 	return providers.Node{Cloud: providers.None}, nil
 }
 
+// This cloud has no credentials, so these five methods have nothing to do.
 func (p *provider) Retain([]*providers.Access) {}
 
 func (p *provider) Credentials(*providers.Access) []providers.CredentialStatus { return nil }
@@ -84,7 +85,7 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	case p.upstream == nil || !opens(access.Grant.RelayPaths, path):
 		return nil, p.refuseClosed(path, access.DescribeRule())
 	case providers.IsForwarded(r, peer) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
-		// Oracle's service would refuse each of these, but never sees them.
+		// Oracle's service refuses these headers, but they are not relayed, so the check is made here.
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
 			"the request has Forwarded, X-Forwarded-Host, or an X-Forwarded-For that names another address").
 			WithFix("send the request from the pod itself, not through a reverse proxy")
@@ -98,4 +99,55 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, path)
 	}
 	return reply, nil
+}
+
+// relayable returns a request's rebuilt path, unless no grant could open it.
+func (p *provider) relayable(r *http.Request) (string, *providers.Refusal) {
+	path, plain := rebuild(r.URL.Path)
+	switch {
+	case paths.Within(path, "/metadata/identity/oauth2"):
+		// Azure's SDKs retry a 404 for minutes. To them a 403 with the word
+		// "unreachable" means that there is no such service.
+		return "", providers.Refuse(providers.ReasonProbe, http.StatusForbidden,
+			"managed identity is unreachable: this node is not on Azure, and relayPaths never opens credentials")
+	case holdsCredentials(path):
+		return "", providers.Refuse(reasonFor(path, providers.ReasonForbiddenPath), http.StatusNotFound,
+			"%q could hold the node's own credentials, so relayPaths never opens it", providers.Clip(path))
+	case !plain:
+		return "", providers.Refuse(reasonFor(path, providers.ReasonBadRequest), http.StatusNotFound,
+			"relayPaths cannot open %q: a path has letters, digits and %s only, no segment that ends in a dot, and %d characters at most",
+			providers.Clip(path), pathMarks, maxPath)
+	case r.Method != http.MethodGet:
+		return "", providers.Refuse(reasonFor(path, providers.ReasonBadRequest), http.StatusMethodNotAllowed,
+			"relayPaths opens a path to GET only, not to %q", providers.Clip(r.Method))
+	case path == "/":
+		return "", providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "this node serves only the paths that a rule's relayPaths opens")
+	case p.upstream == nil && probed(path):
+		return "", p.refuseClosed(path, "the pod's policy rule")
+	}
+	return path, nil
+}
+
+func (p *provider) refuseClosed(path, rule string) *providers.Refusal {
+	refusal := providers.Refuse(reasonFor(path, providers.ReasonSensitivePath), http.StatusNotFound, "%s is not relayed to this pod", path)
+	if mentions(path, bootWords) {
+		refusal.Message += "; it may hold the kubelet's credentials, so only a prefix that names it opens it"
+	}
+	if p.upstream == nil {
+		return refusal.WithFix("if the node has a metadata service, name it with --upstream, and have relayPaths: [%q] in %s", path, rule)
+	}
+	return refusal.WithFix("add relayPaths: [%q] to %s", path, rule)
+}
+
+// reasonFor keeps what every SDK asks for out of Events and alerts.
+func reasonFor(path string, otherwise providers.Reason) providers.Reason {
+	if probed(path) {
+		return providers.ReasonProbe
+	}
+	return otherwise
+}
+
+// Render words a refusal as plain text.
+func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
+	return refusal.TextReply()
 }

@@ -19,8 +19,8 @@ const (
 )
 
 var (
-	// keptHeaders are the native services' guards against forged requests, and
-	// the choice of format. Others could name another instance, or another path.
+	// keptHeaders are those by which native services detect forged requests, and
+	// the choice of format. Other headers could name another instance, or another path.
 	keptHeaders = [...]string{"Authorization", "Metadata", "Metadata-Flavor", "Accept"}
 	// keptParameters leave out Google's recursive, which returns a whole tree.
 	keptParameters = []string{"api-version", "format", "alt"}

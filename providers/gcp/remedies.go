@@ -20,16 +20,16 @@ const (
 
 // stsRefusal words a reply of STS that holds no token.
 func (p *provider) stsRefusal(reply *upstream.Reply, claims upstream.Claims, sent string) *providers.Refusal {
-	var fault struct {
+	var body struct {
 		Code        string `json:"error"`
 		Description string `json:"error_description"`
 	}
-	if reply.Transient() || json.Unmarshal(reply.Body, &fault) != nil || fault.Code == "" {
+	if reply.Transient() || json.Unmarshal(reply.Body, &body) != nil || body.Code == "" {
 		return upstream.Unavailable(providers.ReasonCredentialUnavailable, p.sts.name, reply, sent)
 	}
 	refusal := providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "%s refused %s: %s",
-		p.sts.name, claims.Subject, upstream.Excerpt(upstream.Redact(fault.Code+": "+fault.Description, sent)))
-	refusal.Fix = p.pool.advice(fault.Code, strings.ToLower(fault.Description), claims)
+		p.sts.name, claims.Subject, upstream.Excerpt(upstream.Redact(body.Code+": "+body.Description, sent)))
+	refusal.Fix = p.pool.advice(body.Code, strings.ToLower(body.Description), claims)
 	return refusal
 }
 
@@ -60,16 +60,16 @@ func (p pool) advice(code, description string, claims upstream.Claims) string {
 }
 
 // iamRefusal words a reply of IAM Credentials that holds no token.
-func (p *provider) iamRefusal(reply *upstream.Reply, k key, b bearer) *providers.Refusal {
+func (p *provider) iamRefusal(reply *upstream.Reply, k key, federated federatedToken) *providers.Refusal {
 	var body struct {
 		Error struct{ Status, Message string }
 	}
 	// After a 401 the next attempt has a new federated token.
 	if reply.Transient() || reply.Status == http.StatusUnauthorized || json.Unmarshal(reply.Body, &body) != nil || body.Error.Message == "" {
-		return upstream.Unavailable(providers.ReasonCredentialUnavailable, p.iam.name, reply, b.value.Reveal())
+		return upstream.Unavailable(providers.ReasonCredentialUnavailable, p.iam.name, reply, federated.value.Reveal())
 	}
 	refusal := providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "%s refused %s a token of %s: %s",
-		p.iam.name, b.claims.Subject, k.Email, upstream.Excerpt(upstream.Redact(body.Error.Status+": "+body.Error.Message, b.value.Reveal())))
+		p.iam.name, federated.claims.Subject, k.Email, upstream.Excerpt(upstream.Redact(body.Error.Status+": "+body.Error.Message, federated.value.Reveal())))
 	switch {
 	case reply.Status == http.StatusBadRequest && k.Scopes+k.Audience != "":
 		return refusal.WithFix(scopesAdvice)
@@ -79,10 +79,10 @@ func (p *provider) iamRefusal(reply *upstream.Reply, k key, b bearer) *providers
 	account := providers.ShellQuote(k.Email)
 	_, domain, _ := strings.Cut(k.Email, "@")
 	if project, named := strings.CutSuffix(domain, ".iam.gserviceaccount.com"); named {
-		account += " --project " + providers.ShellQuote(project) // or gcloud looks in its current one
+		account += " --project " + providers.ShellQuote(project) // gcloud would otherwise look in its current project
 	}
-	// IAM gives one answer for an account that is absent and one that does not trust the caller.
+	// IAM gives one answer for an account that does not exist and for an account that does not trust the caller.
 	return refusal.WithFix("check that the account exists and is enabled; let the pod impersonate it, and allow five minutes: "+
 		"gcloud iam service-accounts add-iam-policy-binding %s --role roles/iam.workloadIdentityUser --member %s",
-		account, providers.ShellQuote("principal://iam.googleapis.com/"+p.pool.name+"/subject/"+b.claims.Subject))
+		account, providers.ShellQuote("principal://iam.googleapis.com/"+p.pool.name+"/subject/"+federated.claims.Subject))
 }
