@@ -32,16 +32,21 @@ const (
 	nodeInterval = 10 * time.Second
 	nodeBurst    = 25
 
-	rememberedPods = 256
-	seriesPerPod   = 8
+	// rememberedEvents is about as many as the node's limit allows in an Event's life of an hour.
+	rememberedEvents = 384
+	rememberedPods   = 256
 )
+
+type eventKey struct {
+	about           objectReference
+	reason, message string
+}
 
 // series is one Event object. It counts the repeats of a message about an object.
 type series struct {
-	about           objectReference
-	name            string
-	reason, message string
-	first           time.Time
+	eventKey
+	name  string
+	first time.Time
 
 	// The queue's lock guards these.
 	count  int
@@ -51,26 +56,21 @@ type series struct {
 	created bool
 }
 
-// podEvents is the recent Events about one pod, or about the node or the ConfigMap.
-type podEvents struct {
-	limit  *rate.Limiter
-	series []*series
-}
-
 type eventQueue struct {
-	mu      sync.Mutex
-	pods    *simplelru.LRU[string, *podEvents]
-	limit   *rate.Limiter
-	pending chan *series
+	mu     sync.Mutex
+	series *simplelru.LRU[eventKey, *series]
+	// podLimits is by UID. The node and the ConfigMap each count as a pod.
+	podLimits *simplelru.LRU[string, *rate.Limiter]
+	nodeLimit *rate.Limiter
+	pending   chan *series
 }
 
 func newEventQueue() *eventQueue {
-	pods, _ := simplelru.NewLRU[string, *podEvents](rememberedPods, nil) // fails only for a size of zero
-	return &eventQueue{
-		pods:    pods,
-		limit:   rate.NewLimiter(rate.Every(nodeInterval), nodeBurst),
-		pending: make(chan *series, nodeBurst),
-	}
+	q := &eventQueue{nodeLimit: rate.NewLimiter(rate.Every(nodeInterval), nodeBurst), pending: make(chan *series, nodeBurst)}
+	// NewLRU fails only for a size of zero.
+	q.series, _ = simplelru.NewLRU[eventKey, *series](rememberedEvents, nil)
+	q.podLimits, _ = simplelru.NewLRU[string, *rate.Limiter](rememberedPods, nil)
+	return q
 }
 
 // Event queues a warning on a pod, for Run to send. It never blocks. Repeats
@@ -95,43 +95,32 @@ func (c *Client) queueEvent(about objectReference, reason, message string) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 
-	events, ok := q.pods.Get(about.UID)
-	if !ok {
-		events = &podEvents{limit: rate.NewLimiter(rate.Every(podInterval), podBurst)}
-		q.pods.Add(about.UID, events)
-	}
-	s := events.find(reason, message)
-	if s != nil {
+	key := eventKey{about, reason, message}
+	s, repeated := q.series.Get(key)
+	if repeated {
 		if s.count++; now.Sub(s.queued) < repeatInterval {
 			return
 		}
 	}
+	podLimit, ok := q.podLimits.Get(about.UID)
+	if !ok {
+		podLimit = rate.NewLimiter(rate.Every(podInterval), podBurst)
+		q.podLimits.Add(about.UID, podLimit)
+	}
 	// The pod's limit is checked first, so that one pod's flood uses up little of the node's limit.
-	if events.limit.TokensAt(now) < 1 || !q.limit.AllowN(now, 1) {
+	if podLimit.TokensAt(now) < 1 || !q.nodeLimit.AllowN(now, 1) {
 		return
 	}
-	events.limit.AllowN(now, 1)
-	if s == nil {
-		s = &series{about: about, name: eventName(about.Name), reason: reason, message: message, first: now, count: 1}
-		if len(events.series) == seriesPerPod {
-			events.series = events.series[1:]
-		}
-		events.series = append(events.series, s)
+	podLimit.AllowN(now, 1)
+	if !repeated {
+		s = &series{eventKey: key, name: eventName(about.Name), first: now, count: 1}
+		q.series.Add(key, s)
 	}
 	select {
 	case q.pending <- s:
 		s.queued = now
 	default:
 	}
-}
-
-func (p *podEvents) find(reason, message string) *series {
-	for _, s := range p.series {
-		if s.reason == reason && s.message == message {
-			return s
-		}
-	}
-	return nil
 }
 
 // eventName leaves room for its suffix within the 253 characters of a name.
