@@ -3,6 +3,7 @@
 package chart
 
 import (
+	"encoding/json"
 	"regexp"
 	"slices"
 	"strings"
@@ -11,10 +12,6 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	"sigs.k8s.io/yaml"
-
-	"github.com/imds-proxy/imds-proxy/providers/aws"
-	"github.com/imds-proxy/imds-proxy/providers/azure"
-	"github.com/imds-proxy/imds-proxy/proxy"
 )
 
 func TestValuesBecomeFlagsThatTheBinaryTakes(t *testing.T) {
@@ -76,16 +73,20 @@ func wantFlags(t *testing.T, r release, want map[string]string) {
 	for i := range args {
 		args[i] = strings.ReplaceAll(args[i], "$(HOST_IP)", "10.0.0.10")
 	}
-	cmd, flags, err := proxy.NewCommand(aws.Cloud(), azure.Cloud()).Find(args)
+	var got map[string]string
+	parse := goRun(append([]string{"-overlay=loadtest/e2e/chart/testdata/parse.json", "./cmd/imds-proxy"}, args...)...)
+	var complaints strings.Builder
+	parse.Stderr = &complaints
+	out, err := parse.Output()
 	if err == nil {
-		err = cmd.ParseFlags(flags)
+		err = json.Unmarshal(out, &got)
 	}
 	if err != nil {
-		t.Fatalf("%v: %v", args, err)
+		t.Fatalf("%v: %v\n%s", args, err, &complaints)
 	}
 	for name, value := range want {
-		if got := cmd.Flag(name).Value.String(); got != value {
-			t.Errorf("%s: --%s is %q, want %q", cmd.Name(), name, got, value)
+		if got[name] != value {
+			t.Errorf("%s: --%s is %q, want %q", args[0], name, got[name], value)
 		}
 	}
 }

@@ -9,8 +9,6 @@ import (
 	"testing"
 
 	"sigs.k8s.io/yaml"
-
-	"github.com/imds-proxy/imds-proxy/proxy"
 )
 
 func readFile(t *testing.T, path string) string {
@@ -51,14 +49,10 @@ func TestTheGuidesValuesRenderAndTheirPoliciesPassCheck(t *testing.T) {
 			t.Errorf("%s has no values", guide)
 		}
 		for _, block := range blocks {
-			var out strings.Builder
-			check := proxy.NewCommand()
-			check.SetArgs([]string{"check", "--policy=-", "--callers=kubernetes"})
-			check.SetIn(strings.NewReader(policyText(t, render(t, block[1]))))
-			check.SetOut(&out)
-			check.SetErr(&out)
-			if err := check.Execute(); err != nil {
-				t.Errorf("%s: %v\n%s\n%s", guide, err, &out, block[1])
+			check := goRun("./cmd/imds-proxy", "check", "--policy=-", "--callers=kubernetes")
+			check.Stdin = strings.NewReader(policyText(t, render(t, block[1])))
+			if out, err := check.CombinedOutput(); err != nil {
+				t.Errorf("%s: %v\n%s\n%s", guide, err, out, block[1])
 			}
 		}
 	}

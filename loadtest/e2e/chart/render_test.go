@@ -35,6 +35,13 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+// goRun runs a program of this module. Go caches what it links, so only the first call is slow.
+func goRun(args ...string) *exec.Cmd {
+	cmd := exec.Command("go", append([]string{"run"}, args...)...)
+	cmd.Dir = root
+	return cmd
+}
+
 func helmTemplate(values string, flags ...string) (string, error) {
 	return helmTemplateOf(chart, values, flags...)
 }
