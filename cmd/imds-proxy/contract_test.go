@@ -70,7 +70,7 @@ func TestTheManualListsEveryFlag(t *testing.T) {
 		})
 		fmt.Fprintf(&got, "\n## %s\n\n%s.", strings.TrimPrefix(cmd.CommandPath(), "imds-proxy "), cmd.Short)
 		if len(shared) > 0 {
-			fmt.Fprintf(&got, " Takes %s.", strings.Join(shared, ", "))
+			fmt.Fprintf(&got, " It takes these flags, which are described above: %s.", strings.Join(shared, ", "))
 		}
 		got.WriteString("\n")
 		if own.Len() > 0 {

@@ -18,27 +18,27 @@ import (
 func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Check this node for what keeps pods from their identities",
+		Short: "Check this node for problems that keep pods from getting their identities",
 		Long: `Doctor checks the metadata service, the node, its pods' networks and the cluster, and
 gives the evidence and the fix for whatever is wrong. It changes nothing, takes under
 five seconds, and exits 1 if a check fails.
 
 Run it in the proxy's pod, or as root on a node, with or without a proxy. Its flags
-are those of serve; one that is not given takes the running proxy's value.`,
+are those of serve. A flag that is not given takes the running proxy's value.`,
 		Example: `  kubectl -n kube-system exec ds/imds-proxy -- imds-proxy doctor
   sudo imds-proxy doctor --kubeconfig /etc/kubernetes/kubelet.conf --node-name "$(hostname)" -o json`,
 		Args: cobra.NoArgs,
 	}
 	var f serveFlags
-	all := &cobra.Command{}
-	f.add(all)
+	serve := &cobra.Command{}
+	f.add(serve)
 	cmd.Flags().SortFlags = false
 	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
 	for _, cloud := range allClouds() {
 		names = append(names, cloud.doctorFlags...)
 	}
 	for _, name := range names {
-		cmd.Flags().AddFlag(all.Flags().Lookup(name))
+		cmd.Flags().AddFlag(serve.Flags().Lookup(name))
 	}
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -58,18 +58,19 @@ are those of serve; one that is not given takes the running proxy's value.`,
 	return cmd
 }
 
+// doctorConfig gives each flag that was not passed the running proxy's value.
 func doctorConfig(cmd *cobra.Command, f *serveFlags) (doctor.Config, error) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)
 	defer cancel()
-	status, statusErr := daemon.FetchStatus(ctx, f.stateDir)
+	status, statusErr := daemon.FetchStatus(ctx, f.cfg.StateDir)
 	if statusErr == nil {
 		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 			if value := status.Setting(flag.Name); !flag.Changed && value != "" {
-				_ = cmd.Flags().Set(flag.Name, value) // a value that only another release takes leaves the default
+				_ = cmd.Flags().Set(flag.Name, value) // an invalid value leaves the default
 			}
 		})
 	}
-	if err := f.settleUpstream(cmd); err != nil {
+	if err := f.checkUpstream(cmd); err != nil {
 		return doctor.Config{}, err
 	}
 	federated, err := federatedClouds(f.federate)
@@ -79,10 +80,10 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags) (doctor.Config, error) {
 	return doctor.Config{
 		Proxy: status, ProxyError: statusErr,
 		Explain: func(ctx context.Context, target string) (*report.Explanation, error) {
-			return daemon.FetchExplanation(ctx, f.stateDir, target)
+			return daemon.FetchExplanation(ctx, f.cfg.StateDir, target)
 		},
-		Clouds: homeClouds(f.provider), Federated: federated, AllClouds: allProviders(), Provider: f.settings,
-		Intercept: f.intercept != "none", NetnsDirs: f.netnsDirs,
+		Clouds: homeClouds(f.provider), Federated: federated, AllClouds: allProviders(), Provider: f.cfg.Provider,
+		Intercept: f.intercept != "none", NetnsDirs: f.cfg.NetnsDirs,
 		StaticCallers: f.callers == "static",
 		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,
 	}, nil

@@ -16,8 +16,8 @@ func newExplainCommand() *cobra.Command {
 		Use:   "explain NAMESPACE/POD|ADDRESS",
 		Short: "Say what a pod gets from the proxy, and why",
 		Long: `Explain asks the proxy on the pod's node how it recognises the pod, which rules it
-tried, what it granted, what state the credentials are in, and what it refused of
-late. The answer comes from the code that serves requests, and holds no secret.`,
+tried, what it granted, what state the credentials are in, and what it refused
+recently. The answer comes from the code that serves requests, and holds no secret.`,
 		Example: `  kubectl -n kube-system exec imds-proxy-x7k2p -- imds-proxy explain payments/api-0
   sudo imds-proxy explain 192.0.2.7 -o json`,
 		Args: func(_ *cobra.Command, args []string) error {

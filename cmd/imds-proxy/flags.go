@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
@@ -18,7 +19,25 @@ const (
 	defaultStateDir = "/run/imds-proxy"
 )
 
-// addUpstreamFlag adds --upstream.
+func addStateDirFlag(cmd *cobra.Command, target *upgrade.Dir) {
+	cmd.Flags().StringVar((*string)(target), "state-dir", defaultStateDir, "`DIR` in which the proxy keeps its control socket and the key that signs session tokens")
+}
+
+func addInstanceFlag(cmd *cobra.Command, target *string) {
+	cmd.Flags().StringVar(target, "instance", "", "`ID` that tells one proxy process from another during an upgrade, such as its pod's UID")
+}
+
+func addNodeFlags(cmd *cobra.Command, target *daemon.KubernetesConfig) {
+	cmd.Flags().StringVar(&target.Kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default: the pod's service account)")
+	cmd.Flags().StringVar(&target.NodeName, "node-name", "", "`NAME` of this node in the cluster")
+	cmd.Flags().StringVar(&target.StartupTaint, "startup-taint", "", "`KEY` of a taint to remove from this node, once it is ready for pods")
+}
+
+func addUplinkGuardFlag(cmd *cobra.Command, target *bool) {
+	cmd.Flags().BoolVar(target, "uplink-guard", true,
+		"attach the eBPF guard, which drops pods' packets that skip netfilter; false removes the guard, and is the default with --intercept none")
+}
+
 func addUpstreamFlag(cmd *cobra.Command, target **url.URL) {
 	*target = &url.URL{Scheme: "http", Host: metadataHost}
 	cmd.Flags().Var(urlValue{target}, "upstream", "`URL` of the real metadata service")
@@ -29,10 +48,9 @@ func addTokenlessFlag(cmd *cobra.Command, target *bool) {
 		"also serve credentials to requests that lack the IMDSv2 session token or the Metadata header")
 }
 
-// addNetnsDirFlag adds --netns-dir.
 func addNetnsDirFlag(cmd *cobra.Command, target *[]string) {
 	*target = podnet.DefaultDirs()
-	cmd.Flags().Var(&dirsValue{dirs: target}, "netns-dir", "`LIST` of the folders in which the runtime mounts pods' network namespaces")
+	cmd.Flags().Var(&dirsValue{dirs: target}, "netns-dir", "`LIST` of the folders in which the container runtime mounts pods' network namespaces")
 }
 
 // dirsValue is a repeatable list of folders.
@@ -60,30 +78,30 @@ func (v *dirsValue) Set(value string) error {
 	return nil
 }
 
-// listenValue is a repeatable list of addresses with ports.
-type listenValue struct{ addrs []netip.AddrPort }
+// addrsValue is a repeatable list of addresses with ports.
+type addrsValue struct{ addrs *[]netip.AddrPort }
 
-func (v *listenValue) Type() string { return "addresses" }
+func (v addrsValue) Type() string { return "addresses" }
 
-func (v *listenValue) String() string {
-	texts := make([]string, len(v.addrs))
-	for i, addr := range v.addrs {
+func (v addrsValue) String() string {
+	texts := make([]string, len(*v.addrs))
+	for i, addr := range *v.addrs {
 		texts[i] = addr.String()
 	}
 	return strings.Join(texts, ",")
 }
 
-func (v *listenValue) Set(value string) error {
+func (v addrsValue) Set(value string) error {
 	for text := range strings.FieldsFuncSeq(value, func(r rune) bool { return r == ',' || r == ' ' }) {
 		addr, err := parseListenAddr(text)
 		if err != nil {
 			return err
 		}
-		if !slices.Contains(v.addrs, addr) {
-			v.addrs = append(v.addrs, addr)
+		if !slices.Contains(*v.addrs, addr) {
+			*v.addrs = append(*v.addrs, addr)
 		}
 	}
-	if len(v.addrs) == 0 {
+	if len(*v.addrs) == 0 {
 		return errors.New("name at least one address")
 	}
 	return nil
@@ -99,6 +117,7 @@ func (v addrValue) Set(value string) (err error) {
 	return err
 }
 
+// parseListenAddr also takes localhost:PORT and :PORT.
 func parseListenAddr(text string) (netip.AddrPort, error) {
 	if port, ok := strings.CutPrefix(strings.ToLower(text), "localhost:"); ok {
 		text = "127.0.0.1:" + port
@@ -115,11 +134,6 @@ func parseListenAddr(text string) (netip.AddrPort, error) {
 		return addr, errors.New("use an IP address and a port, such as 127.0.0.1:8169 or [::1]:8169")
 	}
 	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port()), nil
-}
-
-// addStateDirFlag adds --state-dir to a command that talks to a running proxy.
-func addStateDirFlag(cmd *cobra.Command, target *upgrade.Dir) {
-	cmd.Flags().StringVar((*string)(target), "state-dir", defaultStateDir, "`DIR` of the token key and the control socket")
 }
 
 // urlValue is an http or https URL. An empty value makes it nil.

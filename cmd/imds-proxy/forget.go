@@ -17,10 +17,10 @@ func newForgetCommand() *cobra.Command {
 	var stateDir upgrade.Dir
 	cmd := &cobra.Command{
 		Use:   "forget IDENTITY",
-		Short: "Drop the cached credentials of an identity, as after a revocation",
+		Short: "Drop the cached credentials of an identity, for example after revoking them in the cloud",
 		Long: `Forget has the proxy on this node drop what it has cached for an identity, named as
 'imds-proxy status' shows it. Pods that still have the identity get new credentials.
-Those that pods already hold stay valid until the cloud revokes them.
+Credentials that pods already hold stay valid until the cloud revokes them.
 
 Neither an upgrade nor deleting the pods discards cached credentials at once.`,
 		Example: `  sudo imds-proxy forget arn:aws:iam::111122223333:role/payments

@@ -18,9 +18,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
-// lastRequests is how long a running proxy gets for the connections that its rules
-// sent it last.
-const lastRequests = 500 * time.Millisecond
+// cleanDelay lets a running proxy answer the last connections that the pods' rules sent to it.
+const cleanDelay = 500 * time.Millisecond
 
 func newInterceptCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -49,16 +48,16 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 		Example: "  imds-proxy intercept install",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			// Its fence may be that of another release.
+			// A running proxy's fence is left alone, since it may have other settings or be another release's.
 			if found, err := fence.Inspect(); err == nil && found.Installed && stateDir.InUse(cmd.Context()) {
 				_, err := fmt.Fprintln(cmd.OutOrStdout(), "Nothing changed: a running proxy keeps the rules.")
 				return err
 			}
-			closed := fence.New(fence.Config{Table: true, UplinkGuard: uplinkGuard, Logger: zap.NewNop()})
-			if err := closed.Install(); err != nil {
+			nodeFence := fence.New(fence.Config{Table: true, UplinkGuard: uplinkGuard, Logger: zap.NewNop()})
+			if err := nodeFence.Install(); err != nil {
 				return err
 			}
-			for _, guard := range closed.Status().MissingParts {
+			for _, guard := range nodeFence.Status().MissingParts {
 				cmd.PrintErrf("warning: the %s guard is missing: %s\n", guard.Name, guard.Reason)
 			}
 			_, err := fmt.Fprintln(cmd.OutOrStdout(), "Installed. Pods get no answer at the metadata address until a proxy runs.")
@@ -70,15 +69,10 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 	return cmd
 }
 
-func addUplinkGuardFlag(cmd *cobra.Command, target *bool) {
-	cmd.Flags().BoolVar(target, "uplink-guard", true,
-		"also drop, in eBPF, what skips netfilter; false removes the guard, and is the default with --intercept none")
-}
-
 // interception is what intercept show prints.
 type interception struct {
 	*fence.Report
-	// Namespaces are the paths of those that have been entered.
+	// Namespaces are the paths of the network namespaces that the proxy has entered.
 	Namespaces []string `json:"namespaces"`
 }
 
@@ -93,7 +87,7 @@ func (i interception) print(w io.Writer) {
 func newInterceptShowCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "show",
-		Short: "Read the fence back from the kernel, and list the namespaces entered",
+		Short: "Show the fence as the kernel has it, and list the network namespaces that the proxy has entered",
 		Long: `Shows what the kernel holds, whichever iptables or nft is installed, with the packets that
 each rule has matched since it was written. Exits 1 if the fence is absent or was changed.`,
 		Example: `  imds-proxy intercept show
@@ -108,7 +102,7 @@ each rule has matched since it was written. Exits 1 if the fence is absent or wa
 		if err != nil {
 			return err
 		}
-		entered, unread := podnet.Inspect(netnsDirs)
+		entered, inspectErr := podnet.Inspect(netnsDirs)
 		shown := interception{found, append([]string{}, entered...)}
 		if err := out.Print(cmd, shown, shown.print); err != nil {
 			return err
@@ -121,7 +115,7 @@ each rule has matched since it was written. Exits 1 if the fence is absent or wa
 		case !found.Intact(), found.Uplink != nil && len(found.Uplink.Faults) > 0:
 			return errors.New("the rules were changed; a running proxy repairs them, and so does 'imds-proxy intercept install'")
 		}
-		return unread
+		return inspectErr
 	}
 	return cmd
 }
@@ -131,7 +125,7 @@ func newInterceptRemoveCommand() *cobra.Command {
 	var netnsDirs []string
 	cmd := &cobra.Command{
 		Use:   "remove",
-		Short: "Remove the rules, which opens the real metadata service to pods",
+		Short: "Remove the fence and the rules in pods, so that pods reach the real metadata service again",
 		Long: `Removes the fence from the node, and the rules from every pod. A running proxy is told
 to stop repairing them; restart it to bring them back.`,
 		Example: "  imds-proxy intercept remove",
@@ -163,17 +157,17 @@ func removeRules(ctx context.Context, stateDir upgrade.Dir, netnsDirs []string) 
 	if !stateDir.InUse(ctx) && fence.IsBeingRepaired() {
 		return false, errors.New("nothing was removed: a running proxy would put the rules back; stop it, or pass its --state-dir")
 	}
-	// Rules that cannot be read must still go.
+	// Rules that cannot be read count as found, since they must still be removed.
 	before, err := fence.Inspect()
-	entered, unread := podnet.Inspect(netnsDirs)
-	found = err != nil || before.Installed || before.Uplink != nil || unread != nil || len(entered) > 0
+	entered, inspectErr := podnet.Inspect(netnsDirs)
+	found = err != nil || before.Installed || before.Uplink != nil || inspectErr != nil || len(entered) > 0
 
-	// The fence goes first, so that a pod's next connection finds what was there before us.
+	// The fence goes first, so that a connection that the proxy no longer gets is not dropped.
 	if err := fence.Remove(); err != nil || !found {
 		return found, err
 	}
-	_ = podnet.Unroute(netnsDirs) // Clean meets the same faults, and reports them
-	time.Sleep(lastRequests)
+	_ = podnet.Unroute(netnsDirs) // Clean meets the same errors, and reports them
+	time.Sleep(cleanDelay)
 	if err := podnet.Clean(netnsDirs); err != nil {
 		return true, fmt.Errorf("the fence is gone, but some pods were not cleaned, and are refused at the metadata address until they are recreated: %w", err)
 	}

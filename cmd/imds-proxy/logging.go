@@ -21,20 +21,13 @@ import (
 type logFlags struct{ level, format string }
 
 func addLogFlags(cmd *cobra.Command, target *logFlags) {
-	cli.ChoiceFlag(cmd, &target.level, "log-level", "", "least level logged", "info", "debug", "warn", "error")
-	cli.ChoiceFlag(cmd, &target.format, "log-format", "", "log format", "json", "text", "console")
+	cli.ChoiceFlag(cmd, &target.level, "log-level", "", "lowest level to log", "info", "debug", "warn", "error")
+	cli.ChoiceFlag(cmd, &target.format, "log-format", "", "format of the log", "json", "text", "console")
 }
 
-// processLog is the log of a command that runs until it is stopped.
-type processLog struct {
-	*zap.Logger
-	// lost counts the lines that never reached the log's reader.
-	lost func() uint64
-}
-
-// logged makes the RunE of such a command. Nothing in it waits for the log's
-// reader, not even its last error.
-func (f *logFlags) logged(run func(*cobra.Command, processLog) error) func(*cobra.Command, []string) error {
+// logged makes the RunE of a command that runs until it is stopped. The command never
+// waits for the reader of its log, not even to write its last error.
+func (f *logFlags) logged(run func(*cobra.Command, *zap.Logger, *daemon.LogQueue) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, _ []string) error {
 		stderr := cmd.ErrOrStderr()
 		queue := daemon.NewLogQueue(stderr, f.lossNotice)
@@ -45,7 +38,7 @@ func (f *logFlags) logged(run func(*cobra.Command, processLog) error) func(*cobr
 				return err
 			}
 		}
-		err := run(cmd, processLog{log, queue.Lost})
+		err := run(cmd, log, queue)
 		if err != nil {
 			cmd.SilenceErrors = true
 			fmt.Fprintln(queue, cmd.ErrPrefix(), err)
@@ -54,7 +47,7 @@ func (f *logFlags) logged(run func(*cobra.Command, processLog) error) func(*cobr
 	}
 }
 
-// logger never samples: the audit log must be whole, and bounds itself.
+// logger never samples: the audit log must be whole, and limits its own rate.
 func (f *logFlags) logger(to io.Writer) *zap.Logger {
 	layout := zap.NewProductionEncoderConfig()
 	layout.EncodeTime = zapcore.ISO8601TimeEncoder
@@ -68,16 +61,16 @@ func (f *logFlags) logger(to io.Writer) *zap.Logger {
 	return zap.New(zapcore.NewCore(encoder, out, level), zap.ErrorOutput(out))
 }
 
-// lossNotice is a line of the audit log, since the lost lines may have been.
+// lossNotice goes to the audit log, since the lost lines may have been audit lines.
 func (f *logFlags) lossNotice(lost int) []byte {
 	var line bytes.Buffer
 	f.logger(&line).Named("audit").Error("log lines lost", zap.Int("count", lost))
 	return line.Bytes()
 }
 
-// captureStderr sends to the log, for the rest of the process's life, what
-// would go straight to standard error: net/http's complaints, an SDK's debug
-// output, and that of a kubeconfig's credential plugin.
+// captureStderr sends everything that is written to standard error to the log, from now on.
+// That includes net/http's complaints, an SDK's debug output, and the output of a
+// kubeconfig's credential plugin.
 func captureStderr(log *zap.Logger) error {
 	// Unless it is caught, SIGPIPE ends a process whose log's reader has gone.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)

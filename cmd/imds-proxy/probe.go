@@ -14,17 +14,18 @@ import (
 func newProbeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "probe",
-		Short: "Try the metadata address from inside a pod, as 'kubectl imds-proxy verify' does",
-		Long: `Probe says whether the proxy answers this pod, and nothing else does. It reads none
-of the node's secrets. The verdict is in its output: it exits 0 once it has one.`,
+		Short: "Test the metadata address from inside a pod; 'kubectl imds-proxy verify' runs this",
+		Long: `Probe checks that the proxy answers this pod, and that the real metadata service does
+not. It reads none of the node's secrets. The result is in its output, and it exits
+with 0 whether the result is good or bad.`,
 		Example: "  docker run --rm IMAGE probe",
 		Args:    cobra.NoArgs,
 	}
 	var cfg probe.Config
 	var federated []string
-	cmd.Flags().StringVar(&cfg.PodUID, "pod-uid", "", "`UID` that the proxy must know this pod by")
-	cmd.Flags().StringSliceVar(&federated, "federate", nil, "`LIST` of the clouds that the proxy federates")
-	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", 5*time.Second, "how long an answer may take")
+	cmd.Flags().StringVar(&cfg.PodUID, "pod-uid", "", "`UID` of this pod, to check that the proxy recognises the pod")
+	cmd.Flags().StringSliceVar(&federated, "federate", nil, "`LIST` of the clouds in the proxy's --federate")
+	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", 5*time.Second, "how long to wait for each answer")
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		for _, name := range federated {

@@ -16,9 +16,9 @@ func newReadyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ready",
 		Short: "Exit with 0 if the proxy is ready to answer pods",
-		Long: `Ready asks the process that answers pods whether it is ready. With --instance, it
-must also be that very process. During an upgrade two share the node's ports, so
-/readyz alone could be the old one answering for the new.`,
+		Long: `Ready asks the process that answers pods whether it is ready. With --instance, the
+process must also have that ID. During an upgrade two processes share the node's ports,
+so an answer from /readyz could come from the old process.`,
 		Example: `  imds-proxy ready --instance "$POD_UID"`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

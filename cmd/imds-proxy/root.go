@@ -6,8 +6,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 )
 
-// newCommand returns the imds-proxy command. Commands that
-// run until stopped end with the context of ExecuteContext.
+// newCommand returns the imds-proxy command. A subcommand that runs until it is stopped
+// ends with the context of ExecuteContext.
 func newCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "imds-proxy",

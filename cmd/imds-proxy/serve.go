@@ -4,32 +4,39 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"go.uber.org/zap"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
-	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
+const (
+	// maxCores can answer tens of thousands of requests a second. Go keeps caches and a
+	// garbage collector's worker for each core that it may use, which on a large node would
+	// outweigh the proxy's own data.
+	maxCores = 2
+	// gcPercent trades a little processor time under load for a smaller heap.
+	gcPercent = 60
+)
+
+// serveFlags holds the flags of serve. Most of them are set straight in cfg.
 type serveFlags struct {
-	provider, callers, intercept     string
-	policyFile, policyConfigMap      string
-	annotations, federate, netnsDirs []string
-	listen                           listenValue
-	adminListen                      netip.AddrPort
-	stateDir                         upgrade.Dir
-	instance                         string
-	kubernetes                       daemon.KubernetesConfig
-	settings                         providers.Config
-	uplinkGuard, tokenless           bool
-	rateLimit                        int
-	log                              logFlags
+	cfg                          daemon.Config
+	kubernetes                   daemon.KubernetesConfig
+	provider, callers, intercept string
+	policyConfigMap              string
+	annotations, federate        []string
+	log                          logFlags
 }
 
 func newServeCommand() *cobra.Command {
@@ -40,9 +47,9 @@ func newServeCommand() *cobra.Command {
 each request as the policy says. Run it as root, with NET_ADMIN and SYS_ADMIN, on the
 node's network.
 
-The rules stay when it ends, so that pods are refused rather than given the node's
-identity; 'imds-proxy intercept remove' takes them away. Started beside a running
-proxy, it takes over from that one once it is ready.`,
+Its nftables rules stay when it ends, so that pods are refused rather than given the
+node's identity. 'imds-proxy intercept remove' takes them away. If a proxy is already
+running, the new process takes over from it once the new process is ready.`,
 		Example: `  # On a Kubernetes node, as the chart runs it
   imds-proxy serve --node-name "$NODE" --policy-configmap kube-system/imds-proxy
 
@@ -56,18 +63,14 @@ proxy, it takes over from that one once it is ready.`,
 	}
 	var f serveFlags
 	f.add(cmd)
-	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log processLog) error {
-		if f.intercept == "none" && !cmd.Flags().Changed("uplink-guard") {
-			f.uplinkGuard = false
-		}
-		cfg, err := f.config(cmd)
-		if err != nil {
+	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log *zap.Logger, queue *daemon.LogQueue) error {
+		if err := f.completeConfig(cmd); err != nil {
 			return err
 		}
-		keepSmall()
-		cfg.Settings, cfg.Logger = settingsInForce(cmd), log.Logger
-		cfg.LostLogLines = log.lost
-		proxy, err := daemon.New(cfg)
+		limitRuntime()
+		f.cfg.Version, f.cfg.Settings = cli.Version(), settingsInForce(cmd)
+		f.cfg.Logger, f.cfg.LostLogLines = log, queue.Lost
+		proxy, err := daemon.New(f.cfg)
 		if err != nil {
 			return err
 		}
@@ -77,52 +80,41 @@ proxy, it takes over from that one once it is ready.`,
 }
 
 func (f *serveFlags) add(cmd *cobra.Command) {
-	flags := cmd.Flags()
+	flags, cfg := cmd.Flags(), &f.cfg
 	flags.SortFlags = false
-	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the node's cloud", homeChoices()...)
+	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud that the node is in", homeChoices()...)
 	flags.StringSliceVar(&f.federate, "federate", nil,
-		"`LIST` of other clouds whose identities pods may have, for their service account tokens: "+strings.Join(cloudNames(allProviders()), ", "))
-	cli.ChoiceFlag(cmd, &f.callers, "callers", "", "what callers are", "kubernetes", "static")
-	flags.StringVar(&f.policyFile, "policy", "", "policy `FILE`, reloaded when it changes")
-	flags.StringVar(&f.policyConfigMap, "policy-configmap", "", "`NS/NAME` of a ConfigMap whose key policy.yaml is the policy")
+		"`LIST` of other clouds in which pods get identities by exchanging their service account tokens: "+strings.Join(cloudNames(allProviders()), ", "))
+	cli.ChoiceFlag(cmd, &f.callers, "callers", "", "whether callers are Kubernetes pods, or containers that rules match by address", "kubernetes", "static")
+	flags.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE`, which is reloaded when it changes")
+	flags.StringVar(&f.policyConfigMap, "policy-configmap", "", "`NAMESPACE/NAME` of a ConfigMap that holds the policy under the key policy.yaml")
 	flags.StringSliceVar(&f.annotations, "annotations", policy.DefaultSources.Names(),
-		"`LIST` of the annotations that may name an identity; also aad-pod-identity, gke, or none")
-	cli.ChoiceFlag(cmd, &f.intercept, "intercept", "", "how pods are sent here", "nftables", "none")
-	addUplinkGuardFlag(cmd, &f.uplinkGuard)
-	addNetnsDirFlag(cmd, &f.netnsDirs)
-	flags.Var(&f.listen, "listen", "`ADDR`:PORT of a plain listener, for --intercept none; repeatable")
-	addUpstreamFlag(cmd, &f.settings.Upstream)
-	f.adminListen = netip.MustParseAddrPort("127.0.0.1:9169")
-	flags.Var(addrValue{&f.adminListen}, "admin-listen", "`ADDR`:PORT of /healthz, /readyz and /metrics")
-	addStateDirFlag(cmd, &f.stateDir)
-	addInstanceFlag(cmd, &f.instance)
+		"`LIST` of the kinds of annotation that may name an identity: irsa, workload-identity, kube2iam, kiam, aad-pod-identity, gke, or none")
+	cli.ChoiceFlag(cmd, &f.intercept, "intercept", "", "whether to listen inside each pod and install the fence, or to listen only at --listen", "nftables", "none")
+	addUplinkGuardFlag(cmd, &cfg.UplinkGuard)
+	addNetnsDirFlag(cmd, &cfg.NetnsDirs)
+	flags.Var(addrsValue{&cfg.Listen}, "listen", "`ADDR`:PORT at which callers are answered with --intercept none; repeatable")
+	addUpstreamFlag(cmd, &cfg.Provider.Upstream)
+	cfg.AdminListen = netip.MustParseAddrPort("127.0.0.1:9169")
+	flags.Var(addrValue{&cfg.AdminListen}, "admin-listen", "`ADDR`:PORT at which /healthz, /readyz and /metrics are served")
+	addStateDirFlag(cmd, &cfg.StateDir)
+	addInstanceFlag(cmd, &cfg.Instance)
 	addNodeFlags(cmd, &f.kubernetes)
-	flags.StringVar(&f.kubernetes.CNICacheDir, "cni-cache-dir", "/var/lib/cni", "`DIR` of the container runtime's CNI cache")
+	flags.StringVar(&f.kubernetes.CNICacheDir, "cni-cache-dir", "/var/lib/cni", "`DIR` in which the container runtime keeps its CNI records")
 	for _, cloud := range allClouds() {
-		cloud.addServeFlags(flags, &f.settings)
+		cloud.addServeFlags(flags, &cfg.Provider)
 	}
-	addTokenlessFlag(cmd, &f.tokenless)
-	flags.IntVar(&f.rateLimit, "pod-rate-limit", 1000, "requests a second that one pod may send; 0 is no limit")
+	addTokenlessFlag(cmd, &cfg.Tokenless)
+	flags.IntVar(&cfg.RateLimit, "pod-rate-limit", 1000, "how many requests one pod may send in a second; 0 turns the limit off")
 	addLogFlags(cmd, &f.log)
 }
 
-func addInstanceFlag(cmd *cobra.Command, target *string) {
-	cmd.Flags().StringVar(target, "instance", "", "`ID` that tells this process from another on the node, such as its pod's UID")
-}
-
-// addNodeFlags adds the flags that lead to this node's object in the API server.
-func addNodeFlags(cmd *cobra.Command, target *daemon.KubernetesConfig) {
-	cmd.Flags().StringVar(&target.Kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default: in-cluster)")
-	cmd.Flags().StringVar(&target.NodeName, "node-name", "", "`NAME` of this node in the cluster")
-	cmd.Flags().StringVar(&target.StartupTaint, "startup-taint", "", "`KEY` of a taint to lift from this node")
-}
-
-// settleUpstream leaves a node that is in no cloud without an upstream, unless one
-// was given: there, any neighbour could answer at the metadata address.
-func (f *serveFlags) settleUpstream(cmd *cobra.Command) error {
-	switch upstream := f.settings.Upstream; {
+// checkUpstream checks --upstream. A node that is in no cloud has no upstream by default,
+// because any neighbour could answer at the metadata address there.
+func (f *serveFlags) checkUpstream(cmd *cobra.Command) error {
+	switch upstream := f.cfg.Provider.Upstream; {
 	case f.provider == string(providers.None) && (upstream == nil || !cmd.Flags().Changed("upstream")):
-		f.settings.Upstream = nil
+		f.cfg.Provider.Upstream = nil
 	case upstream == nil:
 		return errors.New("--upstream is empty; give the metadata service's URL, or leave the flag out")
 	case upstream.Path != "":
@@ -131,20 +123,19 @@ func (f *serveFlags) settleUpstream(cmd *cobra.Command) error {
 	return nil
 }
 
-// config reports all that is wrong with the flags at once.
-func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
-	faults := []error{f.settleUpstream(cmd)}
+// completeConfig fills in the settings that follow from the flags, and reports all that is
+// wrong with the flags at once.
+func (f *serveFlags) completeConfig(cmd *cobra.Command) error {
+	problems := []error{f.checkUpstream(cmd)}
 	refuseIf := func(wrong bool, format string, args ...any) {
 		if wrong {
-			faults = append(faults, fmt.Errorf(format, args...))
+			problems = append(problems, fmt.Errorf(format, args...))
 		}
 	}
-	cfg := daemon.Config{
-		Clouds: homeClouds(f.provider), Provider: f.settings,
-		PolicyFile: f.policyFile, Tokenless: f.tokenless, RateLimit: f.rateLimit,
-		Intercept: f.intercept != "none", UplinkGuard: f.uplinkGuard, NetnsDirs: f.netnsDirs,
-		Listen: f.listen.addrs, AdminListen: f.adminListen,
-		StateDir: f.stateDir, Instance: f.instance, Version: cli.Version(),
+	cfg := &f.cfg
+	cfg.Clouds, cfg.Intercept = homeClouds(f.provider), f.intercept != "none"
+	if !cfg.Intercept && !cmd.Flags().Changed("uplink-guard") {
+		cfg.UplinkGuard = false
 	}
 
 	var err error
@@ -152,24 +143,24 @@ func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
 	refuseIf(err != nil, "--annotations: %w", err)
 	cfg.Federated, err = federatedClouds(f.federate)
 	refuseIf(err != nil, "--federate: %w", err)
-	refuseIf(slices.ContainsFunc(cfg.Federated, func(c providers.Cloud) bool { return string(c.Name) == f.provider }),
+	refuseIf(slices.Contains(cloudNames(cfg.Federated), f.provider),
 		"--federate lists %s, which is the node's own cloud; leave it out", f.provider)
-	faults = append(faults, allProviders().CheckMachine(cfg.Provider.Upstream))
-	refuseIf(f.stateDir == "", "--state-dir is empty; give a directory, or leave the flag out")
-	refuseIf(f.rateLimit < 0, "--pod-rate-limit %d is negative; 0 turns the limit off", f.rateLimit)
+	problems = append(problems, allProviders().CheckMachine(cfg.Provider.Upstream))
+	refuseIf(cfg.StateDir == "", "--state-dir is empty; give a directory, or leave the flag out")
+	refuseIf(cfg.RateLimit < 0, "--pod-rate-limit %d is negative; 0 turns the limit off", cfg.RateLimit)
 	refuseIf(cfg.Intercept && len(cfg.Listen) > 0,
 		"--listen is only for --intercept none, since pods are answered inside their own network namespaces; leave it out, and see CHANGELOG.md")
 	refuseIf(!cfg.Intercept && f.callers != "static",
 		"--intercept none needs --callers static, since a source address does not prove which pod is calling; see CHANGELOG.md")
 	refuseIf(!cfg.Intercept && len(cfg.Listen) == 0, "--intercept none needs --listen, the address at which callers are answered")
 	refuseIf(slices.Contains(cfg.Listen, cfg.AdminListen), "--listen and --admin-listen are both %s; give each its own port", cfg.AdminListen)
-	refuseIf(f.policyFile != "" && f.policyConfigMap != "", "--policy and --policy-configmap are both set; choose one")
+	refuseIf(cfg.PolicyFile != "" && f.policyConfigMap != "", "--policy and --policy-configmap are both set; choose one")
 
 	if f.callers == "static" {
 		refuseIf(f.policyConfigMap != "", "--policy-configmap needs --callers kubernetes; use --policy FILE")
 		refuseIf(len(cfg.Federated) > 0, "--federate needs --callers kubernetes, since it exchanges service account tokens")
 		refuseIf(f.kubernetes.StartupTaint != "", "--startup-taint needs --callers kubernetes")
-		return cfg, errors.Join(faults...)
+		return errors.Join(problems...)
 	}
 	cfg.Kubernetes = &f.kubernetes
 	refuseIf(f.kubernetes.NodeName == "", "--callers kubernetes needs --node-name; outside Kubernetes, use --callers static")
@@ -178,5 +169,17 @@ func (f *serveFlags) config(cmd *cobra.Command) (daemon.Config, error) {
 		refuseIf(namespace == "" || name == "" || strings.Contains(name, "/"), "--policy-configmap %q is not NAMESPACE/NAME", f.policyConfigMap)
 		cfg.Kubernetes.PolicyConfigMap = types.NamespacedName{Namespace: namespace, Name: name}
 	}
-	return cfg, errors.Join(faults...)
+	return errors.Join(problems...)
+}
+
+// limitRuntime fits the Go runtime to a process that runs on every node, unless the
+// operator has set GOMAXPROCS or GOGC.
+func limitRuntime() {
+	runtime.MemProfileRate = 0 // nothing reads the profile
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxCores))
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(gcPercent)
+	}
 }

@@ -31,42 +31,42 @@ func isSetting(f *pflag.Flag) bool { return f.Name != "help" && f.Name != "versi
 
 // applyEnvironment gives each flag that was not passed its variable's value.
 func applyEnvironment(cmd *cobra.Command) error {
-	faults := unknownVariables(cmd)
+	problems := unknownVariables(cmd)
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
 		value := tidy(os.Getenv(envName(f.Name)))
 		if f.Changed || value == "" || !isSetting(f) {
 			return
 		}
 		if err := f.Value.Set(value); err != nil {
-			faults = append(faults, fmt.Errorf("invalid value %q in %s: %w", value, envName(f.Name), err))
+			problems = append(problems, fmt.Errorf("invalid value %q in %s: %w", value, envName(f.Name), err))
 			return
 		}
 		f.Changed = true
 		_ = cmd.Flags().SetAnnotation(f.Name, fromEnv, nil) // the flag exists
 	})
-	return errors.Join(faults...)
+	return errors.Join(problems...)
 }
 
-// unknownVariables refuses a misspelt variable, which would otherwise leave its
-// setting at the default without a word. One that resembles no setting only
-// gets a warning, as it may be meant for another release.
-func unknownVariables(cmd *cobra.Command) (faults []error) {
+// unknownVariables refuses a misspelt variable, which would otherwise silently leave its
+// setting at the default. A variable that resembles no setting only gets a warning, as it
+// may be meant for another release.
+func unknownVariables(cmd *cobra.Command) (problems []error) {
 	known := map[string]bool{}
 	eachFlag(cmd.Root(), func(f *pflag.Flag) { known[envName(f.Name)] = true })
 	for _, variable := range os.Environ() {
 		name, _, _ := strings.Cut(variable, "=")
-		// Kubernetes sets variables of these forms for a Service named like us.
+		// Kubernetes sets variables of these forms for a Service named imds-proxy.
 		serviceLink := strings.Contains(name, "_SERVICE_") || strings.Contains(name, "_PORT")
 		if !strings.HasPrefix(name, envPrefix) || known[name] || serviceLink {
 			continue
 		}
 		if meant := cli.Nearest(strings.ToUpper(name), slices.Sorted(maps.Keys(known))); meant != "" {
-			faults = append(faults, fmt.Errorf("unknown variable %q; did you mean %s?", name, meant))
+			problems = append(problems, fmt.Errorf("unknown variable %q; did you mean %s?", name, meant))
 		} else {
 			cmd.PrintErrf("warning: ignoring %q, which is not a setting of imds-proxy\n", name)
 		}
 	}
-	return faults
+	return problems
 }
 
 func eachFlag(cmd *cobra.Command, visit func(*pflag.Flag)) {
@@ -77,12 +77,13 @@ func eachFlag(cmd *cobra.Command, visit func(*pflag.Flag)) {
 	}
 }
 
-// tidyFlags makes every flag read its value as people really write it.
+// tidyFlags makes every flag accept the spellings that people really use, such as a quoted
+// value, or yes for true.
 func tidyFlags(root *cobra.Command) {
 	eachFlag(root, func(f *pflag.Flag) {
 		f.Value = tidyValue{f.Value}
 		if f.DefValue == "[]" || f.DefValue == "0s" {
-			f.DefValue = "" // pflag hides these defaults only for its own types
+			f.DefValue = "" // pflag hides these deproblems only for its own types
 		}
 	})
 }

@@ -21,7 +21,7 @@ func parseServe(t *testing.T, env map[string]string, args ...string) (status rep
 
 	var f serveFlags
 	dry := &cobra.Command{Use: "serve", RunE: func(cmd *cobra.Command, _ []string) error {
-		_, err := f.config(cmd)
+		err := f.completeConfig(cmd)
 		status.Settings = settingsInForce(cmd)
 		return err
 	}}

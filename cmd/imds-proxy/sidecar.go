@@ -15,6 +15,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
@@ -62,7 +63,7 @@ certificate file is given. Then the metadata service is used only with --upstrea
 	}
 	f := sidecarFlags{FlagSet: cmd.Flags(), clouds: clouds}
 	f.add(cmd)
-	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log processLog) error {
+	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log *zap.Logger, _ *daemon.LogQueue) error {
 		switch addr := f.cfg.Listen; {
 		case !addr.Addr().IsLoopback():
 			return fmt.Errorf("--listen %s is not on loopback, and whoever reaches a sidecar gets its identity; use 127.0.0.1:%d", addr, addr.Port())
@@ -76,7 +77,7 @@ certificate file is given. Then the metadata service is used only with --upstrea
 		if err := f.completeConfig(); err != nil {
 			return err
 		}
-		f.cfg.Version, f.cfg.Logger = cli.Version(), log.Logger
+		f.cfg.Version, f.cfg.Logger = cli.Version(), log
 		return daemon.RunSidecar(cmd.Context(), f.cfg)
 	})
 	return cmd
@@ -85,14 +86,14 @@ certificate file is given. Then the metadata service is used only with --upstrea
 func (f *sidecarFlags) add(cmd *cobra.Command) {
 	cfg := &f.cfg
 	f.SortFlags = false
-	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud to serve, where auto means the cloud of the identity",
+	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud to serve; auto picks the cloud of the given identity",
 		append([]string{auto}, cloudNames(allProviders())...)...)
 	cfg.Listen = netip.MustParseAddrPort("127.0.0.1:8169")
 	f.Var(addrValue{&cfg.Listen}, "listen", "loopback `ADDR`:PORT at which the sidecar answers the pod")
 	for _, cloud := range f.clouds {
 		cloud.addSidecarFlags(f.FlagSet, &cfg.Provider)
 	}
-	f.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE` whose rule for 127.0.0.1 gives the identity, in place of the flags above")
+	f.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE` whose rule for 127.0.0.1 gives the identity, in place of flags such as --aws-role")
 	f.StringVar(&cfg.TokenFile, "token-file", "", "`FILE` that holds a token to exchange for credentials, such as a projected service account token")
 	addUpstreamFlag(cmd, &cfg.Provider.Upstream)
 	addTokenlessFlag(cmd, &cfg.Tokenless)
@@ -196,10 +197,10 @@ func policyOf(rule policy.Rule) (*policy.Policy, error) {
 		return nil, err
 	}
 	parsed, err := policy.Parse("flags", text)
-	if faults, ok := errors.AsType[policy.Problems](err); ok {
+	if problems, ok := errors.AsType[policy.Problems](err); ok {
 		var causes []error
-		for _, fault := range faults {
-			causes = append(causes, fmt.Errorf("in the identity's flags: %s", fault.Cause))
+		for _, problem := range problems {
+			causes = append(causes, fmt.Errorf("in the identity's flags: %s", problem.Cause))
 		}
 		return nil, errors.Join(causes...)
 	}

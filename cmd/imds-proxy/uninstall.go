@@ -26,7 +26,7 @@ func newUninstallCommand() *cobra.Command {
 	var f uninstallFlags
 	cmd := &cobra.Command{
 		Use:   "uninstall",
-		Short: "Take the proxy's rules and taint off this node and its pods",
+		Short: "Remove the fence and the start-up taint from this node, and the proxy's rules from its pods",
 		Long: `Uninstall tells a running proxy to stop repairing its rules, removes them from the node
 and from every pod, and lifts the start-up taint. Pods then reach the real
 metadata service, and with it the node's identity, wherever the cloud lets them.`,
@@ -41,7 +41,7 @@ metadata service, and with it the node's identity, wherever the cloud lets them.
 	addNetnsDirFlag(cmd, &f.netnsDirs)
 	addInstanceFlag(cmd, &f.instance)
 	addNodeFlags(cmd, &f.node)
-	cmd.Flags().BoolVar(&f.stay, "stay", false, "then stay until stopped, and let 'imds-proxy ready' pass, as a DaemonSet's pod must")
+	cmd.Flags().BoolVar(&f.stay, "stay", false, "keep running afterwards, and make 'imds-proxy ready' pass, for use in a DaemonSet")
 	return cmd
 }
 
