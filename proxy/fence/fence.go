@@ -1,11 +1,11 @@
 // Package fence keeps everything but the node itself from the real metadata service.
 //
-// It has two mechanisms, and either carries on without the other. An nftables
-// table drops what passes through the node's IP stack or bridges. The uplink
-// guard, an eBPF program, drops what skips netfilter. Both outlive the process.
+// The fence has two parts, and either carries on without the other. The nftables
+// tables drop what passes through the node's IP stack or bridges. The uplink guard,
+// an eBPF program, drops what skips netfilter. Both parts outlive the process.
 //
-// The fence drops instead of resetting, so that a pod that is entered late is
-// served when it sends its SYN again.
+// The fence drops packets instead of resetting connections. So if the proxy starts to
+// listen in a pod late, the pod is served when it sends its SYN again.
 package fence
 
 //go:generate ../../.ci/bpf2go guard bpf/guard.c
@@ -25,23 +25,23 @@ import (
 // TableName names the fence's table in every nftables family.
 const TableName = "imds-proxy"
 
-// The mechanisms' names, as a report.MissingPart gives them.
+// The names of the parts, as status and the metrics show them.
 const (
 	PartTable = "table"
 	PartGuard = "uplink"
 )
 
-// PartNames lists the names that a missing guard can have.
+// PartNames lists the names of the parts.
 func PartNames() []string { return []string{PartTable, PartGuard} }
 
 // Config holds a Fence's settings.
 type Config struct {
-	// Table and UplinkGuard choose the mechanisms.
+	// Table and UplinkGuard choose the parts.
 	Table, UplinkGuard bool
 	Logger             *zap.Logger
-	// OnRepair, if set, is called after somebody else's change was undone.
+	// OnRepair, if set, is called after another program's change has been undone.
 	OnRepair func()
-	// Health, if set, is told of each pass of the loops that repair.
+	// Health, if set, is told when each check starts and ends.
 	Health *lifecycle.Monitor
 }
 
@@ -68,12 +68,12 @@ type Rule struct {
 	Packets uint64 `json:"packets"`
 }
 
-// Intact reports whether the tables are there, and neither they nor the uplink guard were changed.
+// Intact reports whether the tables are installed, and neither they nor the uplink guard were changed.
 func (r *Report) Intact() bool {
 	return r.Installed && len(r.Faults) == 0 && (r.Uplink == nil || len(r.Uplink.Faults) == 0)
 }
 
-// Closes reports whether at least one of the two mechanisms is there and unchanged.
+// Closes reports whether at least one of the two parts is installed and unchanged.
 func (r *Report) Closes() bool {
 	return r.Installed && len(r.Faults) == 0 || r.Uplink != nil && len(r.Uplink.Faults) == 0
 }

@@ -11,80 +11,82 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 const (
-	// pace is the least time between two passes, so that a fight over the fence
-	// cannot take a whole core.
-	pace = 25 * time.Millisecond
-	// Retries back off far, since a node that refuses a mechanism may audit each attempt.
-	firstRetry, lastRetry = 250 * time.Millisecond, time.Minute
+	// repairInterval is the least time between two checks, so that a fight with
+	// another program over the fence cannot take a whole core.
+	repairInterval = 25 * time.Millisecond
+	// maxRetryDelay is long, since a node that refuses a part may audit each attempt.
+	maxRetryDelay = time.Minute
 )
 
-// Fence installs the mechanisms, and keeps them in place. Only Status may be
-// called while another method is running.
+// Fence installs the parts, and keeps them in place. Only Status may be called
+// while another method is running.
 type Fence struct {
-	cfg        Config
-	guard      *guard
-	mechanisms []*mechanism
+	cfg   Config
+	guard *guard
+	parts []*part
 }
 
-// A mechanism is one of the two ways to close the node.
-type mechanism struct {
+// A part is the tables or the uplink guard.
+type part struct {
+	// name is for reports, and title is for sentences.
 	name, title string
-	// sync brings the kernel to the desired state, and returns the faults that it mended.
-	// With notified false, the kernel has reported no change since the last call.
-	sync    func(notified bool) (faults []string, err error)
-	changes notifications
-	// poll, unless it is zero, is how often to look for changes that the kernel does not report.
-	poll time.Duration
-	// owned is whether this process wrote what the kernel holds. Only then is a difference a repair.
+	// sync brings the kernel to the desired state, and returns the differences that it
+	// repaired. If changed is false, the kernel has reported no change since the last call.
+	sync    func(changed bool) (repaired []string, err error)
+	changes topic
+	// pollInterval, unless it is zero, is how often to look for changes that the kernel does not report.
+	pollInterval time.Duration
+	// owned is whether this process wrote what the kernel holds. Only then does a difference count as a repair.
 	owned bool
 	// err is the outcome of the latest sync.
 	err atomic.Pointer[error]
 }
 
-// New touches nothing.
+// New changes nothing on the node.
 func New(cfg Config) *Fence {
 	cfg.Logger = cmp.Or(cfg.Logger, zap.NewNop())
 	f := &Fence{cfg: cfg, guard: &guard{log: cfg.Logger}}
 	if cfg.Table {
-		f.mechanisms = append(f.mechanisms, &mechanism{name: PartTable, title: "the interception rules", sync: new(tables).sync, changes: tableChanges()})
+		f.parts = append(f.parts, &part{name: PartTable, title: "the interception rules", sync: new(tables).sync, changes: tableChanges()})
 	}
 	if cfg.UplinkGuard {
-		f.mechanisms = append(f.mechanisms, &mechanism{name: PartGuard, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), poll: guardPoll})
+		f.parts = append(f.parts, &part{name: PartGuard, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), pollInterval: guardPollInterval})
 	}
-	for _, m := range f.mechanisms {
-		m.err.Store(new(errors.New("not installed yet: " + m.title)))
+	for _, p := range f.parts {
+		p.err.Store(new(errors.New("not installed yet: " + p.title)))
 	}
 	return f
 }
 
-// Prepare attaches the uplink guard behind that of the running proxy, which may
-// remove its own as it hands over. A successor calls it just before it asks to take over.
+// Prepare attaches the uplink guard behind the old process's guard, which that process
+// may remove as it hands over. The new process calls it just before it asks to take over.
 func (f *Fence) Prepare() {
 	if !f.cfg.UplinkGuard {
 		return
 	}
-	if err := f.guard.standBehind(); err != nil {
+	if err := f.guard.attachBehindOld(); err != nil {
 		f.cfg.Logger.Debug("cannot attach the uplink guard before taking over", zap.Error(err)) // Install tries again, and warns
 	}
 }
 
-// Install closes the node, and fails only if neither mechanism does. It replaces
-// what an earlier process installed without a moment in which the node is open,
-// and removes an uplink guard that is not wanted.
+// Install closes the node, and fails only if no part can be installed. It replaces
+// an earlier process's fence without a moment in which the node is open, and
+// removes an uplink guard that is not wanted.
 func (f *Fence) Install() error {
 	f.disown()
 	var failures []error
-	for _, m := range f.mechanisms {
-		if err := f.pass(m, true); err != nil {
+	for _, p := range f.parts {
+		if err := f.sync(p, true); err != nil {
 			failures = append(failures, err)
-			f.cfg.Logger.Warn("a guard is missing", zap.String("guard", m.name), zap.String("reason", err.Error()))
+			f.cfg.Logger.Warn("a guard is missing", zap.String("guard", p.name), zap.String("reason", err.Error()))
 		}
 	}
-	if len(failures) > 0 && len(failures) == len(f.mechanisms) {
+	if len(failures) > 0 && len(failures) == len(f.parts) {
 		return errors.Join(failures...)
 	}
 	if !f.cfg.UplinkGuard {
@@ -92,7 +94,7 @@ func (f *Fence) Install() error {
 			f.cfg.Logger.Error("cannot remove an earlier proxy's uplink guard", zap.Error(err))
 		}
 	}
-	if len(f.mechanisms) > 0 {
+	if len(f.parts) > 0 {
 		if err := removeLeftovers(); err != nil {
 			f.cfg.Logger.Warn("cannot remove what an earlier release left on the node", zap.Error(err))
 		}
@@ -103,95 +105,100 @@ func (f *Fence) Install() error {
 // disown stops counting differences as repairs, because another process may write the fence next.
 func (f *Fence) disown() {
 	f.guard.attached = nil
-	for _, m := range f.mechanisms {
-		m.owned = false
+	for _, p := range f.parts {
+		p.owned = false
 	}
 }
 
-// Run undoes others' changes, and tries again what could not be installed, until
+// Run undoes other programs' changes, and retries what could not be installed, until
 // ctx ends. The fence stays when Run returns, and Run may then be called again.
 func (f *Fence) Run(ctx context.Context) {
 	var running sync.WaitGroup
-	for _, m := range f.mechanisms {
-		running.Go(func() { f.keep(ctx, m) })
+	for _, p := range f.parts {
+		running.Go(func() {
+			lifecycle.Retry(ctx, maxRetryDelay, func() error { return f.maintain(ctx, p) }, func(err error) {
+				f.cfg.Logger.Warn("cannot follow the kernel's changes; trying again", zap.Error(err))
+			})
+		})
 	}
 	<-ctx.Done()
 	running.Wait()
 	f.disown()
 }
 
-func (f *Fence) keep(ctx context.Context, m *mechanism) {
-	changed := make(chan struct{}, 1)
-	var watching sync.WaitGroup
-	defer watching.Wait()
-	watching.Go(func() { m.changes.watch(ctx, changed, f.cfg.Logger) })
+// maintain syncs a part whenever it may have changed, until ctx ends or the kernel's
+// notifications cannot be read.
+func (f *Fence) maintain(ctx context.Context, p *part) error {
+	w, err := newWatcher(p.changes)
+	if err != nil {
+		_ = f.sync(p, true) // Status shows the outcome
+		return err
+	}
+	defer w.close()
+	defer context.AfterFunc(ctx, w.close)()
 
-	var due <-chan time.Time
-	for retry, failure := firstRetry, ""; ; time.Sleep(pace) {
-		notified := failure != ""
-		select {
-		case <-ctx.Done():
-		case <-changed:
-			notified = true
-		case <-due:
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		err := f.pass(m, notified)
-		if due = nil; m.poll > 0 {
-			due = time.After(m.poll)
-		}
-		switch {
+	backoff := lifecycle.Backoff{First: 250 * time.Millisecond, Max: maxRetryDelay}
+	failures, lastLogged := 0, ""
+	for changed := true; ctx.Err() == nil; {
+		timeout := p.pollInterval
+		switch err := f.sync(p, changed || failures > 0); {
 		case err == nil:
-			retry, failure = firstRetry, ""
-			continue
+			failures, lastLogged = 0, ""
 		case errors.Is(err, errNoGuard), errors.Is(err, errCutsOffNode):
-			due = nil
-			continue
-		case err.Error() != failure:
-			failure = err.Error()
-			f.cfg.Logger.Error("cannot keep "+m.title+" in place; trying again", zap.Error(err))
+			return nil // these last until the process ends
+		default:
+			if err.Error() != lastLogged {
+				lastLogged = err.Error()
+				f.cfg.Logger.Error("cannot keep "+p.title+" in place; trying again", zap.Error(err))
+			}
+			failures++
+			if delay := backoff.Delay(failures); timeout == 0 || delay < timeout {
+				timeout = delay
+			}
 		}
-		if due == nil {
-			due, retry = time.After(retry), min(2*retry, lastRetry)
+		if changed {
+			time.Sleep(repairInterval)
+		}
+		if changed, err = w.wait(timeout); err != nil {
+			return err
 		}
 	}
+	return nil
 }
 
-// pass syncs a mechanism once, and records how that went.
-func (f *Fence) pass(m *mechanism, notified bool) error {
-	defer f.cfg.Health.Begin("repairing " + m.title)()
-	faults, err := m.sync(notified)
-	if before := *m.err.Swap(&err); errors.Is(err, errCutsOffNode) && !errors.Is(before, errCutsOffNode) {
-		f.cfg.Logger.Error("cannot keep "+m.title+" in place", zap.Error(err))
+// sync syncs a part once, and records the outcome.
+func (f *Fence) sync(p *part, changed bool) error {
+	defer f.cfg.Health.Begin("repairing " + p.title)()
+	repaired, err := p.sync(changed)
+	if before := *p.err.Swap(&err); errors.Is(err, errCutsOffNode) && !errors.Is(before, errCutsOffNode) {
+		f.cfg.Logger.Error("cannot keep "+p.title+" in place", zap.Error(err))
 	}
-	if m.owned && len(faults) > 0 {
-		f.cfg.Logger.Warn("repaired "+m.title+", which something else had changed", zap.Strings("found", faults))
+	if p.owned && len(repaired) > 0 {
+		f.cfg.Logger.Warn("repaired "+p.title+", which something else had changed", zap.Strings("found", repaired))
 		if f.cfg.OnRepair != nil {
 			f.cfg.OnRepair()
 		}
 	}
-	m.owned = m.owned || err == nil
+	p.owned = p.owned || err == nil
 	return err
 }
 
-// Status returns the outcome of the latest look at the kernel. It does not block.
-// The fence is intact while either mechanism is, and the other is then named as missing.
+// Status returns the outcome of the latest check of each part. It does not block.
+// The fence is intact while either part is, and the other part is then named as missing.
 func (f *Fence) Status() report.InterceptStatus {
-	status := report.InterceptStatus{Enabled: len(f.mechanisms) > 0, Uplink: f.guard.report()}
-	var faults []string
+	status := report.InterceptStatus{Enabled: len(f.parts) > 0, Uplink: f.guard.report()}
+	var problems []string
 	cutsOffNode := false
-	for _, m := range f.mechanisms {
-		if err := *m.err.Load(); err != nil {
-			status.MissingParts = append(status.MissingParts, report.MissingPart{Name: m.name, Reason: err.Error()})
-			faults = append(faults, err.Error())
+	for _, p := range f.parts {
+		if err := *p.err.Load(); err != nil {
+			status.MissingParts = append(status.MissingParts, report.MissingPart{Name: p.name, Reason: err.Error()})
+			problems = append(problems, err.Error())
 			cutsOffNode = cutsOffNode || errors.Is(err, errCutsOffNode)
 		}
 	}
 	// If the guard had to be taken off, someone has to decide that this node can do without it.
-	if status.Intact = len(faults) < len(f.mechanisms) && !cutsOffNode; !status.Intact {
-		status.Fault = strings.Join(faults, "; ")
+	if status.Intact = len(problems) < len(f.parts) && !cutsOffNode; !status.Intact {
+		status.Fault = strings.Join(problems, "; ")
 	}
 	return status
 }
@@ -207,7 +214,7 @@ func Inspect() (*Report, error) {
 }
 
 // Remove takes the fence off the node, with whatever an earlier release left
-// there. It is no error if there is none. A running Fence would put it back.
+// there. An absent fence is no error. A running Fence would put the fence back.
 func Remove() error {
 	return errors.Join(detachGuards(0), deleteTables(), removeLeftovers())
 }

@@ -20,7 +20,7 @@ func New(cfg Config) *Fence { return &Fence{cfg.Table || cfg.UplinkGuard} }
 // Prepare does nothing on this system.
 func (*Fence) Prepare() {}
 
-// Install fails on this system, unless no mechanism is wanted.
+// Install fails on this system, unless no part is wanted.
 func (f *Fence) Install() error {
 	if f.wanted {
 		return errNotLinux

@@ -18,11 +18,13 @@ import (
 )
 
 const (
-	// programName is how any process knows a guard. Programs are attached without a
-	// link object, so that they outlive the process.
+	// programName is how any process recognises a guard. The program is attached without
+	// a BPF link, so that it outlives the process.
 	programName = "guard_uplink"
-	// guardPoll is for the order of a link's programs, of which the kernel sends no word.
-	guardPoll = 500 * time.Millisecond
+	// guardPollInterval is how often to check that the guard is still first. The kernel sends no
+	// notification when a link's programs change. Each wake-up takes about 0.2 ms of processor
+	// time, nearly all in Go's runtime, and the wake-ups are most of what an idle node costs.
+	guardPollInterval = 3 * time.Second
 )
 
 var (
@@ -43,8 +45,8 @@ type guard struct {
 	// attached holds the links on which the program has been first. It is nil until
 	// this process has taken other processes' guards off.
 	attached map[int]bool
-	// shown is the outcome of the latest sync. The program is loaded before it is set.
-	shown atomic.Pointer[report.UplinkGuard]
+	// status is the outcome of the latest sync. It is set only once the program is loaded.
+	status atomic.Pointer[report.UplinkGuard]
 }
 
 func (g *guard) load() error {
@@ -90,76 +92,80 @@ func (g *guard) loadProgram() error {
 }
 
 // sync puts the program first on every uplink, and then takes other processes' guards off.
-func (g *guard) sync(notified bool) (faults []string, err error) {
+func (g *guard) sync(changed bool) (repaired []string, err error) {
 	if err := g.load(); err != nil {
 		return nil, err
 	}
-	if notified {
+	if changed {
 		uplinks, err := findUplinks()
 		if err != nil {
 			return nil, err
 		}
 		g.uplinks = uplinks
 	}
-	added, sweep := false, g.attached == nil
+	// A link on which the program was not first may also hold another process's guard.
+	added, othersRemain := false, g.attached == nil
 	attached := map[int]bool{}
-	shown := &report.UplinkGuard{Uplinks: []report.Uplink{}}
+	status := &report.UplinkGuard{Uplinks: []report.Uplink{}}
 	for _, l := range g.uplinks {
 		index, name := l.Attrs().Index, l.Attrs().Name
-		was, failure := g.putFirst(index)
+		position, failure := g.putFirst(index)
 		if errors.Is(failure, unix.ENODEV) {
 			continue
 		}
-		shown.Uplinks = append(shown.Uplinks, report.Uplink{Name: name, Attached: failure == nil, First: failure == nil})
+		status.Uplinks = append(status.Uplinks, report.Uplink{Name: name, Attached: failure == nil, First: failure == nil})
 		switch {
 		case failure != nil:
 			// One link that cannot be guarded must not leave the others open.
-			shown.Faults = append(shown.Faults, placeFault(name, -1))
+			status.Faults = append(status.Faults, describePosition(name, -1))
 			err = errors.Join(err, fmt.Errorf("attach the uplink guard to %s: %w", name, failure))
 			continue
-		case was == 0:
+		case position == 0:
 		case !g.attached[index]:
 			g.log.Info("guarding an uplink", zap.String("link", name))
 		default:
-			faults = append(faults, placeFault(name, was))
+			repaired = append(repaired, describePosition(name, position))
 		}
-		attached[index], added, sweep = true, added || was < 0, sweep || was != 0
+		attached[index] = true
+		added = added || position < 0
+		othersRemain = othersRemain || position != 0
 	}
-	if sweep && err == nil {
+	if othersRemain && err == nil {
 		err = detachGuards(g.id)
 	}
 	if g.attached != nil || err == nil {
 		g.attached = attached
 	}
-	g.shown.Store(shown)
+	g.status.Store(status)
 	if added {
-		err = errors.Join(err, g.spareNode())
+		err = errors.Join(err, g.checkNodeAccess())
 	}
-	return faults, err
+	return repaired, err
 }
 
-// putFirst makes the program the first on a link, and returns where it was, or -1.
-func (g *guard) putFirst(index int) (was int, err error) {
+// putFirst makes the program the first on a link, and returns its earlier position there, or -1.
+func (g *guard) putFirst(index int) (position int, err error) {
 	ids, err := programsOn(index)
-	if was = slices.Index(ids, g.id); was == 0 || err != nil {
-		return was, err
+	if position = slices.Index(ids, g.id); position == 0 || err != nil {
+		return position, err
 	}
-	// A link cannot hold a program twice, so this one has to leave it for a moment.
-	if was > 0 {
+	// A link cannot hold a program twice, so the program has to leave the link for a moment.
+	if position > 0 {
 		if err := detach(index, g.id); err != nil {
-			return was, err
+			return position, err
 		}
 	}
-	return was, g.attach(index, link.Head())
+	return position, g.attach(index, link.Head())
 }
 
 func (g *guard) attach(index int, where link.Anchor) error {
 	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: g.GuardUplink, Anchor: where})
 }
 
-// standBehind attaches the program right behind the running proxy's guard. That
-// proxy would undo any other order, and a network plugin's program may end the chain.
-func (g *guard) standBehind() error {
+// attachBehindOld attaches the program right behind the old process's guard. The old
+// process would undo an earlier position. At a later position the program might never
+// run, since a network plugin's program can end the chain.
+func (g *guard) attachBehindOld() error {
 	if err := g.load(); err != nil {
 		return err
 	}
@@ -179,42 +185,42 @@ func (g *guard) standBehind() error {
 			err = errors.Join(err, failure)
 			continue
 		}
-		// These were left by successors that never took over.
+		// Any further guards were left by new processes that never took over.
 		for _, id := range guards {
 			err = errors.Join(err, detach(index, id))
 		}
 	}
-	return errors.Join(err, g.spareNode())
+	return errors.Join(err, g.checkNodeAccess())
 }
 
-// spareNode takes the guard off for good if it drops the node's own connections.
-func (g *guard) spareNode() error {
+// checkNodeAccess takes the guard off for good if it drops the node's own connections.
+func (g *guard) checkNodeAccess() error {
 	if !g.dropsNode() {
 		return nil
 	}
-	g.shown.Store(nil)
+	g.status.Store(nil)
 	g.failed = errors.Join(errCutsOffNode, detachGuards(0))
 	return g.failed
 }
 
-// report is nil unless this process has installed the guard.
+// report returns nil unless this process has installed the guard.
 func (g *guard) report() *report.UplinkGuard {
-	shown := g.shown.Load()
-	if shown == nil {
+	status := g.status.Load()
+	if status == nil {
 		return nil
 	}
-	counted := *shown
+	counted := *status
 	counted.Counters = &report.UplinkCounters{Node: count(g.NodeConnections), Dropped: count(g.DroppedPackets)}
 	return &counted
 }
 
 func count(counter *ebpf.Variable) (n uint64) {
-	_ = counter.Get(&n) // it is mapped into this process's memory
+	_ = counter.Get(&n) // cannot fail: the counter is mapped into this process's memory
 	return n
 }
 
-// placeFault says what is wrong with a guard at that position among a link's programs.
-func placeFault(name string, position int) string {
+// describePosition says what is wrong with a guard at that position among a link's programs.
+func describePosition(name string, position int) string {
 	if position < 0 {
 		return "the guard's program is missing from " + name
 	}
@@ -278,7 +284,7 @@ func detach(index int, id ebpf.ProgramID) error {
 	})
 }
 
-// detachGuards takes every guard but one off every link, since any link may have been an uplink once.
+// detachGuards detaches every guard except keep. It looks at all links, since any of them may once have been an uplink.
 func detachGuards(keep ebpf.ProgramID) error {
 	links, err := listLinks()
 	for _, l := range links {
@@ -310,7 +316,7 @@ func inspectGuard() (*report.UplinkGuard, error) {
 			absent++
 			fallthrough
 		case position > 0:
-			found.Faults = append(found.Faults, placeFault(name, position))
+			found.Faults = append(found.Faults, describePosition(name, position))
 		}
 	}
 	if absent == len(uplinks) {

@@ -8,37 +8,37 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// removeLeftovers deletes the links, addresses and routes of the release that listened
-// on the node. None of them closes the node. That release's tables and uplink guard have
-// the same names as the fence's, so they are replaced like any earlier process's.
+// removeLeftovers deletes the links, addresses and routes of the earlier release, which
+// listened on the node. Deleting them opens nothing. That release's tables and uplink guard
+// have the same names as today's, so they are replaced like those of any earlier process.
 func removeLeftovers() (err error) {
 	const replyTable, replyPriority, podTable, podPriority = 8169, 1, 16980, 9
 	note := func(failure error) {
-		// A kernel without policy routing has no rules, and anything may go while this runs.
+		// A kernel without policy routing has no rules, and any object may vanish while this runs.
 		if !unsupported(failure) && !errors.Is(failure, unix.ENODEV) && !errors.Is(failure, unix.ESRCH) && !errors.Is(failure, unix.EADDRNOTAVAIL) {
 			err = errors.Join(err, failure)
 		}
 	}
-	// Its peer, addresses and routes go with the link.
+	// The link's other end, addresses and routes are deleted with it.
 	if veth, absent := netlink.LinkByName("imds-proxy0"); absent == nil {
 		note(netlink.LinkDel(veth))
 	}
 	lo := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex, Name: "lo"}}
-	addrs, failure := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(lo, netlink.FAMILY_ALL) })
+	addrs, failure := listWhole(func() ([]netlink.Addr, error) { return netlink.AddrList(lo, netlink.FAMILY_ALL) })
 	note(failure)
 	for _, a := range addrs {
 		if a.Label == "lo:imds-proxy" || a.IP.Equal(net.ParseIP("fd69:6d64:73::1")) {
 			note(netlink.AddrDel(lo, &a))
 		}
 	}
-	rules, failure := dump(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
+	rules, failure := listWhole(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
 	note(failure)
 	for _, r := range rules {
 		if r.Protocol == unix.RTPROT_KERNEL && (r.Priority == podPriority || r.Priority == replyPriority && r.Table == replyTable) {
 			note(netlink.RuleDel(&r))
 		}
 	}
-	routes, failure := dump(func() ([]netlink.Route, error) {
+	routes, failure := listWhole(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: podTable}, netlink.RT_FILTER_TABLE)
 	})
 	note(failure)

@@ -111,7 +111,7 @@ func newFixture(t testing.TB, cfg Config) *fixture {
 }
 
 // lastLook differs after each pass of the loop that repairs the tables.
-func (f *fixture) lastLook() *error { return f.mechanisms[0].err.Load() }
+func (f *fixture) lastLook() *error { return f.parts[0].err.Load() }
 
 // start returns once Run has had its first look. The result stops it.
 func (f *fixture) start(t testing.TB) func() {

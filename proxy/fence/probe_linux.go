@@ -19,11 +19,11 @@ import (
 // probeTimeout only has to let the first packet leave the node, which may take an ARP exchange.
 const probeTimeout = 100 * time.Millisecond
 
-// dropsNode dials the real service, and reports whether the guard took that
-// for someone else's connection. What the service does, or fails to, says nothing.
+// dropsNode dials the real service, and reports whether the guard mistook that
+// connection for a pod's. Whether the service answers does not matter.
 //
-// The guard knows the probe by a secret sequence number. By anything that a pod
-// could guess, such as a port, a pod could have the guard taken off.
+// The guard recognises the probe by a secret sequence number. If it went by anything
+// that a pod could guess, such as a port, the pod could get the guard taken off.
 func (g *guard) dropsNode() bool {
 	var secret [4]byte
 	_, _ = rand.Read(secret[:]) // never fails
@@ -31,8 +31,8 @@ func (g *guard) dropsNode() bool {
 	if g.ProbeSeq.Set(seq) != nil {
 		return false
 	}
-	// The watch ends before the sockets close. A packet that still waits for ARP
-	// then has no socket in the node, and the guard is right to drop it.
+	// The guard must stop counting before the sockets close. A packet that still waits
+	// for ARP then has no socket in the node, and the guard is right to drop it.
 	ctx, hangUp := context.WithCancel(context.Background())
 	end := sync.OnceFunc(func() {
 		_ = g.ProbeSeq.Set(uint32(0)) // the same write has just succeeded

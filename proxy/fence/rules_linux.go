@@ -22,10 +22,10 @@ const (
 	noBridgeChain = "kernel-lacks-bridge"
 )
 
-// bridge is a variable so that a test can stand in for such a kernel.
+// bridge is a variable so that a test can imitate a kernel without that family.
 var bridge = nftables.TableFamilyBridge
 
-// A chain is desired state, or what was read from the kernel.
+// A chain is either a wanted chain or a chain that was read from the kernel.
 type chain struct {
 	family nftables.TableFamily
 	name   string
@@ -38,7 +38,7 @@ type hook struct {
 	kind     nftables.ChainType
 	number   nftables.ChainHook
 	priority nftables.ChainPriority
-	// drops is the chain's policy.
+	// drops is whether the chain's policy is to drop.
 	drops bool
 }
 
@@ -57,8 +57,8 @@ func services() []netip.AddrPort {
 	return append(all, providers.WireServer()...)
 }
 
-// wantedChains is the whole of the tables. No rule needs connection tracking, so
-// connections that are older than the tables end too.
+// wantedChains returns everything that the tables must hold. No rule uses connection
+// tracking, so the tables also stop connections that were made before them.
 func wantedChains(withBridge bool) []chain {
 	filter := func(number *nftables.ChainHook) hook {
 		return hook{kind: nftables.ChainTypeFilter, number: *number, priority: *nftables.ChainPriorityRaw}
@@ -67,20 +67,20 @@ func wantedChains(withBridge bool) []chain {
 	// A chain must be added before a rule jumps to it.
 	chains := []chain{
 		{inet, servicesChain, hook{}, append([]rule{own}, dropRules(inet)...)},
-		// This comes before any NAT, so an old proxy's DNAT rule never sees a request.
+		// This chain comes before any NAT, so the DNAT rule of a tool such as kube2iam never sees a request.
 		{inet, "before-nat", filter(nftables.ChainHookPrerouting), jumpRules()},
-		// This catches what a Service or another NAT rule has sent to those addresses.
+		// This chain catches what a Service or another NAT rule has sent to those addresses.
 		{inet, "after-nat", filter(nftables.ChainHookForward), jumpRules()},
 	}
 	if !withBridge {
 		return append(chains, chain{family: inet, name: noBridgeChain})
 	}
-	// Where the uplink is a port of the pods' bridge, their packets can leave without being routed.
+	// Where the uplink is a port of the pods' bridge, pods' packets can leave without being routed.
 	return append(chains, chain{bridge, servicesChain, hook{}, dropRules(bridge)}, chain{bridge, "bridged", filter(nftables.ChainHookForward), jumpRules()})
 }
 
 // jumpRules see every packet of every pod, so each makes the cheapest test there is: it
-// compares the four bytes at which an address ends. servicesChain then makes the exact tests.
+// compares the last four bytes of the destination. servicesChain then makes the exact tests.
 func jumpRules() (rules []rule) {
 	for _, s := range slices.CompactFunc(services(), func(a, b netip.AddrPort) bool { return a.Addr() == b.Addr() }) {
 		addr := s.Addr().AsSlice()

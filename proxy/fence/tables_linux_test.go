@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
 func newTable(family nftables.TableFamily) *nftables.Table {
@@ -28,13 +27,9 @@ func inetChain(name string) *nftables.Chain {
 func firstRule(t testing.TB, name string) *nftables.Rule {
 	t.Helper()
 	c := inetChain(name)
-	var first *nftables.Rule
-	must(t, ruleset.Each(c.Table.Family, TableName, name, func(r ruleset.Rule) {
-		if first == nil {
-			first = &nftables.Rule{Table: c.Table, Chain: c, Handle: r.Handle}
-		}
-	}))
-	return first
+	rules, err := new(nftables.Conn).GetRules(c.Table, c)
+	must(t, err)
+	return &nftables.Rule{Table: c.Table, Chain: c, Handle: rules[0].Handle}
 }
 
 func makeDormant(t *testing.T) {
@@ -87,6 +82,13 @@ func damages() []damage {
 		{"a rule gains a step that the library cannot decode", "lacks the rule to check", with(func(t *testing.T, c *nftables.Conn) {
 			r := firstRule(t, "after-nat")
 			r.Exprs = slices.Insert(jumpRules()[0].exprs, 1, expr.Any(&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Len: 4, Size: 4}))
+			c.ReplaceRule(r)
+		})},
+		{"a drop becomes a write to a register", "lacks the rule to drop TCP", with(func(t *testing.T, c *nftables.Conn) {
+			r := &nftables.Rule{Table: newTable(bridge), Chain: &nftables.Chain{Name: servicesChain}, Exprs: dropRules(bridge)[0].exprs}
+			rules, err := new(nftables.Conn).GetRules(r.Table, r.Chain)
+			must(t, err)
+			r.Handle, r.Exprs[len(r.Exprs)-1] = rules[0].Handle, &expr.Immediate{Register: 1, Data: []byte{0, 0, 0, 0}}
 			c.ReplaceRule(r)
 		})},
 		{"an accept is put first", "has rules added", with(func(_ *testing.T, c *nftables.Conn) {
@@ -243,12 +245,12 @@ func TestARepairThatHangsShowsInTheHealthCheck(t *testing.T) {
 	monitor := &lifecycle.Monitor{}
 	f := newFixture(t, Config{Health: monitor})
 	var hangs atomic.Bool
-	sync := f.mechanisms[0].sync
-	f.mechanisms[0].sync = func(notified bool) ([]string, error) {
+	sync := f.parts[0].sync
+	f.parts[0].sync = func(changed bool) ([]string, error) {
 		for hangs.Load() {
 			time.Sleep(time.Millisecond)
 		}
-		return sync(notified)
+		return sync(changed)
 	}
 	f.start(t)
 	eventually(t, "an idle loop", func() bool { return monitor.Stuck() == nil })

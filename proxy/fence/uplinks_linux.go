@@ -12,28 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dump asks again if the kernel's list changed while it was being read.
-func dump[T any](list func() ([]T, error)) (found []T, err error) {
-	for range 10 {
-		if found, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return found, err
-}
-
-func listLinks() ([]netlink.Link, error) {
-	links, err := dump(netlink.LinkList)
-	if err != nil {
-		return nil, fmt.Errorf("list the node's links: %w", err)
-	}
-	return links, nil
-}
-
-// findUplinks returns the links by which a request could leave the node: those that
-// a route to a service leads to, in any table, and those that need no route.
+// findUplinks returns the links by which a request could leave the node: the links
+// that any routing table uses for a closed service, and the links that need no route.
 func findUplinks() ([]netlink.Link, error) {
-	routed, err := dump(func() (links []int, err error) {
+	routed, err := listWhole(func() (links []int, err error) {
 		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE, func(r netlink.Route) bool {
 			if r.Type == unix.RTN_UNICAST && r.Dst != nil && leadsToService(r.Dst) {
 				links = append(links, r.LinkIndex)
@@ -72,8 +54,8 @@ func leadsToService(to *net.IPNet) bool {
 }
 
 // uplinkChanges leaves out pods' links and routes, so that new pods cost the fence nothing.
-func uplinkChanges() notifications {
-	return notifications{unix.NETLINK_ROUTE, unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE, func(messages []byte) bool {
+func uplinkChanges() topic {
+	return topic{unix.NETLINK_ROUTE, unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE, func(messages []byte) bool {
 		parsed, err := syscall.ParseNetlinkMessage(messages)
 		return err != nil || slices.ContainsFunc(parsed, changesUplinks)
 	}}
@@ -95,4 +77,22 @@ func changesUplinks(m syscall.NetlinkMessage) bool {
 		}
 	}
 	return true
+}
+
+// listWhole asks again if the kernel's list changed while it was being read.
+func listWhole[T any](list func() ([]T, error)) (found []T, err error) {
+	for range 10 {
+		if found, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return found, err
+}
+
+func listLinks() ([]netlink.Link, error) {
+	links, err := listWhole(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list the node's links: %w", err)
+	}
+	return links, nil
 }

@@ -1,88 +1,88 @@
 package fence
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"time"
 
-	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 )
 
-// notifications are the netlink messages after which a mechanism needs a look.
-type notifications struct {
+// A topic chooses the netlink notifications after which a part of the fence must be checked.
+type topic struct {
 	protocol int
 	groups   uint32
-	matter   func(messages []byte) bool
+	relevant func(messages []byte) bool
 }
 
-// watch signals changed after each notification that matters, until ctx ends. It
-// also signals whenever some may have been missed, and so once at the start.
-func (n notifications) watch(ctx context.Context, changed chan<- struct{}, log *zap.Logger) {
-	signal := func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
-	for retry := firstRetry; ; retry = min(2*retry, lastRetry) {
-		err := n.follow(ctx, signal)
-		if ctx.Err() != nil {
-			return
-		}
-		log.Warn("cannot follow the kernel's changes; trying again", zap.Error(err))
-		signal()
-		select {
-		case <-ctx.Done():
-		case <-time.After(retry):
-		}
-	}
+// A watcher waits for a topic's notifications. It reads the socket itself, because the
+// libraries decode every message, and give up when messages are lost. A restore of
+// kube-proxy's rules sends thousands.
+type watcher struct {
+	topic
+	socket *os.File
+	buffer []byte
+	// overflowed is set from an overflow until the queue is empty. The kernel reports
+	// an overflow once, and then discards notifications in silence until that moment.
+	overflowed bool
 }
 
-// follow reads the socket itself. The libraries decode every message, of which a
-// restore of kube-proxy's rules sends thousands, and give up when some are lost.
-func (n notifications) follow(ctx context.Context, signal func()) error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, n.protocol)
+func newWatcher(t topic) (*watcher, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, t.protocol)
 	if err != nil {
-		return fmt.Errorf("open a netlink socket: %w", err)
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
 	}
-	socket := os.NewFile(uintptr(fd), "netlink")
-	defer socket.Close()
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: n.groups}); err != nil {
-		return fmt.Errorf("subscribe to netlink, which takes the capability NET_ADMIN: %w", err)
+	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: t.groups}); err != nil {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("subscribe to netlink, which takes the capability NET_ADMIN: %w", err)
 	}
-	defer context.AfterFunc(ctx, func() { _ = socket.SetReadDeadline(time.Now()) })()
-	raw, err := socket.SyscallConn()
+	return &watcher{topic: t, socket: os.NewFile(uintptr(fd), "netlink"), buffer: make([]byte, 16<<10)}, nil
+}
+
+// close may be called more than once. It makes wait return an error.
+func (w *watcher) close() { w.socket.Close() }
+
+// wait reports whether a relevant notification came, or may have been lost, before the
+// timeout passed. A timeout of zero is no timeout.
+func (w *watcher) wait(timeout time.Duration) (changed bool, err error) {
+	var deadline time.Time
+	if timeout > 0 {
+		deadline = time.Now().Add(timeout)
+	}
+	_ = w.socket.SetReadDeadline(deadline) // a closed socket fails the read too
+	raw, err := w.socket.SyscallConn()
 	if err != nil {
-		return err
+		return false, err
 	}
-	buffer, missed := make([]byte, 16<<10), true
-	var failure error
-	err = raw.Read(func(uintptr) (done bool) {
-		for ctx.Err() == nil {
-			switch size, err := unix.Read(fd, buffer); {
-			case errors.Is(err, unix.EAGAIN):
-				if missed {
-					missed = false
-					signal()
-				}
-				return false
-			case errors.Is(err, unix.ENOBUFS):
-				// The kernel reports an overflow once, and then discards in silence
-				// until the queue is empty. So one more signal has to follow that.
-				missed = true
-				signal()
-			case errors.Is(err, unix.EINTR):
-			case err != nil:
-				failure = err
-				return true
-			case size == len(buffer) || n.matter(buffer[:size]):
-				signal()
-			}
-		}
-		return true
+	waitErr := raw.Read(func(fd uintptr) (done bool) {
+		changed, err = w.drain(int(fd))
+		return changed || err != nil
 	})
-	return errors.Join(err, failure)
+	if errors.Is(waitErr, os.ErrDeadlineExceeded) {
+		return false, nil
+	}
+	return changed, cmp.Or(err, waitErr)
+}
+
+// drain reads the queued notifications. It gives up on a flood, which must not
+// delay a repair, and then reports a change in case the unread notifications hold one.
+func (w *watcher) drain(fd int) (changed bool, err error) {
+	changed = w.overflowed
+	for range 1024 {
+		switch size, err := unix.Read(fd, w.buffer); {
+		case errors.Is(err, unix.EAGAIN):
+			w.overflowed = false
+			return changed, nil
+		case errors.Is(err, unix.ENOBUFS):
+			w.overflowed, changed = true, true
+		case err != nil:
+			return false, fmt.Errorf("read a netlink socket: %w", err)
+		default:
+			truncated := size == len(w.buffer)
+			changed = changed || truncated || w.relevant(w.buffer[:size])
+		}
+	}
+	return true, nil
 }

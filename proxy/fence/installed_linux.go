@@ -1,0 +1,173 @@
+package fence
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+var familyNames = map[nftables.TableFamily]string{
+	inet: "inet", bridge: "bridge", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
+	nftables.TableFamilyARP: "arp", nftables.TableFamilyNetdev: "netdev",
+}
+
+// installed is what the kernel holds under TableName.
+type installed struct {
+	tables   []*nftables.Table
+	chains   []chain
+	closedAt time.Time
+}
+
+func read(conn *nftables.Conn) (got installed, err error) {
+	if got.tables, err = listTables(conn); err != nil {
+		return got, err
+	}
+	for _, t := range got.tables {
+		rules := map[string][]rule{}
+		err := Dump(unix.NFT_MSG_GETRULE, t.Family, map[int]string{unix.NFTA_RULE_TABLE: TableName}, func(_ nftables.TableFamily, r Attributes) {
+			name := r.Get(unix.NFTA_RULE_CHAIN).Text()
+			rules[name] = append(rules[name], decodeRule(t.Family, r))
+		})
+		if err != nil {
+			return got, err
+		}
+		chains, err := conn.ListChainsOfTableFamily(t.Family)
+		if err != nil {
+			return got, err
+		}
+		for _, c := range slices.DeleteFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name != TableName }) {
+			found := chain{family: t.Family, name: c.Name, rules: rules[c.Name]}
+			if c.Hooknum != nil && c.Priority != nil {
+				found.hook = hook{c.Type, *c.Hooknum, *c.Priority, c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop}
+			}
+			text, isRecord := strings.CutPrefix(c.Name, closedPrefix)
+			if millis, err := strconv.ParseInt(text, 10, 64); isRecord && err == nil && found.hook == (hook{}) {
+				got.closedAt = time.UnixMilli(millis)
+			} else {
+				got.chains = append(got.chains, found)
+			}
+		}
+	}
+	return got, nil
+}
+
+func listTables(conn *nftables.Conn) ([]*nftables.Table, error) {
+	all, err := conn.ListTables()
+	return slices.DeleteFunc(all, func(t *nftables.Table) bool { return t.Name != TableName }), err
+}
+
+// decodeRule keeps the packet count apart from the expressions, so that they can be compared.
+func decodeRule(family nftables.TableFamily, attrs Attributes) (r rule) {
+	for name, data := range attrs.Expressions {
+		e := decodeExpression(family, name, data)
+		if counter, ok := e.(*expr.Counter); ok {
+			r.packets, e = counter.Packets, &expr.Counter{}
+		}
+		r.exprs = append(r.exprs, e)
+	}
+	return r
+}
+
+// decodeExpression knows only the expressions that the fence writes. For any other it
+// returns nil, which makes the rule differ from every wanted rule.
+func decodeExpression(family nftables.TableFamily, name string, data Attributes) (e expr.Any) {
+	switch {
+	case name == "meta":
+		e = &expr.Meta{}
+	case name == "payload":
+		e = &expr.Payload{}
+	case name == "cmp":
+		e = &expr.Cmp{}
+	case name == "counter":
+		e = &expr.Counter{}
+	case name == "immediate" && data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT) != nil:
+		verdict := data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
+		return &expr.Verdict{Kind: expr.VerdictKind(int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number())), Chain: verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()}
+	}
+	if e == nil || expr.Unmarshal(byte(family), data, e) != nil {
+		return nil
+	}
+	return e
+}
+
+func (r rule) same(other rule) bool { return reflect.DeepEqual(r.exprs, other.exprs) }
+
+func find(chains []chain, family nftables.TableFamily, name string) (chain, bool) {
+	if i := slices.IndexFunc(chains, func(c chain) bool { return c.family == family && c.name == name }); i >= 0 {
+		return chains[i], true
+	}
+	return chain{}, false
+}
+
+func (got installed) wanted() []chain {
+	_, noBridge := find(got.chains, inet, noBridgeChain)
+	return wantedChains(!noBridge)
+}
+
+// differences says how the tables in the kernel differ from the wanted tables.
+func (got installed) differences() (differences []string) {
+	add := func(family nftables.TableFamily, format string, args ...any) {
+		differences = append(differences, fmt.Sprintf("table %s %s: ", familyNames[family], TableName)+fmt.Sprintf(format, args...))
+	}
+	want := got.wanted()
+	for _, t := range got.tables {
+		if !slices.ContainsFunc(want, func(c chain) bool { return c.family == t.Family }) {
+			add(t.Family, "it is not needed")
+		} else if t.Flags != 0 {
+			add(t.Family, "it is dormant, or another process owns it")
+		}
+	}
+	for _, w := range want {
+		g, ok := find(got.chains, w.family, w.name)
+		lacking := slices.IndexFunc(w.rules, func(r rule) bool { return !slices.ContainsFunc(g.rules, r.same) })
+		switch {
+		case !ok:
+			add(w.family, "chain %s is missing", w.name)
+		case g.hook != w.hook:
+			add(w.family, "chain %s has another hook, priority or policy", w.name)
+		case lacking >= 0:
+			add(w.family, "chain %s lacks the rule to %s", w.name, w.rules[lacking].meaning)
+		case !slices.EqualFunc(w.rules, g.rules, rule.same):
+			add(w.family, "chain %s has rules added or moved", w.name)
+		}
+	}
+	for _, g := range got.chains {
+		if _, ok := find(want, g.family, g.name); !ok {
+			add(g.family, "chain %q is not one that this release writes", g.name)
+		}
+	}
+	return differences
+}
+
+func inspectTables() (*Report, error) {
+	var got installed
+	if err := withNftables("read the nftables tables", func(conn *nftables.Conn) (err error) {
+		got, err = read(conn)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	r := &Report{Installed: len(got.tables) > 0, Rules: []Rule{}, Faults: []string{}, ClosedAt: got.closedAt}
+	if r.Installed {
+		r.Faults = append(r.Faults, got.differences()...)
+	}
+	// A rule is recognised by its expressions, since an edit can keep its comment.
+	for _, c := range got.chains {
+		want, _ := find(got.wanted(), c.family, c.name)
+		for _, found := range c.rules {
+			meaning := "a rule that this release of imds-proxy did not write"
+			if i := slices.IndexFunc(want.rules, found.same); i >= 0 {
+				meaning = want.rules[i].meaning
+			}
+			r.Rules = append(r.Rules, Rule{familyNames[c.family], c.name, meaning, found.packets})
+		}
+	}
+	return r, nil
+}
