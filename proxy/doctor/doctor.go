@@ -1,5 +1,5 @@
-// Package doctor checks a node for what keeps pods from their identities. It
-// changes nothing, prints nothing, and needs no program but itself.
+// Package doctor checks a node for problems that keep pods from getting their identities.
+// It changes nothing, prints nothing, and runs no other program.
 package doctor
 
 import (
@@ -11,17 +11,17 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// Config says how the proxy runs on this node, or would.
+// Config says how the proxy runs on this node, or how it would run.
 type Config struct {
-	// Proxy is nil if none answers; ProxyError then says why.
+	// Proxy is the running proxy's status. If no proxy answers it is nil, and ProxyError says why.
 	Proxy      *report.Status
 	ProxyError error
 	// Explain asks that proxy about NAMESPACE/POD or an address.
 	Explain func(ctx context.Context, target string) (*report.Explanation, error)
 
-	// Clouds are the candidates for the node's cloud, and Federated those that are served beside it.
+	// Clouds are the candidates for the home cloud, and Federated are the federated clouds.
 	Clouds, Federated providers.Clouds
-	// AllClouds has every cloud, since a running proxy may serve others than the flags say.
+	// AllClouds has every cloud, since a running proxy may serve clouds that the flags do not name.
 	AllClouds providers.Clouds
 	// Provider has no upstream on a node that is in no cloud.
 	Provider providers.Config
@@ -35,44 +35,18 @@ type Config struct {
 	Kubeconfig, NodeName, CNICacheDir string
 }
 
-// The results, under short names.
-const (
-	OK         = report.OK
-	Warning    = report.Warning
-	Failure    = report.Failure
-	NotChecked = report.NotChecked
-)
-
-// Finding is what one check found.
-type Finding = report.Finding
-
-// finding is a Finding that a check is still putting together.
-type finding report.Finding
+type finding = report.Finding
 
 func found(result report.Result, format string, args ...any) finding {
 	return finding{Result: result, Summary: fmt.Sprintf(format, args...)}
 }
 
-func (f finding) because(evidence ...string) finding {
-	f.Evidence = append(f.Evidence, evidence...)
-	return f
-}
+func passed(format string, args ...any) finding     { return found(report.OK, format, args...) }
+func warning(format string, args ...any) finding    { return found(report.Warning, format, args...) }
+func failure(format string, args ...any) finding    { return found(report.Failure, format, args...) }
+func notChecked(format string, args ...any) finding { return found(report.NotChecked, format, args...) }
 
-func (f finding) fix(lines ...string) finding {
-	f.Fix = append(f.Fix, lines...)
-	return f
-}
-
-// quote makes a name from the node or the cluster one word of a shell command.
-func quote(word string) string {
-	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./:=@"
-	if word != "" && strings.Trim(word, plain) == "" {
-		return word
-	}
-	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-}
-
-// helmSet is the command that changes chart values.
+// helmSet returns the command that changes chart values.
 func helmSet(values ...string) string {
 	return "helm upgrade imds-proxy deploy/helm/imds-proxy -n kube-system --reuse-values --set " + strings.Join(values, " --set ")
 }

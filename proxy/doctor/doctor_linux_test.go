@@ -9,6 +9,9 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 // The checks themselves are tested where things can be broken: in
@@ -20,12 +23,12 @@ func TestACheckThatHangsOrBreaksStopsNoOtherAndOutputStaysText(t *testing.T) {
 		got := run(context.Background(), Config{}, 0, []check{
 			{name: "hangs", run: func(*node) finding { time.Sleep(time.Minute); return finding{} }},
 			{name: "breaks", run: func(*node) finding { panic("oops") }},
-			{name: "quotes", run: func(*node) finding { return found(OK, "a\nb").because("\x1b[2J").fix("# c\nrm x") }},
+			{name: "quotes", run: func(*node) finding { return passed("a\nb").WithEvidence("\x1b[2J").WithFix("# c\nrm x") }},
 		})
 		if took := time.Since(start); took >= 4*time.Second {
 			t.Errorf("took %s, which with the wait for the proxy's status is not under five seconds", took)
 		}
-		if got[0].Result != NotChecked || got[1].Result != NotChecked || !strings.Contains(got[1].Summary, "oops") || got[2].Result != OK {
+		if got[0].Result != report.NotChecked || got[1].Result != report.NotChecked || !strings.Contains(got[1].Summary, "oops") || got[2].Result != report.OK {
 			t.Errorf("got %+v", got)
 		}
 		if text := got[2].Summary + got[2].Evidence[0] + got[2].Fix[0]; strings.ContainsAny(text, "\n\x1b") {
@@ -45,17 +48,8 @@ func TestEveryHopLimitIsFoundInFewRequests(t *testing.T) {
 	}
 }
 
-func TestAQuotedNameIsOneWordToAShell(t *testing.T) {
-	for _, word := range []string{"INPUT", "", "a b", "a;b", "$(id)", "it's", "*"} {
-		out, err := exec.Command("sh", "-c", "printf '[%s]' "+quote(word)).Output()
-		if err != nil || string(out) != "["+word+"]" {
-			t.Errorf("%q became %q, %v", word, out, err)
-		}
-	}
-}
-
 func TestARangeExcludesOnlyWithinItsOwnFamily(t *testing.T) {
-	flannel := claim{ranges: prefixesIn("FLANNEL_NETWORK=10.244.0.0/16 0.0.0.0/0")}
+	flannel := podRange{ranges: prefixesIn("FLANNEL_NETWORK=10.244.0.0/16 0.0.0.0/0")}
 	var excluded []string
 	for _, p := range []string{"10.244.1.0/24", "192.168.0.0/24", "10.244.0.0/15", "fd00::/64"} {
 		if flannel.excludes(netip.MustParsePrefix(p)) {
@@ -64,5 +58,14 @@ func TestARangeExcludesOnlyWithinItsOwnFamily(t *testing.T) {
 	}
 	if want := []string{"192.168.0.0/24", "10.244.0.0/15"}; !slices.Equal(excluded, want) {
 		t.Errorf("got %v, want %v", excluded, want)
+	}
+}
+
+func TestAQuotedNameIsOneWordToAShell(t *testing.T) {
+	for _, word := range []string{"INPUT", "", "a b", "a;b", "$(id)", "it's", "*"} {
+		out, err := exec.Command("sh", "-c", "printf '[%s]' "+providers.ShellQuote(word)).Output()
+		if err != nil || string(out) != "["+word+"]" {
+			t.Errorf("%q became %q, %v", word, out, err)
+		}
 	}
 }

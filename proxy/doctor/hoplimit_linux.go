@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"time"
 	"unsafe"
@@ -16,39 +17,39 @@ import (
 func checkHopLimit(n *node) finding {
 	switch c, err := n.cloud(); {
 	case n.Provider.Upstream == nil:
-		return found(NotChecked, "the node is in no cloud")
+		return notChecked("the node is in no cloud")
 	case err != nil:
-		return found(NotChecked, "the metadata service did not answer")
+		return notChecked("the metadata service did not answer")
 	case !n.AllClouds.Named(c.Cloud).Advice.HopLimit:
-		return found(NotChecked, "only AWS has a hop limit")
+		return notChecked("only AWS has a hop limit")
 	case n.Provider.Upstream.Scheme != "http":
-		return found(NotChecked, "the upstream is not plain HTTP")
+		return notChecked("the upstream is not plain HTTP")
 	}
 	limit, err := measureHopLimit(n.tokenArrives)
 	if err != nil {
-		return found(NotChecked, "%v", err)
+		return notChecked("%v", err)
 	}
 	evidence := []string{fmt.Sprintf("the token reply arrives with IP TTL %d", limit)}
 	plain, err := n.get(n.Provider.Upstream.String()+"/latest/meta-data/instance-id", false)
-	tokenless := err == nil && plain.status == 200
+	tokenless := err == nil && plain.status == http.StatusOK
 	if tokenless {
 		evidence = append(evidence, "requests without a token (IMDSv1) are answered too, at any distance")
 	}
 	const install = "# Install imds-proxy, which needs no more than hop limit 1."
 	var f finding
 	switch open := limit > 1 || tokenless; {
-	case n.closed() && !open:
-		f = found(OK, "hop limit 1: pods cannot use the real service, and the proxy needs no more")
-	case n.closed():
-		f = found(OK, "hop limit %d: pods could get the node's role if the rules were absent, as early in a boot", limit).fix(
+	case n.isClosed() && !open:
+		f = passed("hop limit 1: pods cannot use the real service, and the proxy needs no more")
+	case n.isClosed():
+		f = passed("hop limit %d: pods could get the node's role if the rules were absent, as early in a boot", limit).WithFix(
 			"# To close that gap:",
 			`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-tokens required --http-put-response-hop-limit 1`)
 	case open:
-		f = found(Warning, "hop limit %d and no proxy: every pod can get the node's role", limit).fix(install)
+		f = warning("hop limit %d and no proxy: every pod can get the node's role", limit).WithFix(install)
 	default:
-		f = found(Warning, "hop limit 1 and no proxy: a pod's token request hangs, unless it uses the host's network").fix(install)
+		f = warning("hop limit 1 and no proxy: a pod's token request hangs, unless it uses the host's network").WithFix(install)
 	}
-	return f.because(evidence...)
+	return f.WithEvidence(evidence...)
 }
 
 // measureHopLimit finds the highest minimum TTL at which a token still arrives.
@@ -75,7 +76,7 @@ func measureHopLimit(arrives func(minTTL int) (bool, error)) (int, error) {
 
 // tokenArrives asks for a token on a socket that discards packets below a TTL.
 // That needs no capability, and the socket counts what it discards, so a slow
-// reply is not mistaken for a discarded one.
+// reply is not mistaken for a discarded reply.
 func (n *node) tokenArrives(minTTL int) (bool, error) {
 	conn, err := n.dial(net.JoinHostPort(n.Provider.Upstream.Hostname(), cmp.Or(n.Provider.Upstream.Port(), "80")))
 	if err != nil {
@@ -114,15 +115,14 @@ func (n *node) tokenArrives(minTTL int) (bool, error) {
 		case !errors.Is(err, os.ErrDeadlineExceeded):
 			return false, fmt.Errorf("the token request failed: %w", err)
 		}
-		_ = raw.Control(func(fd uintptr) { discarded = discards(fd) > 0 })
+		_ = raw.Control(func(fd uintptr) { discarded = discardedPackets(fd) > 0 })
 	}
 	return false, nil
 }
 
-func discards(fd uintptr) uint32 {
+// discardedPackets returns how many packets the socket has dropped.
+func discardedPackets(fd uintptr) uint32 {
 	var counters [unix.SK_MEMINFO_VARS]uint32
-	size := uint32(unsafe.Sizeof(counters))
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_MEMINFO,
-		uintptr(unsafe.Pointer(&counters)), uintptr(unsafe.Pointer(&size)), 0)
+	_ = getsockopt(int(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, unsafe.Pointer(&counters), unsafe.Sizeof(counters)) // a failure leaves zero
 	return counters[unix.SK_MEMINFO_DROPS]
 }

@@ -2,136 +2,110 @@ package doctor
 
 import (
 	"bufio"
-	"bytes"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/internal/ruleset"
 )
 
 // aadChain is where aad-pod-identity keeps its rule.
 const aadChain = "aad-metadata"
 
-// leftover is somebody else's rule that redirects the metadata address.
+// A leftover is another tool's rule that redirects the metadata address.
 type leftover struct {
-	table *ruleset.Table
-	rule  ruleset.Rule
-	// number is its place in its chain, from 1.
+	table *table
+	chain string
+	// number is the rule's position in the chain, from 1.
 	number int
+	handle uint64
 }
 
 func checkLeftovers(n *node) finding {
 	fw, err := n.firewall()
 	if err != nil {
-		return found(NotChecked, "%v", err)
+		return notChecked("%v", err)
 	}
 	rules, err := findLeftovers(fw)
 	if err != nil {
-		return found(NotChecked, "%v", err)
+		return notChecked("%v", err)
 	}
 	var evidence, fix []string
 	// Deleting from the end keeps the other rules' numbers.
 	for _, l := range slices.Backward(rules) {
 		evidence, fix = append(evidence, l.String()), append(fix, l.deletion())
 	}
-	listening := peersListening()
-	ours, _ := n.fence() // the rules check reports the error
+	listening := oldToolsListening()
+	state, _ := n.fence() // the rules check reports the error
+	const nothingFound = "no rule or port of kube2iam, kiam or aad-pod-identity"
 	var f finding
 	switch {
+	case len(rules) == 0 && len(listening) == 0 && len(fw.unread) > 0:
+		return notChecked("some rules could not be read; in the rest, " + nothingFound).WithEvidence(fw.unread...)
 	case len(rules) == 0 && len(listening) == 0:
-		return fw.clean("no rule or port of kube2iam, kiam or aad-pod-identity")
+		return passed(nothingFound)
 	case len(rules) == 0:
-		f = found(Warning, "an older metadata proxy may still run, and pods can call its port directly").fix("# If it is one, remove its DaemonSet.")
+		f = warning("an older metadata proxy may still run, and pods can call its port directly").WithFix("# If it is one, remove its DaemonSet.")
 	case !n.Intercept:
-		return found(OK, "a rule that is not ours redirects the metadata address, as --intercept none needs").because(evidence...)
-	case ours != nil && ours.Installed:
-		f = found(Warning, "an older rule redirects the metadata address; the fence comes first, but that rule takes over if the fence is removed")
+		return passed("a rule that is not ours redirects the metadata address, as --intercept none needs").WithEvidence(evidence...)
+	case state != nil && state.Installed:
+		f = warning("an older rule redirects the metadata address; the fence comes first, but that rule takes over if the fence is removed")
 	case len(listening) > 0:
-		f = found(Warning, "an older metadata proxy gets pods' requests; imds-proxy will come first once installed")
+		f = warning("an older metadata proxy gets pods' requests; imds-proxy will come first once installed")
 	default:
-		f = found(Warning, "an older rule redirects the metadata address, and nothing listens on the usual ports: pods are probably refused")
+		f = warning("an older rule redirects the metadata address, and nothing listens on the usual ports: pods are probably refused")
 	}
-	return f.because(evidence...).because(listening...).fix(fix...)
+	return f.WithEvidence(evidence...).WithEvidence(listening...).WithFix(fix...)
 }
 
-func findLeftovers(fw firewall) (rules []leftover, err error) {
+// findLeftovers reads only the chains that the older tools write to. The other
+// chains hold kube-proxy's thousands of rules.
+func findLeftovers(fw firewall) (leftovers []leftover, err error) {
 	for _, t := range fw.tables {
-		for _, hook := range t.Hooks {
-			if !hook.NAT || hook.Number != *nftables.ChainHookPrerouting {
+		for _, hook := range t.hooks {
+			if !hook.nat || hook.number != unix.NF_INET_PRE_ROUTING {
 				continue
 			}
-			// Other chains hold kube-proxy's thousands of rules, and no peer's.
-			for chains := []string{hook.Chain}; len(chains) > 0; chains = chains[1:] {
-				number := 0
-				err := t.Rules(chains[0], func(r ruleset.Rule) {
-					number++
-					if jumpsTo(aadChain)(r) && !slices.Contains(chains, aadChain) {
-						chains = append(chains, aadChain)
-					} else if redirectsMetadata(r) {
-						rules = append(rules, leftover{t, r, number})
-					}
-				})
+			for chains := []string{hook.chain}; len(chains) > 0; chains = chains[1:] {
+				rules, err := t.rules(chains[0])
 				if err != nil {
 					return nil, fmt.Errorf("read %s: %w", t, err)
+				}
+				for i, r := range rules {
+					if r.jumpsTo == aadChain && !slices.Contains(chains, aadChain) {
+						chains = append(chains, aadChain)
+					} else if r.matchesMetadata && r.redirects {
+						leftovers = append(leftovers, leftover{t, chains[0], i + 1, r.handle})
+					}
 				}
 			}
 		}
 	}
-	return rules, nil
-}
-
-func jumpsTo(chain string) func(ruleset.Rule) bool {
-	return func(r ruleset.Rule) bool {
-		return slices.ContainsFunc(r.Exprs, func(e expr.Any) bool {
-			verdict, ok := e.(*expr.Verdict)
-			return ok && verdict.Chain == chain
-		})
-	}
-}
-
-func redirectsMetadata(r ruleset.Rule) bool {
-	var named, redirects bool
-	for _, e := range r.Exprs {
-		switch e := e.(type) {
-		case *expr.Cmp:
-			for _, m := range providers.MetadataAddrs() {
-				named = named || e.Op == expr.CmpOpEq && bytes.Equal(e.Data, m.AsSlice())
-			}
-		case *expr.NAT:
-			redirects = true
-		case *ruleset.Opaque:
-			redirects = redirects || e.Name == "redir"
-		case *ruleset.Extension:
-			redirects = redirects || e.Name == "DNAT" || e.Name == "REDIRECT"
-		}
-	}
-	return named && redirects
+	return leftovers, nil
 }
 
 func (l leftover) String() string {
-	owner := "as kube2iam and kiam do"
-	if l.rule.Chain == aadChain {
-		owner = "for aad-pod-identity"
+	tool := "as kube2iam and kiam do"
+	if l.chain == aadChain {
+		tool = "for aad-pod-identity"
 	}
-	return fmt.Sprintf("%s, rule %d of chain %s, redirects it %s", l.table, l.number, l.rule.Chain, owner)
+	return fmt.Sprintf("%s, rule %d of chain %s, redirects it %s", l.table, l.number, l.chain, tool)
 }
 
 func (l leftover) deletion() string {
-	if command := l.table.Command(); command != "nft" {
-		return fmt.Sprintf("%s -t %s -D %s %d", command, l.table.Name, quote(l.rule.Chain), l.number)
+	if command := l.table.command(); command != "nft" {
+		return fmt.Sprintf("%s -t %s -D %s %d", command, l.table.name, providers.ShellQuote(l.chain), l.number)
 	}
-	return fmt.Sprintf("nft delete rule %s %s %s handle %d", l.table.FamilyName(), quote(l.table.Name), quote(l.rule.Chain), l.rule.Handle)
+	return fmt.Sprintf("nft delete rule %s %s %s handle %d", familyNames[l.table.family], providers.ShellQuote(l.table.name), providers.ShellQuote(l.chain), l.handle)
 }
 
-// peersListening looks for the peers' default ports, without connecting to them.
-func peersListening() (evidence []string) {
-	peers := map[string]string{
+// oldToolsListening looks for the older tools' default ports, without connecting to them.
+func oldToolsListening() (evidence []string) {
+	// /proc gives ports in hexadecimal.
+	ports := map[string]string{
 		"1FF5": "8181, as kube2iam and kiam do",
 		"0C1C": "3100, as kiam does",
 		"0A13": "2579, as aad-pod-identity does",
@@ -148,9 +122,9 @@ func peersListening() (evidence []string) {
 			if len(fields) < 4 || fields[3] != "0A" {
 				break
 			}
-			if _, port, _ := strings.Cut(fields[1], ":"); peers[port] != "" {
-				evidence = append(evidence, "a process listens on port "+peers[port])
-				delete(peers, port)
+			if _, port, _ := strings.Cut(fields[1], ":"); ports[port] != "" {
+				evidence = append(evidence, "a process listens on port "+ports[port])
+				delete(ports, port)
 			}
 		}
 		file.Close()

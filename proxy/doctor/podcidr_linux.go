@@ -14,36 +14,36 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 )
 
-// A claim is one party's idea of where pods' addresses lie.
-type claim struct {
-	who    string
+// A podRange is where one source, such as flannel, says that pods' addresses lie.
+type podRange struct {
+	source string
 	ranges []netip.Prefix
 }
 
-func (c claim) String() string {
-	return fmt.Sprintf("%s is %s", c.who, strings.Trim(fmt.Sprint(c.ranges), "[]"))
+func (c podRange) String() string {
+	return fmt.Sprintf("%s is %s", c.source, strings.Trim(fmt.Sprint(c.ranges), "[]"))
 }
 
-// excludes reports whether c has ranges of p's family, and none holds p.
-func (c claim) excludes(p netip.Prefix) bool {
+// excludes reports whether c has ranges of p's family, and none of them holds p.
+func (c podRange) excludes(p netip.Prefix) bool {
 	return slices.ContainsFunc(c.ranges, func(r netip.Prefix) bool { return r.Addr().Is4() == p.Addr().Is4() }) &&
 		!slices.ContainsFunc(c.ranges, func(r netip.Prefix) bool { return r.Bits() <= p.Bits() && r.Contains(p.Addr()) })
 }
 
 func checkPodCIDR(n *node) finding {
 	if n.StaticCallers {
-		return found(NotChecked, staticCallers)
+		return notChecked(staticCallers)
 	}
 	links, err := n.network()
 	if err != nil {
-		return found(NotChecked, "%v", err)
+		return notChecked("%v", err)
 	}
-	bridge := claim{"the subnet of the pods' bridge", append(links.subnets("cni0"), links.subnets("cbr0")...)}
+	bridge := podRange{"the subnet of the pods' bridge", append(links.subnets("cni0"), links.subnets("cbr0")...)}
 	flannel, clusterCIDR, assigned := n.flannelNetwork(), n.kubeProxyCIDR(), n.assignedCIDR()
 
-	// Routed plugins are left out: most keep address pools of their own.
+	// Plugins without a bridge are left out, since most keep address pools of their own.
 	var agreed, mismatches []string
-	for _, pair := range [][2]claim{
+	for _, pair := range [][2]podRange{
 		{assigned, flannel}, {assigned, clusterCIDR}, {bridge, assigned}, {bridge, flannel}, {bridge, clusterCIDR},
 	} {
 		switch inner, outer := pair[0], pair[1]; {
@@ -56,16 +56,16 @@ func checkPodCIDR(n *node) finding {
 	}
 	switch {
 	case len(mismatches) > 0:
-		return found(Warning, "CIDR mismatch: pods are served all the same, but their ClusterIPs and DNS can time out").because(mismatches...).fix(
+		return warning("CIDR mismatch: pods are served all the same, but their ClusterIPs and DNS can time out").WithEvidence(mismatches...).WithFix(
 			"# Make the network plugin's range the cluster's pod CIDR, then restart its pods. For flannel that is Network in:",
 			"kubectl -n kube-flannel edit configmap kube-flannel-cfg")
 	case len(agreed) > 0:
-		return found(OK, "the ranges agree: %s", agreed[0])
+		return passed("the ranges agree: %s", agreed[0])
 	}
-	return found(NotChecked, "there are no two ranges to compare, as when the network plugin keeps its own pools")
+	return notChecked("there are no two ranges to compare, as when the network plugin keeps its own pools")
 }
 
-// prefixesIn returns the ranges in a text, but for default routes.
+// prefixesIn returns the ranges in a text, except default routes.
 func prefixesIn(text string) (prefixes []netip.Prefix) {
 	for _, word := range regexp.MustCompile(`[0-9a-fA-F.:]+/\d+`).FindAllString(text, -1) {
 		if p, err := netip.ParsePrefix(word); err == nil && p.Bits() > 0 {
@@ -75,15 +75,15 @@ func prefixesIn(text string) (prefixes []netip.Prefix) {
 	return prefixes
 }
 
-func (n *node) assignedCIDR() claim {
-	assigned := claim{who: "the node's pod CIDR"}
+func (n *node) assignedCIDR() podRange {
+	assigned := podRange{source: "the node's pod CIDR"}
 	c, err := n.cluster()
 	if err != nil || n.NodeName == "" {
 		return assigned
 	}
-	ctx, cancel := context.WithTimeout(n.ctx, patience)
+	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
 	defer cancel()
-	// A node that cannot be read makes no claim.
+	// A node that cannot be read gives no range.
 	object, _ := kube.Get[struct {
 		Spec struct {
 			PodCIDRs []string `json:"podCIDRs"`
@@ -93,18 +93,18 @@ func (n *node) assignedCIDR() claim {
 	return assigned
 }
 
-func (n *node) kubeProxyCIDR() claim {
-	c := claim{who: "kube-proxy's clusterCIDR"}
+func (n *node) kubeProxyCIDR() podRange {
+	c := podRange{source: "kube-proxy's clusterCIDR"}
 	// The field's name, case and type vary between releases.
 	reply, _ := n.get(kubeProxyURL+"/configz", false)
 	c.ranges = prefixesIn(string(regexp.MustCompile(`(?i)"clusterCIDRs?":\s*(\[[^\]]*\]|"[^"]*")`).Find(reply.body)))
 	return c
 }
 
-// flannelNetwork reads flannel's own file or, in a pod, where that is not
-// mounted, the newest of the settings that its plugin saves beside the CNI cache.
-func (n *node) flannelNetwork() claim {
-	c := claim{who: "flannel's network"}
+// flannelNetwork reads flannel's own file. A pod does not have that file, so there it
+// reads the newest of the settings that flannel's CNI plugin saves beside the CNI cache.
+func (n *node) flannelNetwork() podRange {
+	c := podRange{source: "flannel's network"}
 	if env, err := os.ReadFile("/run/flannel/subnet.env"); err == nil {
 		for line := range strings.Lines(string(env)) {
 			if name, value, _ := strings.Cut(line, "="); strings.HasSuffix(name, "_NETWORK") {

@@ -9,13 +9,15 @@ import (
 )
 
 const (
-	// patience is how long one peer may stay silent.
-	patience = 2 * time.Second
-	// budget ends all checks, which run side by side.
-	budget = 3500 * time.Millisecond
+	// callTimeout bounds one call to another service.
+	callTimeout = 2 * time.Second
+	// runTimeout bounds all of the checks, which run side by side.
+	runTimeout = 3500 * time.Millisecond
+	// checkTimeout is a little shorter, so that a check has time to report what it waited for.
+	checkTimeout = runTimeout - 300*time.Millisecond
 
-	// The largest legacy iptables table that is read. doctor shares the proxy's
-	// memory limit, and the proxy has less still to spare.
+	// A legacy iptables table can only be read whole, and these are the most bytes that
+	// are read. doctor shares the proxy's memory limit, and the proxy has even less to spare.
 	doctorLegacyLimit = 8 << 20
 	proxyLegacyLimit  = 1 << 20
 )
@@ -54,46 +56,33 @@ func checks() []check {
 	}
 }
 
-// Run makes every check, within a few seconds whatever is broken.
-func Run(ctx context.Context, cfg Config) []Finding {
+// Run runs every check. It returns within a few seconds, whatever is broken.
+func Run(ctx context.Context, cfg Config) []report.Finding {
 	return run(ctx, cfg, doctorLegacyLimit, checks())
 }
 
-// Interception makes the checks of the fence: rules, uplink-guard and ebpf. They send
-// no packet, and are cheap enough to repeat every few minutes. Of cfg they need only
-// Intercept and Proxy.Intercept.
-func Interception(ctx context.Context, cfg Config) []Finding {
+// Interception runs the checks of the fence: rules, uplink-guard and ebpf. They send
+// no packet, and are cheap enough to repeat every few minutes. They need only
+// cfg.Intercept and cfg.Proxy.Intercept.
+func Interception(ctx context.Context, cfg Config) []report.Finding {
 	return run(ctx, cfg, proxyLegacyLimit, slices.DeleteFunc(checks(), func(c check) bool { return !c.interception }))
 }
 
-// contained keeps a check that trips over a strange node from ending the others,
-// or the serving proxy that repeats it.
-func (c check) contained(n *node) (f finding) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			f = found(NotChecked, "the check broke, which is a fault in imds-proxy: %v", cause)
-		}
-	}()
-	return c.run(n)
-}
-
-func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []Finding {
-	// Checks give up a moment before the budget, to report what they waited for.
-	const grace = 300 * time.Millisecond
-	ctx, cancel := context.WithTimeout(ctx, budget)
+func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []report.Finding {
+	ctx, cancel := context.WithTimeout(ctx, runTimeout)
 	defer cancel()
-	checkCtx, cancelChecks := context.WithTimeout(ctx, budget-grace)
+	checkCtx, cancelChecks := context.WithTimeout(ctx, checkTimeout)
 	defer cancelChecks()
 
 	n := newNode(checkCtx, cfg, legacyLimit)
 	answers := make([]chan finding, len(list))
 	for i, c := range list {
 		answers[i] = make(chan finding, 1)
-		go func() { answers[i] <- c.contained(n) }()
+		go func() { answers[i] <- c.runSafely(n) }()
 	}
-	findings := make([]Finding, len(list))
+	findings := make([]report.Finding, len(list))
 	for i, c := range list {
-		f := found(NotChecked, "it did not finish in %s", budget)
+		f := notChecked("it did not finish in %s", runTimeout)
 		select {
 		case f = <-answers[i]:
 		case <-ctx.Done():
@@ -107,7 +96,18 @@ func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []Fi
 				lines[j] = report.EscapeLine(line)
 			}
 		}
-		findings[i] = Finding(f)
+		findings[i] = f
 	}
 	return findings
+}
+
+// runSafely recovers from a panic, so that a check that trips over a strange node
+// ends neither the other checks nor the serving proxy that repeats it.
+func (c check) runSafely(n *node) (f finding) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			f = notChecked("the check broke, which is a fault in imds-proxy: %v", cause)
+		}
+	}()
+	return c.run(n)
 }

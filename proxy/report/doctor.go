@@ -3,9 +3,10 @@ package report
 import (
 	"fmt"
 	"io"
+	"slices"
 )
 
-// Result is the verdict of one of doctor's checks.
+// Result is the outcome of one of doctor's checks.
 type Result string
 
 // The results. Only a Failure means that pods are being harmed.
@@ -23,13 +24,19 @@ type Finding struct {
 	// Summary is one line. For NotChecked it says why.
 	Summary  string   `json:"summary"`
 	Evidence []string `json:"evidence,omitempty"`
-	// Fix holds lines to paste into a shell; those that are advice start with #.
+	// Fix holds lines to paste into a shell. A line of advice starts with #.
 	Fix []string `json:"fix,omitempty"`
 }
 
-// WithFix returns a copy that has these lines as its fix.
+// WithEvidence returns a copy with more lines of evidence.
+func (f Finding) WithEvidence(lines ...string) Finding {
+	f.Evidence = slices.Concat(f.Evidence, lines)
+	return f
+}
+
+// WithFix returns a copy with more lines in its fix.
 func (f Finding) WithFix(lines ...string) Finding {
-	f.Fix = lines
+	f.Fix = slices.Concat(f.Fix, lines)
 	return f
 }
 
@@ -67,4 +74,27 @@ func (d Diagnosis) Print(w io.Writer) {
 	for _, f := range d.Checks {
 		f.Print(w)
 	}
+}
+
+// Outcome is what became of a pod's requests to the metadata address.
+type Outcome string
+
+// The outcomes.
+const (
+	// Served means that the proxy answered, and knew the pod.
+	Served Outcome = "served"
+	// Mistaken means that the proxy took the pod for another pod.
+	Mistaken Outcome = "mistaken"
+	// Rejected means that the proxy refused the pod, or that its rules did while it was down.
+	Rejected Outcome = "refused"
+	// Hanging means that nothing answered.
+	Hanging Outcome = "hanging"
+	// Bypass means that something other than the proxy answered.
+	Bypass Outcome = "bypass"
+)
+
+// Probe is what a pod found when it tried the metadata address.
+type Probe struct {
+	Outcome Outcome `json:"outcome"`
+	Diagnosis
 }

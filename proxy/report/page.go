@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-// Page lays a report out in columns. No cell can end its line or its column.
+// Page lays a report out in columns. Cells are escaped, so that their text cannot break the layout.
 type Page struct {
 	columns *tabwriter.Writer
 	now     time.Time
@@ -52,7 +52,7 @@ func (p *Page) Section(label string, lines []string) {
 // Flush writes the page. Reports are laid out in memory, where no write fails.
 func (p *Page) Flush() { _ = p.columns.Flush() }
 
-// When words a time, such as "5s ago".
+// When describes a time, such as "5s ago".
 func (p *Page) When(at time.Time) string {
 	distance := at.Sub(p.now).Round(time.Second)
 	if distance > 0 {

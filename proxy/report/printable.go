@@ -1,6 +1,3 @@
-// This file keeps text from pods and their authors text, wherever it
-// is shown: it cannot move a terminal's cursor or forge a line.
-
 package report
 
 import (
@@ -9,10 +6,11 @@ import (
 	"unicode/utf8"
 )
 
-// EscapeLine escapes whatever is not a visible character or a space.
+// EscapeLine escapes whatever is not a visible character or a space, so that text from
+// a pod or its author cannot move a terminal's cursor or forge a line.
 func EscapeLine(text string) string { return escape(text, "") }
 
-// EscapeLines is EscapeLine for text of our own layout: it keeps newlines and tabs.
+// EscapeLines is EscapeLine for text that the program has laid out itself. It keeps newlines and tabs.
 func EscapeLines(text string) string { return escape(text, "\n\t") }
 
 // Truncate shortens text to limit bytes, at a whole character, and marks the cut.

@@ -1,10 +1,13 @@
-// Package report holds what the proxy says of itself, as JSON and as text. It has
-// no node code, so that the kubectl plugin can use it.
+// Package report holds the JSON types in which the proxy describes itself, and prints
+// them as text. It has no code that needs a node, so the kubectl plugin can use it.
 package report
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -35,7 +38,8 @@ type Status struct {
 	// PodNetwork is nil with --intercept none.
 	PodNetwork *PodNetworkStatus `json:"podNetwork,omitempty"`
 	Upstreams  []UpstreamStatus  `json:"upstreams"`
-	// Pods holds the pods on the node, or its containers, or the addresses that have called a plain listener.
+	// Pods holds the node's pods. With static callers it holds the node's containers, or the
+	// addresses that have called a plain listener.
 	Pods []PodStatus `json:"pods"`
 }
 
@@ -49,7 +53,7 @@ func (s *Status) Setting(name string) string {
 	return ""
 }
 
-// Setting is a flag's value in force.
+// Setting is the value that a flag has in the running proxy.
 type Setting struct {
 	Name  string `json:"name"`
 	Value string `json:"value"`
@@ -65,7 +69,7 @@ type PolicyStatus struct {
 	Loaded time.Time `json:"loaded,omitzero"`
 	// Rejected is why a newer version is not in force.
 	Rejected string `json:"rejected,omitempty"`
-	// Broken has the faults of included files, for which the policy in force refuses some pods.
+	// Broken lists the errors in included files, because of which the policy refuses some pods.
 	Broken string `json:"broken,omitempty"`
 }
 
@@ -90,11 +94,58 @@ type InterceptStatus struct {
 	// Enabled is false with --intercept none, and after a removal.
 	Enabled bool `json:"enabled"`
 	Intact  bool `json:"intact"`
-	// Fault is why the rules are not intact.
+	// Fault is why the fence is not intact.
 	Fault        string        `json:"fault,omitempty"`
 	MissingParts []MissingPart `json:"missingGuards,omitempty"`
 	// Uplink is nil where the uplink guard is not installed.
 	Uplink *UplinkGuard `json:"uplinkGuard,omitempty"`
+}
+
+// MissingPart is a part of the fence that the proxy wants, and cannot install.
+type MissingPart struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
+}
+
+// UplinkGuard describes the program that drops pods' requests at the node's uplinks.
+type UplinkGuard struct {
+	Uplinks []Uplink `json:"uplinks"`
+	// Faults are the differences from what this release would install.
+	Faults []string `json:"faults,omitempty"`
+	// Counters is nil unless this report comes from the running proxy, since only that process can read them.
+	Counters *UplinkCounters `json:"counters,omitempty"`
+}
+
+// String names the guarded uplinks and, where they are known, the counts.
+func (g *UplinkGuard) String() string {
+	var guarded []string
+	for _, uplink := range g.Uplinks {
+		if uplink.Attached {
+			guarded = append(guarded, uplink.Name)
+		}
+	}
+	text := "uplink guard on " + cmp.Or(strings.Join(guarded, ", "), "no link")
+	if c := g.Counters; c != nil {
+		text += fmt.Sprintf(": %d dropped, %d of the node's own", c.Dropped, c.Node)
+	}
+	return text
+}
+
+// Uplink is a link by which packets leave the node.
+type Uplink struct {
+	Name string `json:"name"`
+	// Attached is whether the guard is on the link.
+	Attached bool `json:"attached"`
+	// First is whether the guard runs before every other program there.
+	First bool `json:"first"`
+}
+
+// UplinkCounters count the traffic that was about to leave the node for the metadata service or WireServer.
+type UplinkCounters struct {
+	// Node counts the node's own connections, which were let through.
+	Node uint64 `json:"node"`
+	// Dropped counts all other packets. Each of them had got past the nftables tables.
+	Dropped uint64 `json:"dropped"`
 }
 
 // PodNetworkStatus describes the listeners in pods' network namespaces.
@@ -113,20 +164,6 @@ type UnservedPod struct {
 	Reason string `json:"reason"`
 }
 
-// Reach is the outcome of a request that the proxy sent to the metadata address
-// from inside a pod's network namespace.
-type Reach struct {
-	// Reached is whether the proxy itself got that request.
-	Reached bool   `json:"reached"`
-	Detail  string `json:"detail"`
-}
-
-// MissingPart is a protection that the node does not have.
-type MissingPart struct {
-	Name   string `json:"name"`
-	Reason string `json:"reason"`
-}
-
 // UpstreamStatus is the health of a service that the proxy calls.
 type UpstreamStatus struct {
 	Service providers.Service `json:"service"`
@@ -139,92 +176,10 @@ type UpstreamStatus struct {
 	LastError   string    `json:"lastError,omitempty"`
 }
 
-// PodStatus is a caller with its identity.
-type PodStatus struct {
-	providers.Caller
-	HostNetwork bool `json:"hostNetwork,omitempty"`
-	// RuntimeClass may name a runtime with a network stack of its own, such as gVisor or Kata.
-	RuntimeClass string                       `json:"runtimeClass,omitempty"`
-	Rule         string                       `json:"rule,omitempty"`
-	Credentials  []providers.CredentialStatus `json:"credentials,omitempty"`
-	// Clouds has the home cloud, then each federated one in which an identity is named.
-	Clouds []CloudStatus `json:"clouds,omitempty"`
-	// Overridden describes each annotation that names an identity in vain.
-	Overridden []string `json:"overridden,omitempty"`
-}
-
-// Identities lists the caller's identities in every cloud.
-func (p PodStatus) Identities() (names []string) {
-	for _, cloud := range p.Clouds {
-		names = append(names, cloud.Identities...)
-	}
-	return names
-}
-
-// MainCloud is the cloud that a one-line summary describes: the first in which a
-// rule or an annotation applies to the caller, or else the home cloud.
-func (p PodStatus) MainCloud() CloudStatus {
-	for _, cloud := range p.Clouds {
-		if cloud.Source != "" {
-			return cloud
-		}
-	}
-	if len(p.Clouds) == 0 {
-		return CloudStatus{}
-	}
-	return p.Clouds[0]
-}
-
-// CloudStatus is a caller's identity in one cloud.
-type CloudStatus struct {
-	Cloud     providers.CloudName `json:"cloud"`
-	Federated bool                `json:"federated,omitempty"`
-	// Identities are role ARNs, client ids, "node" and the like.
-	Identities []string `json:"identities,omitempty"`
-	// Source says where the identities, or their refusal, came from.
-	Source string `json:"source,omitempty"`
-	// HasTokenFile is set on a pod that exchanges its own token, and need not call.
-	HasTokenFile bool `json:"hasTokenFile,omitempty"`
-	// Refusal is why the caller has no identity there.
-	Refusal *providers.Refusal `json:"refusal,omitempty"`
-}
-
-// Forgotten is what forget dropped.
+// Forgotten says how many credentials the forget command dropped.
 type Forgotten struct {
 	Identity    string `json:"identity"`
 	Credentials int    `json:"credentials"`
-}
-
-// Explanation says what one caller gets, and why. It holds no secret.
-type Explanation struct {
-	Target string `json:"target"`
-	// Known is false for an address that is no one pod's.
-	Known bool `json:"known"`
-	// Recognised says, what leads to the caller, or why nothing does.
-	Recognised []string `json:"recognised"`
-	// Reach is nil for a caller whose network namespace is not known.
-	Reach *Reach `json:"reach,omitempty"`
-	PodStatus
-	Rules    []RuleStep       `json:"rules"`
-	Grant    *providers.Grant `json:"grant,omitempty"`
-	Refusals []Refused        `json:"refusals"`
-}
-
-// RuleStep is one rule that was tried.
-type RuleStep struct {
-	Rule    string `json:"rule"`
-	Matched bool   `json:"matched"`
-	Outcome string `json:"outcome"`
-}
-
-// Refused is a refusal that a caller got, with its repeats.
-type Refused struct {
-	providers.Refusal
-	// Request is the method and path of the first.
-	Request string    `json:"request,omitempty"`
-	Count   int       `json:"count"`
-	First   time.Time `json:"first"`
-	Last    time.Time `json:"last"`
 }
 
 // ErrNotRunning means that no proxy serves from the state directory.

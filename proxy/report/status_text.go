@@ -27,11 +27,11 @@ func (s *Status) Print(w io.Writer) {
 	} else {
 		p.Row("Policy", fmt.Sprintf("%s: %s, hash %s, loaded %s", s.Policy.Source, Count(s.Policy.Rules, "rule"), s.Policy.Hash, p.When(s.Policy.Loaded)))
 	}
-	for fault := range strings.Lines(s.Policy.Rejected) {
-		p.Row("", "REJECTED: "+strings.TrimSpace(fault))
+	for line := range strings.Lines(s.Policy.Rejected) {
+		p.Row("", "REJECTED: "+strings.TrimSpace(line))
 	}
-	for fault := range strings.Lines(s.Policy.Broken) {
-		p.Row("", "BROKEN INCLUDE: "+strings.TrimSpace(fault))
+	for line := range strings.Lines(s.Policy.Broken) {
+		p.Row("", "BROKEN INCLUDE: "+strings.TrimSpace(line))
 	}
 
 	p.Row("Callers", s.Callers.Mode)
@@ -57,8 +57,8 @@ func (s *Status) Print(w io.Writer) {
 	if guard := s.Intercept.Uplink; guard != nil {
 		p.Row("", guard.String())
 	}
-	for _, guard := range s.Intercept.MissingParts {
-		p.Row("", fmt.Sprintf("missing guard %s: %s", guard.Name, guard.Reason))
+	for _, part := range s.Intercept.MissingParts {
+		p.Row("", fmt.Sprintf("missing guard %s: %s", part.Name, part.Reason))
 	}
 
 	p.Heading("UPSTREAM", "STATE", "CALLS", "FAILURES", "LAST FAILURE")

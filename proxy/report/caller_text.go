@@ -11,7 +11,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// missesShown bounds the rules that are listed though they do not match.
+// missesShown is how many rules a long list shows that do not match.
 const missesShown = 5
 
 // Print writes the explanation as text: first what the caller gets, then why.
@@ -34,6 +34,16 @@ func (e *Explanation) Print(w io.Writer) {
 	p.Section("Refusals", refusalLines(p, e))
 }
 
+// Print writes who the caller is, what it gets, and its refusals.
+func (who *WhoAmI) Print(w io.Writer) {
+	e := &Explanation{Known: true, PodStatus: who.PodStatus, Grant: who.Grant, Refusals: who.Refusals}
+	p := NewPage(w, time.Now())
+	defer p.Flush()
+	p.Row("Caller", callerLine(e))
+	e.printAnswer(p)
+	p.Section("Refusals", refusalLines(p, e))
+}
+
 func (e *Explanation) printAnswer(p *Page) {
 	p.Section("Identity", identityLines(e))
 	p.Section("Overridden", e.Overridden)
@@ -51,8 +61,8 @@ func callerLine(e *Explanation) string {
 	return fmt.Sprintf("pod %s, service account %s, UID %s", e, e.ServiceAccount, e.UID)
 }
 
-// ruleLines lists the rules that were tried. Of a long list it keeps those that
-// match, and the first few near misses.
+// ruleLines lists the rules that were tried. Of a long list it keeps the rules
+// that match, and the first few near misses.
 func ruleLines(steps []RuleStep) (lines []string) {
 	matched, misses := false, 0
 	for _, step := range steps {
@@ -74,8 +84,8 @@ func ruleLines(steps []RuleStep) (lines []string) {
 	return lines
 }
 
-// nearMiss reports whether the rule is for the pod's namespace, and so is likely
-// to have been meant for it. It reads the outcome, which every release sends.
+// nearMiss reports whether the rule is for the pod's namespace, and so was probably meant
+// for the pod. The policy tests the namespace first, so any later mismatch shows that.
 func (s RuleStep) nearMiss() bool {
 	return slices.ContainsFunc([]string{"service account ", "the pod's labels ", "the namespace's labels ", "it is included "},
 		func(start string) bool { return strings.HasPrefix(s.Outcome, start) })
@@ -85,9 +95,9 @@ func identityLines(e *Explanation) (lines []string) {
 	if len(e.Clouds) < 2 {
 		return homeLines(e.MainCloud(), e.Grant)
 	}
-	// With an identity named elsewhere, having none at home needs no remark.
-	if own := e.Clouds[0]; own.Source != "" {
-		lines = homeLines(own, e.Grant)
+	// A caller that has an identity in a federated cloud often wants none in the home cloud.
+	if home := e.Clouds[0]; home.Source != "" {
+		lines = homeLines(home, e.Grant)
 	}
 	for _, cloud := range e.Clouds[1:] {
 		if cloud.Refusal != nil {
@@ -99,12 +109,12 @@ func identityLines(e *Explanation) (lines []string) {
 	return lines
 }
 
-func homeLines(own CloudStatus, grant *providers.Grant) (lines []string) {
-	if len(own.Identities) == 0 {
-		if own.Refusal == nil {
+func homeLines(home CloudStatus, grant *providers.Grant) (lines []string) {
+	if len(home.Identities) == 0 {
+		if home.Refusal == nil {
 			return []string{"none"}
 		}
-		return causeAndFix("none: ", own.Refusal)
+		return causeAndFix("none: ", home.Refusal)
 	}
 	if aws := grant.AWS; aws != nil {
 		lines = append(lines, fmt.Sprintf("%s via %s", cmp.Or(aws.Role, "the node's role"), aws.Via))
@@ -116,9 +126,9 @@ func homeLines(own CloudStatus, grant *providers.Grant) (lines []string) {
 		lines = appendIf(lines, "only for ", strings.Join(azure.Resources, ", "))
 	}
 	if len(lines) == 0 {
-		lines = append(lines, own.Identities...)
+		lines = append(lines, home.Identities...)
 	}
-	return appendIf(lines, "from ", own.Source)
+	return appendIf(lines, "from ", home.Source)
 }
 
 func allowanceLines(grant *providers.Grant) (lines []string) {
@@ -161,7 +171,7 @@ func credentialLines(p *Page, e *Explanation) (lines []string) {
 }
 
 func refusalLines(p *Page, e *Explanation) (lines []string) {
-	// What the page has said above is not said again.
+	// A cause that an earlier section gave is not repeated.
 	said := map[string]bool{}
 	if refusal := e.MainCloud().Refusal; refusal != nil && len(e.Identities()) == 0 {
 		said[refusal.Message] = true

@@ -1,0 +1,177 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+func checkUpstream(n *node) finding {
+	c, err := n.cloud()
+	switch {
+	case n.Provider.Upstream == nil:
+		return notChecked("the node is in no cloud, and has no --upstream")
+	case err == nil && c.Region == "":
+		return passed("a service answers at %s", n.Provider.Upstream)
+	case err == nil:
+		return passed("%s answers at %s: region %s, account %s", c.Cloud, n.Provider.Upstream, c.Region, c.Account)
+	case c.root.status == 0:
+		return failure("the metadata service at %s does not answer the node", n.Provider.Upstream).WithEvidence(err.Error()).WithFix(
+			"# Check --upstream, the node's route to it, and the node's own OUTPUT rules:",
+			"ip route get "+providers.ShellQuote(n.Provider.Upstream.Hostname()),
+			"# On an IPv6-only EC2 instance, use --upstream 'http://[fd00:ec2::254]'.")
+	}
+	return failure("%s answers, but does not describe the node", n.Provider.Upstream).
+		WithEvidence(err.Error(), fmt.Sprintf("GET / got status %d", c.root.status)).WithFix(
+		"# Check --provider and --upstream. On AWS, status 403 means that the service is turned off:",
+		`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-endpoint enabled`)
+}
+
+// cloud is what the metadata service says about the node now.
+type cloud struct {
+	providers.Node
+	// root is the reply to GET /.
+	root httpReply
+}
+
+func (n *node) findCloud() (cloud, error) {
+	var c cloud
+	var err error
+	if n.Provider.Upstream != nil {
+		if c.root, err = n.get(n.Provider.Upstream.String()+"/", false); err != nil {
+			return c, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
+	defer cancel()
+	detected, err := n.Clouds.Detect(ctx, n.Provider.Upstream)
+	if err != nil {
+		return c, err
+	}
+	settings := n.Provider
+	settings.TokenKey, settings.Logger = []byte(rand.Text()), zap.NewNop()
+	provider, err := detected.New(settings)
+	if err != nil {
+		return c, err
+	}
+	defer provider.Close()
+	c.Node, err = provider.Discover(ctx)
+	return c, err
+}
+
+// homeNode describes the node in its home cloud. It is zero if neither a running proxy
+// nor the metadata service says.
+func (n *node) homeNode() providers.Node {
+	if n.Proxy != nil && n.Proxy.Node != nil {
+		return *n.Proxy.Node
+	}
+	if c, err := n.cloud(); err == nil {
+		return c.Node
+	}
+	return providers.Node{}
+}
+
+// checkCredentialService returns the worst finding among the clouds, with the other findings as evidence.
+func checkCredentialService(n *node) finding {
+	var findings []finding
+	for _, s := range n.credentialServices() {
+		findings = append(findings, s.judge(n.AllClouds.Named(s.cloud).Advice))
+	}
+	switch {
+	case len(findings) == 0 && n.Provider.Upstream == nil:
+		return notChecked("the node is in no cloud, and no running proxy federates with one")
+	case len(findings) == 0:
+		return notChecked("the node's cloud is not known")
+	}
+	order := []report.Result{report.Failure, report.Warning, report.OK}
+	slices.SortStableFunc(findings, func(a, b finding) int { return slices.Index(order, a.Result) - slices.Index(order, b.Result) })
+	worst := findings[0]
+	for _, other := range findings[1:] {
+		worst = worst.WithEvidence(other.Summary).WithFix(other.Fix...)
+	}
+	return worst
+}
+
+// credentialService is the outcome of a request to the service that issues a cloud's credentials, such as STS.
+type credentialService struct {
+	cloud     providers.CloudName
+	federated bool
+	reply     httpReply
+	err       error
+}
+
+// callCredentialServices sends each cloud's service an empty request, to see whether it can be reached.
+func (n *node) callCredentialServices() []credentialService {
+	home := n.homeNode()
+	var federated []providers.Node
+	if n.Proxy != nil && n.Proxy.Node != nil {
+		federated = n.Proxy.Federated
+	}
+	nodes := slices.DeleteFunc(append([]providers.Node{home}, federated...), func(at providers.Node) bool { return at.CredentialService == "" })
+	services := make([]credentialService, len(nodes))
+	var group sync.WaitGroup
+	for i, at := range nodes {
+		group.Go(func() {
+			reply, err := n.get(at.CredentialService, true)
+			services[i] = credentialService{at.Cloud, at.Cloud != home.Cloud, reply, err}
+		})
+	}
+	group.Wait()
+	return services
+}
+
+func (s credentialService) judge(advice providers.Advice) finding {
+	name, harm, result, fix := cmp.Or(advice.Service, string(s.cloud)), "pods get no new credentials", report.Failure, advice.Fix
+	if advice.WithoutService != "" && !s.federated {
+		harm, result = advice.WithoutService, report.Warning
+	}
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](s.err); untrusted {
+		fix = "Check the clock. If a proxy inspects TLS, mount its certificate and set SSL_CERT_FILE."
+	}
+	switch status := s.reply.status; {
+	case s.err != nil:
+		return found(result, "%s at %s cannot be reached, so %s", name, s.reply.url, harm).WithEvidence(s.err.Error()).WithFix("# " + fix)
+	case status >= http.StatusInternalServerError || status == http.StatusProxyAuthRequired:
+		return warning("%s at %s answers with status %d", name, s.reply.url, status).WithFix("imds-proxy status")
+	}
+	return passed("%s answers at %s", name, s.reply.url)
+}
+
+func checkClock(n *node) finding {
+	// The metadata service is only the second choice, because its clock is that of the VM's host.
+	var reply httpReply
+	if services := n.credentialServices(); len(services) > 0 {
+		reply = services[0].reply
+	}
+	if reply.skew == nil {
+		c, _ := n.cloud()
+		reply = c.root
+	}
+	if reply.skew == nil {
+		return notChecked("no service answered with a date")
+	}
+	skew, direction := reply.skew.Abs().Truncate(time.Second), "ahead of"
+	if *reply.skew < 0 {
+		direction = "behind"
+	}
+	fix := []string{"# On the node:", "timedatectl set-ntp true && chronyc makestep"}
+	switch {
+	case skew >= 5*time.Minute:
+		return failure("the node's clock is %s %s %s: signed requests can be refused, and expiry is misjudged", skew, direction, reply.url).WithFix(fix...)
+	case skew >= 30*time.Second:
+		return warning("the node's clock is %s %s %s", skew, direction, reply.url).WithFix(fix...)
+	}
+	return passed("within %s of %s", skew+time.Second, reply.url)
+}

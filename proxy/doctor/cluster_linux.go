@@ -1,0 +1,143 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+)
+
+const staticCallers = "callers are static"
+
+func checkAPIServer(n *node) finding {
+	c, err := n.cluster()
+	var watch []string
+	if n.Proxy != nil && n.Proxy.Callers.Fault != "" {
+		watch = []string{fmt.Sprintf("the proxy's watch has failed since %s: %s", n.Proxy.Callers.FaultSince.Format(time.RFC3339), n.Proxy.Callers.Fault)}
+	}
+	switch {
+	case c.client == nil && watch == nil:
+		return notChecked("%v", err)
+	case c.client != nil && kube.IsForbidden(err):
+		return failure("%s does not let this user list pods", c.client.Server()).WithEvidence(err.Error()).
+			WithFix("# The chart's ClusterRole grants what is needed:", "kubectl describe clusterrolebinding imds-proxy")
+	case c.client != nil && err != nil:
+		return failure("%s cannot be used, so new pods are not recognised", c.client.Server()).
+			WithEvidence(err.Error()).WithEvidence(watch...).WithFix(fixClusterIP()...)
+	case watch != nil:
+		return failure("the proxy is not watching the API server, so new pods are not recognised").WithEvidence(watch...).WithFix("imds-proxy status")
+	}
+	return passed("%s answers", c.client.Server())
+}
+
+func checkClusterIP(n *node) finding {
+	if n.StaticCallers {
+		return notChecked(staticCallers)
+	}
+	host, err := n.clusterIP()
+	if err != nil || host == "" {
+		return notChecked("the kubernetes Service's address is not known here; run doctor in the proxy's pod")
+	}
+	address := net.JoinHostPort(host, cmp.Or(os.Getenv("KUBERNETES_PORT_443_TCP_PORT"), "443"))
+	conn, dialErr := n.dial(address)
+	if dialErr == nil {
+		conn.Close()
+		return passed("the node reaches the API server's ClusterIP, %s", address)
+	}
+	const causes = "# ClusterIPs fail when kube-proxy is down, or the CIDRs disagree: see the kube-proxy and pod-cidr checks."
+	if _, err := n.cluster(); err == nil {
+		return warning("the API server's ClusterIP, %s, is unreachable; the proxy does not use it", address).WithEvidence(dialErr.Error()).WithFix(causes)
+	}
+	return failure("the API server's ClusterIP, %s, is unreachable", address).WithEvidence(dialErr.Error()).WithFix(causes).WithFix(fixClusterIP()...)
+}
+
+func (n *node) clusterIP() (string, error) {
+	// kubelet sets this in every pod, and it stays when KUBERNETES_SERVICE_HOST is replaced.
+	if host := os.Getenv("KUBERNETES_PORT_443_TCP_ADDR"); host != "" {
+		return host, nil
+	}
+	c, err := n.cluster()
+	if err != nil {
+		return "", err
+	}
+	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
+	defer cancel()
+	service, err := kube.Get[struct {
+		Spec struct {
+			ClusterIP string `json:"clusterIP"`
+		} `json:"spec"`
+	}](ctx, c.client, "/api/v1/namespaces/default/services/kubernetes")
+	return service.Spec.ClusterIP, err
+}
+
+func fixClusterIP() []string {
+	return []string{
+		"# To reach the API server without its ClusterIP, take its address from 'kubectl get endpointslice kubernetes':",
+		helmSet(`apiServer.host="$HOST"`, `apiServer.port="$PORT"`),
+	}
+}
+
+// cluster is a client of the API server, with the server's first answer.
+type cluster struct {
+	client *kube.Client
+	// pods are this node's pods. There are none if the node's name is not known.
+	pods []clusterPod
+}
+
+type clusterPod struct {
+	kube.Object
+	Spec struct {
+		HostNetwork        bool   `json:"hostNetwork"`
+		ServiceAccountName string `json:"serviceAccountName"`
+		RuntimeClassName   string `json:"runtimeClassName"`
+	} `json:"spec"`
+	Status struct {
+		Phase string `json:"phase"`
+	} `json:"status"`
+}
+
+func (n *node) askCluster() (c cluster, err error) {
+	if n.StaticCallers {
+		return c, errors.New(staticCallers)
+	}
+	if c.client, err = kube.New(kube.Config{Kubeconfig: n.Kubeconfig, NodeName: n.NodeName}); err != nil {
+		return c, err
+	}
+	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
+	defer cancel()
+	if n.NodeName == "" {
+		_, err = kube.Get[struct{}](ctx, c.client, "/version")
+		return c, err
+	}
+	// Resource version 0 lets the server answer from its cache, without a scan of all pods.
+	c.pods, err = kube.List[clusterPod](ctx, c.client, "/api/v1/pods",
+		url.Values{"fieldSelector": {"spec.nodeName=" + n.NodeName}, "resourceVersion": {"0"}})
+	return c, err
+}
+
+// runningPods lists the node's running pods that have a network of their own. It is
+// empty if the API server does not answer.
+func (n *node) runningPods() []clusterPod {
+	c, _ := n.cluster()
+	return slices.DeleteFunc(slices.Clone(c.pods), func(pod clusterPod) bool { return pod.Spec.HostNetwork || pod.Status.Phase != "Running" })
+}
+
+// anyPod returns a pod that a token can be bound to, or zero if the node has no such pod.
+func (c cluster) anyPod() (pod providers.Caller) {
+	if i := slices.IndexFunc(c.pods, func(p clusterPod) bool { return p.Metadata.Annotations[mirrorPod] == "" }); i >= 0 {
+		meta := c.pods[i].Metadata
+		pod = providers.Caller{Namespace: meta.Namespace, Pod: meta.Name, UID: meta.UID, ServiceAccount: cmp.Or(c.pods[i].Spec.ServiceAccountName, "default")}
+	}
+	return pod
+}
+
+// mirrorPod is the annotation of a static pod, which has no service account. It holds the hash of the pod's manifest.
+const mirrorPod = "kubernetes.io/config.mirror"
