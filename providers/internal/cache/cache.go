@@ -1,6 +1,8 @@
-// Package cache keeps what the cloud answered, so that the cloud sees a trickle:
-// one fetch in flight a key, renewed ahead of expiry, and served through an
-// outage until it expires and never after.
+// Package cache keeps what the upstream answered, so that the cloud sees few calls.
+// Each key has at most one fetch in flight. A value is renewed before it expires,
+// and in an outage it is served until it expires and never after.
+//
+// Cache holds values of any kind. Store builds on it to hold pods' credentials.
 package cache
 
 import (
@@ -19,7 +21,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// Errors of the cache's own; any other is the one that Fetch returned.
+// renewalWait is how long callers wait for the renewal of a value that is still
+// valid. The SDK with the shortest timeout gives up after 500 ms.
+const renewalWait = 400 * time.Millisecond
+
+// Get returns these errors, upstream.ErrOverShare, or the error of Fetch.
 var (
 	ErrPending = errors.New("the answer has not arrived yet")
 	ErrExpired = errors.New("the answer had already expired when it arrived; check the node's clock")
@@ -28,62 +34,73 @@ var (
 // Item is a fetched value with its lifetime.
 type Item[V any] struct {
 	Value V
-	// Expires is when the value stops being served. Zero: never.
+	// Expires is when the value stops being served. Zero means never.
 	Expires time.Time
-	// Renews is when to fetch a successor, if the value is retained or in use;
-	// see HalfLife. Zero: only once it has expired and is asked for.
+	// Renews is when to fetch the value again, if it is retained or in use; see
+	// HalfLife. With zero, it is fetched again only when asked for after its expiry.
 	Renews time.Time
 }
 
 // Config holds a cache's settings. Only Fetch is required.
 type Config[K comparable, V any] struct {
-	// Fetch gets nothing but the key, so that the key holds every input of the
-	// call. It runs detached from any client. An error that wraps a
-	// *providers.Refusal with RetryAfter holds off the next attempt that long.
+	// Fetch gets nothing but the key, which ensures that the key holds every input
+	// of the call. It outlives the request that caused it. If its error wraps a
+	// *providers.Refusal with RetryAfter, the next attempt is delayed that long.
 	Fetch func(ctx context.Context, key K) (Item[V], error)
 	// Timeout bounds one Fetch. Default: 15 s.
 	Timeout time.Duration
-	// Wait bounds how long Get holds a caller. Default: Timeout.
+	// Wait bounds how long Get waits for a fetch. Default: Timeout.
 	Wait time.Duration
-	// FailureTTL is how long a first failure is remembered. Default: 2 s.
+	// FailureTTL is how long a first failure is remembered. The time doubles with
+	// each further failure, up to four times FailureTTL. Default: 2 s.
 	FailureTTL time.Duration
-	// TransientTTL bounds that memory, which grows with each failure, for all but
-	// ReasonCredentialRefused. Default: four times FailureTTL, as for that reason.
+	// TransientTTL, if set, replaces that upper limit for every failure other
+	// than ReasonCredentialRefused.
 	TransientTTL time.Duration
-	// Size bounds the entries that callers asked for and are not retained. Default: 4096.
+	// Size bounds the entries that are fetched on demand. Default: 4096.
 	Size int
-	// PerCaller bounds the entries that only one caller has asked for: past it
-	// the caller evicts its own, not its neighbours'. Default: 128.
+	// PerCaller bounds the entries that only one caller has asked for. Past it,
+	// the caller evicts its own entries and not its neighbours'. Default: 128.
 	PerCaller int
-	// CallerRate and CallerBurst bound the fetches that one caller may cause a
+	// CallerRate and CallerBurst bound the fetches that one caller may cause each
 	// second. Keep them under the upstream's limits. Default: no bound.
 	CallerRate  rate.Limit
 	CallerBurst int
 	// CallerInFlight bounds the fetches that one caller has in flight, so that it
 	// cannot fill the queue of a slow upstream. Default: no bound.
 	CallerInFlight int
-	// WarmUp spreads the fetches of the first Retain; pass providers.Config's.
-	WarmUp time.Duration
-	// OnHealth, if set, hears that a key's fetch failed, or worked after a failure.
-	OnHealth func(key K)
+
+	// prefetchSpread is the period over which the first Retain's fetches are spread.
+	prefetchSpread time.Duration
+	// onHealth, if set, is called when a key's fetch fails, or works after a failure.
+	onHealth func(key K)
 }
 
-// Cache is a bounded refresh-ahead cache.
+// Cache is a bounded cache that renews its values ahead of their expiry.
 type Cache[K comparable, V any] struct {
-	cfg          Config[K, V]
-	life         context.Context // ends the fetches at Close
-	end          context.CancelFunc
-	flights      sync.WaitGroup
-	ownerFlights upstream.Semaphore[ownerID]
+	cfg      Config[K, V]
+	ctx      context.Context // ends at Close
+	cancel   context.CancelFunc
+	flights  sync.WaitGroup
+	inFlight upstream.Semaphore[callerID]
 
-	mu        sync.Mutex // guards what follows, and every entry
-	retained  map[K]*entry[K, V]
-	recent    *simplelru.LRU[K, *entry[K, V]]
-	lingering *simplelru.LRU[K, *entry[K, V]]
-	owners    *simplelru.LRU[ownerID, *owner[K]]
-	// declarations counts the calls of Retain, and needed is the latest one's.
-	declarations int
-	needed       func(K) bool
+	mu      sync.Mutex // guards the fields below, and every entry
+	entries map[K]*entry[K, V]
+	// onDemand and orphaned order and bound the entries in those two states.
+	onDemand, orphaned *simplelru.LRU[*entry[K, V], struct{}]
+	shares             *simplelru.LRU[callerID, *share[K, V]]
+	// declared is set by the first Retain, and needed is the latest Retain's.
+	declared bool
+	needed   func(K) bool
+}
+
+// flight is one fetch. Its result is set before done is closed.
+type flight[V any] struct {
+	started time.Time
+	done    chan struct{}
+	value   V
+	expires deadline
+	err     error
 }
 
 // New makes a cache.
@@ -94,84 +111,229 @@ func New[K comparable, V any](cfg Config[K, V]) *Cache[K, V] {
 	cfg.Size = cmp.Or(cfg.Size, 4096)
 	cfg.PerCaller = cmp.Or(cfg.PerCaller, 128)
 
-	c := &Cache[K, V]{cfg: cfg, ownerFlights: upstream.Semaphore[ownerID]{Slots: cfg.CallerInFlight}}
-	c.life, c.end = context.WithCancel(context.Background())
-	evicted := func(_ K, e *entry[K, V]) { e.drop() }
-	c.retained, c.recent, c.lingering = map[K]*entry[K, V]{}, newLRU(cfg.Size, evicted), newLRU(maxLingering, evicted)
-	c.owners = newLRU[ownerID, *owner[K]](maxOwners, nil)
+	c := &Cache[K, V]{cfg: cfg, entries: map[K]*entry[K, V]{}, inFlight: upstream.Semaphore[callerID]{Slots: cfg.CallerInFlight}}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	evicted := func(e *entry[K, V], _ struct{}) { c.unlink(e) }
+	// NewLRU fails only on a size under one.
+	c.onDemand, _ = simplelru.NewLRU(cfg.Size, evicted)
+	c.orphaned, _ = simplelru.NewLRU(maxOrphaned, evicted)
+	c.shares, _ = simplelru.NewLRU[callerID, *share[K, V]](maxShares, nil)
 	return c
 }
 
-// Close stops all renewal, and waits for the fetches.
+// Close stops all renewal, and waits for the fetches in flight.
 func (c *Cache[K, V]) Close() {
 	c.mu.Lock()
-	c.end()
-	for _, e := range c.entries() {
+	c.cancel()
+	for _, e := range c.entries {
 		c.remove(e)
 	}
 	c.mu.Unlock()
 	c.flights.Wait()
 }
 
-// Get returns the key's value, and fetches it if none is at hand. The caller
-// must already be authorised. asker is the pod that the fetch is charged to, or
-// nil for the proxy itself. A hit does not allocate.
-func (c *Cache[K, V]) Get(ctx context.Context, key K, asker *providers.Caller) (V, error) {
+// Get returns a key's value, and fetches it if need be. The caller must already
+// be authorised. A fetch counts against the caller's share; the caller is nil for
+// the proxy itself. A hit does not allocate.
+func (c *Cache[K, V]) Get(ctx context.Context, key K, caller *providers.Caller) (V, error) {
 	now := time.Now()
 	c.mu.Lock()
-	if e := c.use(key, asker); e != nil && e.valid(now) && !e.neglected(now) {
+	if e := c.use(key, caller); e != nil && e.fresh(now) {
 		value := e.value
 		c.mu.Unlock()
 		return value, nil
 	}
 	c.mu.Unlock()
-	return c.miss(ctx, key, asker)
+	return c.miss(ctx, key, caller)
 }
 
-// peek finds an entry, or returns nil. The lock is held.
-func (c *Cache[K, V]) peek(key K) *entry[K, V] {
-	e := c.retained[key]
-	if e == nil {
-		e, _ = c.recent.Peek(key)
-	}
-	if e == nil {
-		e, _ = c.lingering.Peek(key)
-	}
-	return e
-}
-
-// entries lists every entry, the least valued first. The lock is held.
-func (c *Cache[K, V]) entries() []*entry[K, V] {
-	return slices.AppendSeq(append(c.lingering.Values(), c.recent.Values()...), maps.Values(c.retained))
-}
-
-// use finds an entry and notes who asked for it.
-func (c *Cache[K, V]) use(key K, asker *providers.Caller) *entry[K, V] {
-	e := c.retained[key]
-	if e == nil {
-		e, _ = c.recent.Get(key)
-	}
-	if e == nil {
-		if e, _ = c.lingering.Peek(key); e == nil {
-			return nil
-		}
-		// Its pod has asked before it was declared.
-		if c.move(e, recent, time.Now()); e.place == nowhere {
-			return nil // it had just expired
+// use finds a key's entry, or returns nil, and notes who asked. c.mu must be held.
+func (c *Cache[K, V]) use(key K, caller *providers.Caller) *entry[K, V] {
+	e := c.entries[key]
+	switch {
+	case e == nil:
+		return nil
+	case e.state == onDemand:
+		c.onDemand.Get(e)
+	case e.state == orphaned:
+		// A new pod has asked before Retain declared it.
+		if c.move(e, onDemand, time.Now()); e.state == removed {
+			return nil // the value had just expired
 		}
 	}
-	e.used, e.asker = true, asker
-	if e.owner != nil && e.owner.id != idOf(asker) {
-		e.disown()
+	e.used, e.lastCaller = true, caller
+	if e.share != nil && e.share.id != idOf(caller) {
+		e.leaveShare()
 	}
-	if e.dormant {
-		e.dormant = false
+	if e.renewalSkipped {
+		e.renewalSkipped = false
 		c.schedule(e, time.Now())
 	}
 	return e
 }
 
-func newLRU[K comparable, V any](size int, evicted simplelru.EvictCallback[K, V]) *simplelru.LRU[K, V] {
-	lru, _ := simplelru.NewLRU(size, evicted) // fails only on a size under one
-	return lru
+// miss waits for a fetch. If that fails or takes too long, it falls back on a
+// value that is overdue for renewal but still valid.
+func (c *Cache[K, V]) miss(ctx context.Context, key K, caller *providers.Caller) (V, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, c.cfg.Wait, ErrPending)
+	defer cancel()
+
+	f, err := c.joinOrStart(ctx, key, caller)
+	if f != nil {
+		if _, ok := c.validValue(key); ok {
+			ctx, cancel = context.WithDeadlineCause(ctx, f.started.Add(renewalWait), ErrPending)
+			defer cancel()
+		}
+		select {
+		case <-f.done:
+			if err = f.err; err == nil && !f.expires.passed(time.Now()) {
+				return f.value, nil
+			}
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+	}
+	value, ok := c.validValue(key)
+	if !ok {
+		return value, cmp.Or(err, ErrExpired)
+	}
+	return value, nil
+}
+
+// joinOrStart returns the key's flight, or an error such as a remembered failure.
+// It returns neither if a fresh value has arrived in the meantime.
+func (c *Cache[K, V]) joinOrStart(ctx context.Context, key K, caller *providers.Caller) (*flight[V], error) {
+	c.mu.Lock()
+	f, mustStart, err := c.join(key, caller)
+	c.mu.Unlock()
+	if !mustStart {
+		return f, err
+	}
+
+	release, err := c.charge(ctx, caller)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// Another caller may have started the fetch while this one waited for its share.
+	if f, mustStart, err = c.join(key, caller); !mustStart {
+		release()
+		return f, err
+	}
+	e := c.entries[key]
+	if e == nil {
+		e = c.add(key, caller)
+	}
+	c.start(e, time.Now(), release)
+	return e.flight, nil
+}
+
+// join looks for anything that makes a new fetch needless. c.mu must be held.
+func (c *Cache[K, V]) join(key K, caller *providers.Caller) (_ *flight[V], mustStart bool, _ error) {
+	now := time.Now()
+	switch e := c.use(key, caller); {
+	case c.ctx.Err() != nil:
+		return nil, false, c.ctx.Err()
+	case e == nil:
+		return nil, true, nil
+	case e.fresh(now):
+		return nil, false, nil
+	case e.err != nil && now.Before(e.callerRetryAt):
+		return nil, false, e.err
+	default:
+		return e.flight, e.flight == nil, nil
+	}
+}
+
+// validValue returns the key's value if it has not expired.
+func (c *Cache[K, V]) validValue(key K) (value V, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e := c.entries[key]; e != nil && e.valid(time.Now()) {
+		return e.value, true
+	}
+	return value, false
+}
+
+// start begins a fetch, and calls release when it is over. c.mu must be held.
+func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
+	f := &flight[V]{started: now, done: make(chan struct{})}
+	e.flight = f
+	e.stopTimer()
+	// A renewed value must be asked for again to earn the next renewal. A value
+	// that a caller is waiting for has been asked for already.
+	e.used = e.used && !e.valid(now)
+	c.flights.Go(func() {
+		ctx, cancel := context.WithTimeout(c.ctx, c.cfg.Timeout)
+		defer cancel()
+		item, err := c.cfg.Fetch(ctx, e.key)
+		release()
+		if c.finish(e, f, item, err) && c.cfg.onHealth != nil && c.ctx.Err() == nil {
+			c.cfg.onHealth(e.key)
+		}
+	})
+}
+
+// finish stores a fetch's result. It reports whether this fetch or the previous one failed.
+func (c *Cache[K, V]) finish(e *entry[K, V], f *flight[V], item Item[V], err error) (failed bool) {
+	now := time.Now()
+	f.value, f.expires, f.err = item.Value, deadlineAt(item.Expires, now), err
+	if err == nil && f.expires.passed(now) {
+		f.err = ErrExpired
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	defer close(f.done)
+	e.flight, failed = nil, f.err != nil || e.err != nil
+	if f.err != nil {
+		c.backOff(e, f.err, now)
+	} else {
+		e.value, e.hasValue, e.fetched = item.Value, true, now
+		e.expires, e.renews = f.expires, deadlineAt(item.Renews, now)
+		e.err, e.failedAt, e.failures = nil, time.Time{}, 0
+	}
+	c.schedule(e, now)
+	return failed
+}
+
+// State describes an entry without its value.
+type State struct {
+	// Cached is whether there is an unexpired value.
+	Cached, Retained         bool
+	Fetched, Expires, Renews time.Time
+	// Err is why the latest fetch failed, if it did.
+	Err      error
+	FailedAt time.Time
+	// LastCaller is the latest caller to ask for the key, if any has.
+	LastCaller *providers.Caller
+}
+
+// State describes a key's entry, and is zero for an unknown key. It fetches
+// nothing, and does not count as a use.
+func (c *Cache[K, V]) State(key K) State {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.entries[key]
+	if e == nil {
+		return State{}
+	}
+	return State{
+		Cached:     e.valid(time.Now()),
+		Retained:   e.state == retained,
+		Fetched:    e.fetched,
+		Expires:    e.expires.wall,
+		Renews:     e.renews.wall,
+		Err:        e.err,
+		FailedAt:   e.failedAt,
+		LastCaller: e.lastCaller,
+	}
+}
+
+// Keys lists the keys of all entries, in no order.
+func (c *Cache[K, V]) Keys() []K {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.entries))
 }

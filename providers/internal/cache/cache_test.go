@@ -79,9 +79,9 @@ func withCache(t *testing.T, cfg Config[string, time.Time], test func(*testing.T
 	})
 }
 
-func (f fixture) left(key string, asker *providers.Caller) time.Duration {
+func (f fixture) left(key string, caller *providers.Caller) time.Duration {
 	f.t.Helper()
-	expires, err := f.Get(f.t.Context(), key, asker)
+	expires, err := f.Get(f.t.Context(), key, caller)
 	if err != nil {
 		f.t.Fatalf("Get(%q): %v", key, err)
 	}
@@ -160,7 +160,7 @@ func TestRetriesBackOffWithJitter(t *testing.T) {
 		time.Sleep(30 * time.Minute)
 		a, b := f.times("a"), f.times("b")
 		if first, last := a[1].Sub(a[0]), a[len(a)-1].Sub(a[len(a)-2]); first > 2*time.Second || last < time.Minute || last > 2*time.Minute {
-			t.Errorf("the first pause was %v and the last %v", first, last)
+			t.Errorf("the first delay was %v and the last %v", first, last)
 		}
 		if a[3].Equal(b[3]) {
 			t.Error("two identities retry in step")
@@ -215,7 +215,7 @@ func TestAnIdleValueIsNotRenewedUntilItIsUsed(t *testing.T) {
 		time.Sleep(75 * time.Minute)
 		f.wantCalls("role", 2) // the one use earned one renewal
 		if left := f.left("role", pod); left < 59*time.Minute {
-			t.Errorf("served a value with %v left, rather than waiting for its successor", left)
+			t.Errorf("served a value with %v left, rather than waiting for its renewal", left)
 		}
 		time.Sleep(3 * time.Hour)
 		if keys := f.Keys(); len(keys) != 0 {
@@ -224,7 +224,7 @@ func TestAnIdleValueIsNotRenewedUntilItIsUsed(t *testing.T) {
 	})
 }
 
-func TestASlowSuccessorIsNotWaitedForPastAnSDKsPatience(t *testing.T) {
+func TestASlowRenewalIsNotWaitedForPastAnSDKsTimeout(t *testing.T) {
 	withCache(t, config{}, func(t *testing.T, f fixture) {
 		f.left("role", pod)
 		time.Sleep(75 * time.Minute)
@@ -232,13 +232,13 @@ func TestASlowSuccessorIsNotWaitedForPastAnSDKsPatience(t *testing.T) {
 		start := time.Now()
 		f.left("role", pod)
 		f.left("role", pod)
-		if waited := time.Since(start); waited != successorWait {
+		if waited := time.Since(start); waited != renewalWait {
 			t.Errorf("two requests waited %v in all", waited)
 		}
 	})
 }
 
-func TestWhatPodsNeededLingersUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
+func TestWhatPodsNeededStaysUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
 		f.Retain([]string{"role", "role"}, func(key string) bool { return key != "undeclared" })
 		f.wantCalls("role", 1)
@@ -257,7 +257,7 @@ func TestWhatPodsNeededLingersUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
 	})
 }
 
-func TestALingeringValueThatIsAskedForStays(t *testing.T) {
+func TestAnOrphanedValueThatIsAskedForStays(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
 		f.set("", nil, time.Second)
 		f.Retain([]string{"role"}, nil)
@@ -271,14 +271,14 @@ func TestALingeringValueThatIsAskedForStays(t *testing.T) {
 	})
 }
 
-func TestLingeringValuesAreBoundedAndEvictNothingInUse(t *testing.T) {
+func TestOrphanedValuesAreBoundedAndEvictNothingInUse(t *testing.T) {
 	withCache(t, config{Size: 2}, func(t *testing.T, f fixture) {
 		f.left("in use", pod)
-		for i := range maxLingering + 10 {
+		for i := range maxOrphaned + 10 {
 			f.Retain([]string{fmt.Sprint(i)}, nil)
 			synctest.Wait()
 		}
-		if held := len(f.Keys()); held != maxLingering+2 || !f.State("in use").Cached || f.State("8").Cached || !f.State("9").Cached {
+		if held := len(f.Keys()); held != maxOrphaned+2 || !f.State("in use").Cached || f.State("8").Cached || !f.State("9").Cached {
 			t.Errorf("holds %d values, or the wrong ones", held)
 		}
 	})
@@ -298,8 +298,8 @@ func TestAFetchBegunBeforeADropDoesNotUndoIt(t *testing.T) {
 	})
 }
 
-func TestWarmUpSpreadsOnlyTheFirstPodsAndKeepsNobodyWaiting(t *testing.T) {
-	withCache(t, config{WarmUp: time.Minute}, func(t *testing.T, f fixture) {
+func TestPrefetchingSpreadsOnlyTheFirstPodsAndKeepsNobodyWaiting(t *testing.T) {
+	withCache(t, config{prefetchSpread: time.Minute}, func(t *testing.T, f fixture) {
 		var keys []string
 		for i := range 100 {
 			keys = append(keys, fmt.Sprint(i))
@@ -431,7 +431,7 @@ func TestNoExpiredValueIsServedWhenTheClocksDisagree(t *testing.T) {
 				f.left("role", pod)
 				f.set("", errDown, 0)
 				f.Cache.mu.Lock()
-				e, _ := f.recent.Peek("role")
+				e := f.entries["role"]
 				e.expires.wall, e.renews.wall = e.expires.wall.Add(-tc.step), e.renews.wall.Add(-tc.step)
 				f.Cache.mu.Unlock()
 				time.Sleep(tc.then)

@@ -6,48 +6,68 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
+	"time"
 )
 
-// Codec carries a store's credentials to the next process.
+// Codec carries a store's credentials to the new process in an upgrade.
 type Codec[K, V any] struct {
-	// Settings names the store and the version of Encode's format, and then gives
-	// each input of a fetch that is not in the key. A snapshot's credentials are
-	// taken in only where all of these are equal.
+	// Settings starts with the store's name and the version of Encode's format.
+	// The rest is every input of a fetch that is not in the key. A credential is
+	// restored only if all of these are the same in both processes.
 	Settings []string
-	// Encode returns JSON, secrets included. Decode is not ok for any other.
+	// Encode returns JSON, secrets included. Decode is not ok for any other input.
 	Encode func(value V) []byte
 	Decode func(key K, encoded []byte) (value V, ok bool)
 }
 
-// record is one line of a snapshot. Each names its settings, so the snapshots of
-// several stores can be joined.
+// record is one line of a snapshot. Each line has the digest of its settings, so
+// the snapshots of several stores can be joined. Releases exchange records as
+// JSON, so the fields must keep their names.
 type record struct {
 	Settings string
 	Key      json.RawMessage
-	Entry    Saved
+	Entry    savedEntry
 	Value    json.RawMessage
 }
 
-func (c *Codec[K, V]) digest() string {
-	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", c.Settings)))
+type savedEntry struct {
+	Fetched, Expires, Renews time.Time
+	// Left is the time until Expires on the monotonic clock, which has no date.
+	Left time.Duration
+	// EvictIn is zero unless the entry is orphaned.
+	EvictIn      time.Duration `json:"Lingers"`
+	Used, Needed bool
+	// Failures and TryAgain carry on the back-off of a renewal.
+	Failures int
+	TryAgain time.Time
 }
 
-// Snapshot is Provider.Snapshot.
+// Snapshot implements providers.Provider.
 func (s *Store[K, V]) Snapshot() []byte {
 	var snapshot bytes.Buffer
-	encoder, settings := json.NewEncoder(&snapshot), s.codec.digest()
-	s.Save(func(key K, entry Saved, value V) {
-		// An entry that JSON cannot hold, as with an absurd expiry, is fetched again.
-		if encodedKey, err := json.Marshal(key); err == nil {
-			_ = encoder.Encode(record{settings, encodedKey, entry, s.codec.Encode(value)})
+	encoder, settings, now := json.NewEncoder(&snapshot), s.codec.digest(), time.Now()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.inEvictionOrder() {
+		key, err := json.Marshal(e.key)
+		if err != nil || !e.valid(now) {
+			continue
 		}
-	})
+		saved := savedEntry{
+			Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, Left: e.expires.left(now),
+			Used: e.used, Needed: e.needed, Failures: e.failures, TryAgain: e.timerRetryAt,
+		}
+		if e.state == orphaned {
+			saved.EvictIn = max(e.evictAt.left(now), 1)
+		}
+		// If JSON cannot hold an entry, as with an absurd expiry, the new process fetches it again.
+		_ = encoder.Encode(record{settings, key, saved, s.codec.Encode(e.value)})
+	}
 	return snapshot.Bytes()
 }
 
-// Restore is Provider.Restore. With an error, it has still taken in every
-// line that could be read.
+// Restore implements providers.Provider. Even when it returns an error, it has
+// taken in every line that could be read.
 func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 	settings := s.codec.digest()
 	for line := range bytes.Lines(snapshot) {
@@ -61,15 +81,19 @@ func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 		if r.Settings != settings || !known || r.Entry.Expires.IsZero() {
 			continue
 		}
-		if value, ok := s.codec.Decode(key, r.Value); ok && s.Load(key, r.Entry, value) {
+		if value, ok := s.codec.Decode(key, r.Value); ok && s.load(key, r.Entry, value) {
 			restored++
 		}
 	}
 	return restored, err
 }
 
-// decodeKey refuses the key of a release whose keys have other fields. Read
-// without one of them, it would be the key of another caller's credential.
+func (c *Codec[K, V]) digest() string {
+	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", c.Settings)))
+}
+
+// decodeKey refuses a key from a release whose keys have other fields. With one
+// field ignored, the key could match another caller's credential.
 func decodeKey[K any](encoded []byte) (key K, ok bool) {
 	if json.Unmarshal(encoded, &key) != nil {
 		return key, false
@@ -78,10 +102,31 @@ func decodeKey[K any](encoded []byte) (key K, ok bool) {
 	return key, err == nil && bytes.Equal(again, encoded)
 }
 
-// Forget is Provider.Forget. No cloud tells two identities apart by case.
-func (s *Store[K, V]) Forget(identity string) int {
-	return s.Drop(func(key K) bool {
-		name, _ := key.Names()
-		return strings.HasSuffix("/"+strings.ToLower(name), "/"+strings.ToLower(identity))
-	})
+// load takes in a saved entry, unless it has expired or the key already has a value.
+func (c *Cache[K, V]) load(key K, saved savedEntry, value V) bool {
+	now := time.Now()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := &entry[K, V]{
+		key: key, value: value, hasValue: true, fetched: saved.Fetched,
+		expires: deadline{wall: saved.Expires, monotonic: now.Add(saved.Left)}, renews: deadlineAt(saved.Renews, now),
+		used: saved.Used, needed: saved.Needed, failures: saved.Failures, timerRetryAt: saved.TryAgain,
+	}
+	old := c.entries[key]
+	if c.ctx.Err() != nil || !e.valid(now) || old != nil && old.valid(now) {
+		return false
+	}
+	state := onDemand
+	if old != nil {
+		state, e.needed = old.state, old.needed
+		c.remove(old)
+	} else if saved.EvictIn > 0 {
+		state = orphaned
+	}
+	c.move(e, state, now)
+	if state == orphaned {
+		e.evictAt = deadlineAt(now.Add(saved.EvictIn), now)
+		c.schedule(e, now)
+	}
+	return true
 }

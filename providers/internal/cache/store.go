@@ -5,57 +5,53 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// Key holds every input of one call for credentials, in exported fields.
+// Key holds every input of one call for a credential. Its fields are exported,
+// because a snapshot holds keys as JSON.
 type Key[K any] interface {
 	comparable
-	// Names gives the identity and the resource, as CredentialStatus has them.
+	// Names returns the identity and the resource, as CredentialStatus has them.
 	Names() (identity, resource string)
-	// Identities lists those whose callers may ask for this key.
+	// Identities lists the identities whose callers may ask for this key.
 	Identities() []K
 }
 
-// Granted returns a key for each of a caller's identities, with nothing in it
-// that a request chooses, and the keys to fetch before the caller asks.
-type Granted[K any] func(access *providers.Access) (identities, ahead []K)
+// Granted returns a caller's identities, and the keys to prefetch for it. An identity
+// is a key without the parts that a request chooses, such as Azure's resource.
+type Granted[K any] func(access *providers.Access) (identities, prefetch []K)
 
-// Store is a cache of credentials that knows which pods need them.
+// Store is a cache of credentials that knows which pods need them. A provider
+// embeds it for Retain, Credentials, Forget, Snapshot and Restore.
 type Store[K Key[K], V any] struct {
 	*Cache[K, V]
 	granted   Granted[K]
 	codec     Codec[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
 
-	mu   sync.Mutex
-	pods map[K][]*providers.Access // by identity
-	told map[K]map[report]bool     // for each key whose latest fetch failed
+	podsMu sync.Mutex // guards the fields below, and is taken before the cache's lock
+	// pods lists each identity's pods. It is nil on a node with static callers.
+	pods map[K][]*providers.Access
+	// reported has what was reported for each key whose latest fetch failed.
+	reported map[K]map[report]bool
 }
 
-// report is what a pod is told only once.
+// report is a failure that one pod is told of only once.
 type report struct {
 	pod         string
 	reason      providers.Reason
 	stillServed bool
 }
 
-// NewStore makes a store. It sets the cache's WarmUp and OnHealth.
+// NewStore makes a store.
 func NewStore[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[K, V], settings Config[K, V]) *Store[K, V] {
-	s := &Store[K, V]{granted: granted, codec: codec, onFailure: cfg.OnFailure, told: map[K]map[report]bool{}}
-	settings.WarmUp = cfg.WarmUp
-	settings.OnHealth = func(key K) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.pods == nil && s.told[key] == nil {
-			// Without Retain, nothing else would drop the keys that have left the cache.
-			maps.DeleteFunc(s.told, func(old K, _ map[report]bool) bool { return s.State(old).Err == nil })
-		}
-		s.tell(key)
-	}
+	s := &Store[K, V]{granted: granted, codec: codec, onFailure: cfg.OnFailure, reported: map[K]map[report]bool{}}
+	settings.prefetchSpread, settings.onHealth = cfg.WarmUp, s.healthChanged
 	s.Cache = New(settings)
 	return s
 }
@@ -76,52 +72,62 @@ func refusalFor[K Key[K]](key K, err error) *providers.Refusal {
 	return &refusal
 }
 
-// Retain is Provider.Retain.
+// Retain implements providers.Provider.
 func (s *Store[K, V]) Retain(pods []*providers.Access) {
 	byIdentity, keys := map[K][]*providers.Access{}, make([]K, 0, len(pods))
 	for _, pod := range pods {
-		identities, ahead := s.granted(pod)
-		keys = append(keys, ahead...)
+		identities, prefetch := s.granted(pod)
+		keys = append(keys, prefetch...)
 		for _, identity := range identities {
 			byIdentity[identity] = append(byIdentity[identity], pod)
 		}
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
 	s.pods = byIdentity
 	s.Cache.Retain(keys, func(key K) bool {
 		return slices.ContainsFunc(key.Identities(), func(identity K) bool { return byIdentity[identity] != nil })
 	})
-	for key := range s.told {
-		s.tell(key)
+	for key := range s.reported {
+		s.reportFailure(key)
 	}
 }
 
-// tell reports a key's failure to those of its pods that have not heard of it.
-// A first fetch on demand is left out: its pod got the refusal, and could make
-// up such keys without end.
-func (s *Store[K, V]) tell(key K) {
-	state, before := s.State(key), s.told[key]
+func (s *Store[K, V]) healthChanged(key K) {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	if s.pods == nil && s.reported[key] == nil {
+		// With static callers, no Retain prunes the keys that have left the cache.
+		maps.DeleteFunc(s.reported, func(old K, _ map[report]bool) bool { return s.State(old).Err == nil })
+	}
+	s.reportFailure(key)
+}
+
+// reportFailure reports a key's failure to each of its pods that has not been told.
+// It skips a first fetch on demand, because that pod got the refusal as its reply,
+// and could make up any number of keys. s.podsMu must be held.
+func (s *Store[K, V]) reportFailure(key K) {
+	state, before := s.State(key), s.reported[key]
 	if s.onFailure == nil || state.Err == nil || !state.Retained && state.Fetched.IsZero() {
-		delete(s.told, key)
+		delete(s.reported, key)
 		return
 	}
-	s.told[key] = map[report]bool{}
-	status := s.status(key, state)
+	s.reported[key] = map[report]bool{}
+	status := statusOf(key, state)
 	for _, caller := range s.callersOf(key, state) {
 		r := report{caller.UID + caller.String(), status.Failure.Reason, status.Cached}
-		if !before[r] && !s.told[key][r] {
+		if !before[r] && !s.reported[key][r] {
 			s.onFailure(caller, status)
 		}
-		s.told[key][r] = true
+		s.reported[key][r] = true
 	}
 }
 
-// callersOf lists a key's pods. Static callers are never declared, so the one
-// that asked last stands for them.
+// callersOf lists a key's pods. Static callers are never declared, so the last to
+// ask stands for all of them.
 func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller) {
-	if s.pods == nil && state.Asker != nil {
-		return []providers.Caller{*state.Asker}
+	if s.pods == nil && state.LastCaller != nil {
+		return []providers.Caller{*state.LastCaller}
 	}
 	for _, identity := range key.Identities() {
 		for _, pod := range s.pods[identity] {
@@ -131,26 +137,26 @@ func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller)
 	return callers
 }
 
-// Credentials is Provider.Credentials. An identity without any still gets a line.
+// Credentials implements providers.Provider. An identity with no credential is listed too.
 func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []providers.CredentialStatus) {
 	identities, keys := s.granted(access)
 	for _, identity := range identities {
 		if slices.Contains(keys, identity) {
-			continue
+			continue // a request chooses nothing, so this is the identity's only key
 		}
-		covers := func(key K) bool { return slices.Contains(key.Identities(), identity) }
+		belongs := func(key K) bool { return slices.Contains(key.Identities(), identity) }
 		for _, key := range s.Keys() {
-			if covers(key) && !slices.Contains(keys, key) {
+			if belongs(key) && !slices.Contains(keys, key) {
 				keys = append(keys, key)
 			}
 		}
-		if !slices.ContainsFunc(keys, covers) {
+		if !slices.ContainsFunc(keys, belongs) {
 			name, _ := identity.Names()
 			statuses = append(statuses, providers.CredentialStatus{Identity: name, OnDemand: true})
 		}
 	}
 	for _, key := range keys {
-		statuses = append(statuses, s.status(key, s.State(key)))
+		statuses = append(statuses, statusOf(key, s.State(key)))
 	}
 	slices.SortFunc(statuses, func(a, b providers.CredentialStatus) int {
 		return cmp.Or(cmp.Compare(a.Identity, b.Identity), cmp.Compare(a.Resource, b.Resource), a.Fetched.Compare(b.Fetched))
@@ -158,11 +164,19 @@ func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []provider
 	return statuses
 }
 
-func (s *Store[K, V]) status(key K, state State) providers.CredentialStatus {
+func statusOf[K Key[K]](key K, state State) providers.CredentialStatus {
 	status := providers.CredentialStatus{Cached: state.Cached, Fetched: state.Fetched, Expires: state.Expires, Renews: state.Renews, FailedAt: state.FailedAt}
 	status.Identity, status.Resource = key.Names()
 	if state.Err != nil {
 		status.Failure = refusalFor(key, state.Err)
 	}
 	return status
+}
+
+// Forget implements providers.Provider. It ignores case, as every cloud does.
+func (s *Store[K, V]) Forget(identity string) int {
+	return s.Drop(func(key K) bool {
+		name, _ := key.Names()
+		return strings.HasSuffix("/"+strings.ToLower(name), "/"+strings.ToLower(identity))
+	})
 }
