@@ -17,13 +17,17 @@ const timeLayout = "2006-01-02T15:04:05Z"
 
 func wireTime(t time.Time) string { return t.UTC().Format(timeLayout) }
 
-// textReply has the headers that IMDS gives to everything, JSON included.
+// textHeader has the headers that IMDS gives to everything, JSON included. It never changes.
+var textHeader = http.Header{"Content-Type": {"text/plain"}, "Server": {"EC2ws"}}
+
+// plainText makes a reply for one request, which shares textHeader.
+func plainText(body string) *providers.Reply {
+	return &providers.Reply{Status: http.StatusOK, Header: textHeader, Body: []byte(body)}
+}
+
+// textReply makes a reply whose headers may be changed.
 func textReply(status int, body []byte) *providers.Reply {
-	return &providers.Reply{
-		Status: status,
-		Header: http.Header{"Content-Type": {"text/plain"}, "Server": {"EC2ws"}},
-		Body:   body,
-	}
+	return &providers.Reply{Status: status, Header: maps.Clone(textHeader), Body: body}
 }
 
 // credentialDocument is what IMDS serves under a role's name.
@@ -54,8 +58,8 @@ type regionDocument struct {
 // fieldName is the start of a line of an indented document.
 var fieldName = regexp.MustCompile(`(?m)^(  "\w+"):`)
 
-// jsonReply lays a document out as EC2 does, since shell scripts cut it by that:
-// a field a line, a space on each side of the colon, and no last newline.
+// jsonReply lays a document out as EC2 does, because shell scripts depend on the layout:
+// one field on each line, a space on each side of the colon, and no final newline.
 func jsonReply[D credentialDocument | infoDocument | regionDocument](document D) *providers.Reply {
 	var body bytes.Buffer
 	encoder := json.NewEncoder(&body)

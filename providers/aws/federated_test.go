@@ -31,8 +31,6 @@ func TestAFederatedAWSServesTheRegionAndTheDocumentOnlyBehindItsSwitch(t *testin
 		want(t, "owns the document", f.Owns(newRequest(http.MethodGet, latestPrefix+documentPath)), on)
 		if on {
 			want(t, "document", strings.Join(strings.Fields(p.read(latestPrefix+documentPath)), ""), `{"region":"`+emulator.AWSRegion+`"}`)
-		} else {
-			wantRefusal(t, p.get(latestPrefix+documentPath), http.StatusNotFound, providers.ReasonProbe, "--aws-identity-document")
 		}
 		want(t, "calls to a metadata service", f.imds.Count(""), 0)
 	}

@@ -13,30 +13,42 @@ import (
 )
 
 const (
-	// holdTime is just under the second after which botocore, Java and
-	// JavaScript give up. To them a 503 is final, so it comes as late as it can.
-	holdTime = 900 * time.Millisecond
-	// absentRecheck is how long a static path's 404 is believed.
-	absentRecheck = time.Minute
+	// requestTimeout is how long a request waits for the upstream. botocore, Java and
+	// JavaScript give up after a second and take a 503 as final, so the 503 comes late.
+	requestTimeout = 900 * time.Millisecond
+	// absentTTL is how long a static path's 404 is cached.
+	absentTTL = time.Minute
 )
 
 func (p *provider) newMetadataCache() *cache.Cache[string, *providers.Reply] {
 	return cache.New(cache.Config[string, *providers.Reply]{
 		Fetch:      p.fetchMetadata,
-		Wait:       holdTime,
+		Wait:       requestTimeout,
 		FailureTTL: 500 * time.Millisecond,
 		PerCaller:  512, // over the number of static paths
-		// A quarter of the node's budget. A pod that asks for one thing after
-		// another is slowed to this, never refused.
+		// This is a quarter of the node's budget. A pod that sends one request at a
+		// time is slowed to this rate, and never refused.
 		CallerRate:  10,
 		CallerBurst: 15,
-		// Once several pods have spent the budget, they queue with the rest.
+		// When several pods together exhaust the budget, this keeps each one's queue short.
 		CallerInFlight: 2,
 	})
 }
 
-// metadata answers a path that the caller may read.
-func (p *provider) metadata(ctx context.Context, t target, asker *providers.Caller) (*providers.Reply, *providers.Refusal) {
+// answerMetadata answers from the metadata service, and filters a listing down to
+// what the caller may read.
+func (p *provider) answerMetadata(ctx context.Context, t target, access *providers.Access) (*providers.Reply, *providers.Refusal) {
+	reply, refusal := p.metadata(ctx, t, &access.Caller)
+	if refusal != nil || !t.listing || reply.Status != http.StatusOK {
+		return reply, refusal
+	}
+	filtered := *reply
+	filtered.Body = p.table.filterListing(t, reply.Body, &access.Grant)
+	return &filtered, nil
+}
+
+// metadata reads a path through the cache. The caller must be allowed to read it.
+func (p *provider) metadata(ctx context.Context, t target, caller *providers.Caller) (*providers.Reply, *providers.Refusal) {
 	if p.imds == nil {
 		return p.regionOnly(t)
 	}
@@ -44,7 +56,7 @@ func (p *provider) metadata(ctx context.Context, t target, asker *providers.Call
 	if t.class == paths.Static {
 		from = p.static
 	}
-	reply, err := from.Get(ctx, t.upstream, asker)
+	reply, err := from.Get(ctx, t.upstream, caller)
 	if err != nil {
 		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, t.upstream)
 	}
@@ -53,13 +65,13 @@ func (p *provider) metadata(ctx context.Context, t target, asker *providers.Call
 
 func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*providers.Reply], error) {
 	var item cache.Item[*providers.Reply]
-	t, _ := p.table.resolve(path)
+	t := p.table.resolve(path)
 	if t.name == documentPath || t.name == partitionPath {
 		ctx = upstream.Urgent(ctx) // STS cannot be called without them
 	}
 	got, err := p.imds.get(ctx, path)
 	if err == nil && got.Status == http.StatusOK && t.name == documentPath {
-		_, err = parseIdentityDocument(got.Body) // or a malformed one would be kept for good
+		_, err = parseIdentityDocument(got.Body) // a malformed document would be cached for good
 	}
 	if err != nil {
 		return item, upstreamRefusal(providers.ReasonUpstreamUnavailable, path, err)
@@ -76,7 +88,7 @@ func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*
 	case t.class != paths.Static:
 		item.Expires = time.Now().Add(paths.ChangingTTL)
 	case got.Status == http.StatusNotFound:
-		item.Renews = time.Now().Add(absentRecheck)
+		item.Renews = time.Now().Add(absentTTL)
 	}
 	return item, nil
 }
@@ -95,4 +107,29 @@ func upstreamRefusal(reason providers.Reason, wanted string, err error) *provide
 		refusal.RetryAfter = upstream.RetryAfter(failure.Header)
 	}
 	return refusal
+}
+
+// regionOnly gives SDKs their region where there is no metadata service.
+func (p *provider) regionOnly(t target) (*providers.Reply, *providers.Refusal) {
+	switch {
+	case !p.servesRegion(t):
+		return nil, providers.Refuse(providers.ReasonUpstreamUnavailable, http.StatusNotFound,
+			"%s does not exist here: there is no metadata service, so only credentials and the region are served", t.upstream)
+	case t.name == documentPath:
+		return jsonReply(regionDocument{Region: p.cfg.AWS.Region}), nil
+	case t.name == zonePath:
+		// The AWS CLI finds its region by dropping the zone's last letter.
+		return plainText(p.cfg.AWS.Region + "a"), nil
+	}
+	return plainText(p.cfg.AWS.Region), nil
+}
+
+
+// servesRegion reports whether a path is answered where there is no instance. When AWS
+// is federated the identity document is off by default, because it makes some agents
+// report that they run on EC2.
+func (p *provider) servesRegion(t target) bool {
+	return t.name == regionPath ||
+		t.name == zonePath && p.cfg.Federated ||
+		t.name == documentPath && (!p.cfg.Federated || p.cfg.AWS.IdentityDocument)
 }

@@ -47,7 +47,7 @@ func TestAStaticItemThatWasAbsentIsFoundLater(t *testing.T) {
 		p := f.pod(providers.Grant{})
 		want(t, "status", p.get(metaData+"outpost-arn").Status, http.StatusNotFound)
 		f.imds.Set("meta-data/outpost-arn", "arn")
-		time.Sleep(absentRecheck + time.Second)
+		time.Sleep(absentTTL + time.Second)
 		want(t, "later", p.read(metaData+"outpost-arn"), "arn")
 	})
 }

@@ -7,57 +7,57 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// latestPrefix starts every upstream path but the list of versions. Each older
-// version is a subset of it, so a version costs no call and no cache entry.
+// latestPrefix starts every upstream path except the list of versions. Every older
+// version is a subset of the latest, so it needs no call or cache entry of its own.
 const latestPrefix = "/latest/"
 
 // maxUnlistedPath bounds what a pod can make into a cache key.
 const maxUnlistedPath = 512
 
-// target is a request's path as understood. The zero value is never served.
+// target is a request's path, classified. The zero value is never served.
 type target struct {
 	class paths.Class
 	group providers.PathGroup
 	// name is the path's name in the table; it is empty for an unlisted path.
 	name string
-	// upstream is rebuilt from the table and from segments that passed a test,
-	// so that the metadata service cannot read it in another way than we did.
+	// upstream is the path to ask for. It is rebuilt from the table and from checked
+	// segments, so the metadata service cannot read it differently from the proxy.
 	upstream string
 	listing  bool
 	// role is what follows a credentials directory.
 	role string
+	// problem says why a path has no class.
+	problem pathProblem
 }
 
-// pathFault is why a path has no class.
-type pathFault int
+type pathProblem int
 
 const (
-	pathOK pathFault = iota
-	// pathNoVersion: it does not start as a path of this cloud does.
-	pathNoVersion
-	// pathMalformed: a segment could mean something else to another parser.
+	// pathNoVersion is a path that does not start as EC2's paths do.
+	pathNoVersion pathProblem = iota + 1
+	// pathMalformed has a segment that another parser could read differently.
 	pathMalformed
 )
 
-// resolve classifies a decoded path. It forgives case, and doubled, missing or
-// extra slashes. It allocates nothing for a table path without variables.
-func (tab table) resolve(path string) (target, pathFault) {
+// resolve classifies a decoded path. It ignores case, and doubled, missing or extra
+// slashes. It allocates nothing for a listed path without variable segments.
+func (tab table) resolve(path string) target {
 	version, rest := paths.Next(path)
 	switch {
 	case version == "":
-		return target{class: paths.Static, upstream: "/"}, pathOK
+		return target{class: paths.Static, upstream: "/"}
 	case !strings.EqualFold(version, "latest") && version != "1.0" && !paths.Shaped(version, "0000-00-00"):
-		return target{}, pathNoVersion
+		return target{problem: pathNoVersion}
 	}
 
 	at, upstream := tab.root, latestPrefix
 	for {
 		segment, after := paths.Next(rest)
 		if segment == "" {
-			return target{class: at.class, group: at.group, name: at.name, upstream: upstream, listing: at.listing()}, pathOK
+			return target{class: at.class, group: at.group, name: at.name, upstream: upstream, listing: at.listing()}
 		}
 		if at.role != nil {
-			return target{class: at.role.class, name: at.role.name, role: strings.Trim(rest, "/")}, pathOK
+			return target{class: at.role.class, name: at.role.name, role: strings.Trim(rest, "/")}
 		}
 		child, spelling := at.child(segment)
 		if child == nil {
@@ -99,43 +99,43 @@ func (e *entry) child(segment string) (*entry, string) {
 	return nil, ""
 }
 
-// unlisted classifies what the table does not have below e. It is never more
-// open than its surroundings, so the group "unlisted" reaches no other group.
-func (e *entry) unlisted(upstream, rest string) (target, pathFault) {
+// unlisted classifies a path below e that is not in the table. The path is never more
+// open than its parent, so the group "unlisted" cannot open another group's paths.
+func (e *entry) unlisted(upstream, rest string) target {
 	t := target{class: paths.Sensitive, group: providers.GroupUnlisted}
 	switch {
 	case e.class == paths.Never || e.class == paths.Identity:
-		return target{}, pathOK
+		return target{}
 	case e.class == paths.Sensitive:
 		t.group = e.group
 	case strings.HasPrefix(e.name, "dynamic/instance-identity/"):
 		t.group = providers.GroupSignedIdentity
 	}
 	if len(rest) > maxUnlistedPath {
-		return target{}, pathMalformed
+		return target{problem: pathMalformed}
 	}
 	t.upstream = strings.TrimSuffix(upstream, "/")
 	for segment, after := paths.Next(rest); segment != ""; segment, after = paths.Next(after) {
 		// Some servers drop a segment's last dots, which would make "iam." iam.
 		if !plainSegment(segment) || strings.HasSuffix(segment, ".") {
-			return target{}, pathMalformed
+			return target{problem: pathMalformed}
 		}
 		t.upstream += "/" + segment
 	}
 	if strings.HasSuffix(rest, "/") {
 		t.upstream += "/"
 	}
-	return t, pathOK
+	return t
 }
 
-// plainSegment reports whether s has only the characters of EC2's tag keys,
-// none of which means anything to a URL parser, and is more than dots.
+// plainSegment reports whether s has only the characters of EC2's tag keys, which
+// mean nothing to a URL parser, and is not made of dots alone.
 func plainSegment(s string) bool {
 	return paths.Plain(s, nameMarks+":") && strings.Trim(s, ".") != ""
 }
 
 // readable reports whether a grant opens a path. A sensitive listing is open
-// when something below it is, since it then shows only that.
+// when a path below it is, because the listing is filtered down to that path.
 func (tab table) readable(t target, grant *providers.Grant) bool {
 	switch t.class {
 	case paths.Static, paths.Changing:
@@ -147,7 +147,7 @@ func (tab table) readable(t target, grant *providers.Grant) bool {
 			return true
 		}
 		for _, path := range grant.AllowPaths {
-			allowed, _ := tab.resolve(path)
+			allowed := tab.resolve(path)
 			if allowed.class != paths.Sensitive {
 				continue
 			}
@@ -158,4 +158,25 @@ func (tab table) readable(t target, grant *providers.Grant) bool {
 		}
 	}
 	return false
+}
+
+// filterListing leaves out of a listing what the grant does not open. Whether
+// iam/ is there depends on the caller's role, not on the node's.
+func (tab table) filterListing(dir target, listing []byte, grant *providers.Grant) []byte {
+	var names []string
+	for name := range strings.Lines(string(listing)) {
+		name = strings.TrimRight(name, "\r\n")
+		child := name
+		if dir.name == "meta-data/public-keys/" {
+			child, _, _ = strings.Cut(name, "=") // "0=key-name" stands for 0/
+		}
+		if t := tab.resolve(dir.upstream + child); child != "" && tab.readable(t, grant) {
+			names = append(names, name)
+		}
+	}
+	if dir.name == "meta-data/" && grant.AWS != nil && !slices.Contains(names, "iam/") {
+		at, _ := slices.BinarySearch(names, "iam/")
+		names = slices.Insert(names, at, "iam/")
+	}
+	return []byte(strings.Join(names, "\n"))
 }

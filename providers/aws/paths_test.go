@@ -66,7 +66,7 @@ func TestTheTableKnowsEveryItemOfAnInstance(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, f *fixture) {
 		f.imds.InterruptSpot()
 		for path := range f.pod(allowEverything()).crawl("/latest/") {
-			if target, _ := f.table.resolve(path); target.name == "" {
+			if target := f.table.resolve(path); target.name == "" {
 				t.Errorf("%s is unlisted", path)
 			}
 		}
@@ -176,7 +176,7 @@ func FuzzPath(f *testing.F) {
 		if !strings.HasPrefix(up+"/", latestPrefix) || path.Clean(up) != up || strings.ContainsAny(up, "%\\;?# \x00\t\r\n") {
 			t.Fatalf("%q goes upstream as %q", sent, up)
 		}
-		if again, _ := tab.resolve(target.upstream); again != target {
+		if again := tab.resolve(target.upstream); again != target {
 			t.Fatalf("%q is %+v, but its upstream path is %+v", sent, target, again)
 		}
 		under := func(dir string) bool { return strings.HasPrefix(strings.ToLower(up)+"/", latestPrefix+dir) }

@@ -56,12 +56,10 @@ type provider struct {
 	imds *metadataService
 	sts  *sts.Client
 	node atomic.Pointer[node]
-	// textHeader is shared by the replies that are made for one request.
-	textHeader http.Header
 
-	// static has a bounded set of keys, so no flood of others can evict them.
+	// Static paths are few and have their own cache, so a flood of other paths cannot evict them.
 	static, changing *cache.Cache[string, *providers.Reply]
-	// The store holds the sessions of pods. Signers are the proxy's own, for AssumeRole.
+	// Store holds the pods' credentials. signers holds the proxy's own, which sign AssumeRole.
 	*cache.Store[session, *credential]
 	signers *cache.Store[session, *credential]
 }
@@ -83,46 +81,45 @@ func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*pro
 		tokens:     newTokenSigner(cfg.TokenKey),
 		clients:    []*http.Client{imdsClient, stsClient},
 		sts:        newSTS(cfg.AWS.STSEndpoint, stsClient),
-		textHeader: textReply(http.StatusOK, nil).Header,
 	}
 	if cfg.Upstream != nil {
 		p.imds = newMetadataService(cfg.Upstream, imdsClient)
 	}
 	p.static, p.changing = p.newMetadataCache(), p.newMetadataCache()
-	p.Store = cache.NewStore(cfg, granted, codec("aws sessions", cfg), cache.Config[session, *credential]{Fetch: p.fetchSession, Wait: holdTime, FailureTTL: time.Second})
+	p.Store = cache.NewStore(cfg, granted, codec("aws sessions", cfg), cache.Config[session, *credential]{Fetch: p.fetchSession, Wait: requestTimeout, FailureTTL: time.Second})
 	p.signers = cache.NewStore(cfg, nil, codec("aws signers", cfg), cache.Config[session, *credential]{Fetch: p.fetchSigner, FailureTTL: 500 * time.Millisecond})
 	return p, nil
 }
 
 func validate(cfg providers.Config) error {
-	var faults []error
+	var errs []error
 	if len(cfg.TokenKey) < minTokenKey {
-		faults = append(faults, fmt.Errorf("the key for session tokens has %d bytes, and needs %d or more", len(cfg.TokenKey), minTokenKey))
+		errs = append(errs, fmt.Errorf("the key for session tokens has %d bytes, and needs %d or more", len(cfg.TokenKey), minTokenKey))
 	}
 	switch region := cfg.AWS.Region; {
 	case region == "" && cfg.Upstream == nil:
-		faults = append(faults, errors.New("without a metadata service of AWS the region must be given: set --aws-region, such as eu-west-1"))
+		errs = append(errs, errors.New("without a metadata service of AWS the region must be given: set --aws-region, such as eu-west-1"))
 	case region != "" && !validRegion(region):
-		faults = append(faults, fmt.Errorf("--aws-region: %q is not an AWS region, such as eu-west-1", region))
+		errs = append(errs, fmt.Errorf("--aws-region: %q is not an AWS region, such as eu-west-1", region))
 	}
 	if base := cfg.AWS.BaseRoleARN; base != "" {
 		if _, ok := parseRoleARN(base); !ok {
-			faults = append(faults, fmt.Errorf("--aws-base-role-arn: %q is not like arn:aws:iam::111122223333:role/", base))
+			errs = append(errs, fmt.Errorf("--aws-base-role-arn: %q is not like arn:aws:iam::111122223333:role/", base))
 		}
 	}
 	if role := cfg.AWS.IntermediateRole; role != "" {
 		if arn, ok := parseRoleARN(completeRole(role, "arn:aws:iam::000000000000:role/")); !ok || arn.name == "" {
-			faults = append(faults, fmt.Errorf("--aws-intermediate-role: %q is neither a role's name nor like arn:aws:iam::111122223333:role/NAME", role))
+			errs = append(errs, fmt.Errorf("--aws-intermediate-role: %q is neither a role's name nor like arn:aws:iam::111122223333:role/NAME", role))
 		}
 	}
 	if arn := cfg.AWS.ClusterARN; arn != "" && (!eksClusterARN.MatchString(arn) || len(path.Base(arn)) > 100) {
-		faults = append(faults, fmt.Errorf("--aws-cluster-arn: %q is not like arn:aws:eks:eu-west-1:111122223333:cluster/NAME; "+
+		errs = append(errs, fmt.Errorf("--aws-cluster-arn: %q is not like arn:aws:eks:eu-west-1:111122223333:cluster/NAME; "+
 			"aws eks describe-cluster --name NAME --query cluster.arn prints it", arn))
 	}
 	if !paths.Visible(cfg.AWS.TokenAudience) {
-		faults = append(faults, fmt.Errorf("--aws-token-audience: %q may hold only visible ASCII characters, and no space", cfg.AWS.TokenAudience))
+		errs = append(errs, fmt.Errorf("--aws-token-audience: %q may hold only visible ASCII characters, and no space", cfg.AWS.TokenAudience))
 	}
-	return errors.Join(faults...)
+	return errors.Join(errs...)
 }
 
 // Close stops all renewal.

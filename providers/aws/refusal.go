@@ -16,16 +16,16 @@ func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *provider
 	return reply
 }
 
-// refuseAtSight refuses what no caller is served, without asking who calls.
-func refuseAtSight(r *http.Request, t target, fault pathFault) *providers.Refusal {
+// refuseForAnyCaller refuses a request that no grant could allow, and returns nil for any other.
+func refuseForAnyCaller(r *http.Request, t target) *providers.Refusal {
 	switch {
-	case fault == pathNoVersion && otherCloudsPath(r.URL.Path),
+	case t.problem == pathNoVersion && otherCloudsPath(r.URL.Path),
 		t.upstream == "/" && r.Header.Get("Metadata-Flavor") != "":
 		return providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "this node is on AWS, and the request is for another cloud's metadata service")
-	case fault == pathNoVersion:
+	case t.problem == pathNoVersion:
 		return providers.Refuse(providers.ReasonBadRequest, http.StatusNotFound, "%.200q is not a path of EC2's metadata service", r.URL.Path).
 			WithFix("start it with a version, as in /latest/meta-data/")
-	case fault == pathMalformed:
+	case t.problem == pathMalformed:
 		return providers.Refuse(providers.ReasonBadRequest, http.StatusNotFound,
 			"%.200q is not a metadata path: those have letters, digits and _+=,.@:- only, no segment that ends in a dot, and %d characters at most",
 			r.URL.Path, maxUnlistedPath)
@@ -38,7 +38,7 @@ func refuseAtSight(r *http.Request, t target, fault pathFault) *providers.Refusa
 	return nil
 }
 
-// otherCloudsPath knows where SDKs and agents look for other clouds.
+// otherCloudsPath reports whether SDKs and agents ask for a path to detect another cloud.
 func otherCloudsPath(path string) bool {
 	first, _ := paths.Next(path)
 	switch strings.ToLower(first) {
@@ -48,7 +48,8 @@ func otherCloudsPath(path string) bool {
 	return false
 }
 
-// refusePath is always 404, since add-ons treat any other status as fatal.
+// refusePath answers 404, unless the proxy is still starting, because
+// add-ons treat any other status as fatal.
 func refusePath(r *http.Request, t target, access *providers.Access) *providers.Refusal {
 	switch t.class {
 	case paths.Identity:
@@ -80,11 +81,6 @@ func refuseOtherRole(t target, access *providers.Access, role string) *providers
 	return refusal
 }
 
-func refuseToken(r *http.Request, err error) *providers.Refusal {
-	return providers.Refuse(providers.ReasonBadToken, http.StatusUnauthorized, "the session token %v", err).
-		WithFix("get a new one with %s", tokenCommand(r))
-}
-
 // refuseTokenless is 401 because only that makes an SDK that has fallen back to
 // IMDSv1 ask for tokens again.
 func refuseTokenless(r *http.Request, t target, access *providers.Access) *providers.Refusal {
@@ -101,4 +97,9 @@ func refuseTokenless(r *http.Request, t target, access *providers.Access) *provi
 
 func tokenCommand(r *http.Request) string {
 	return "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 300' " + providers.ShellURL(r, latestPrefix+tokenPath)
+}
+
+// refused is a failure to get credentials that lasts until somebody changes a setting.
+func refused(format string, args ...any) *providers.Refusal {
+	return providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, format, args...)
 }

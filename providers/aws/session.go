@@ -64,18 +64,18 @@ func sessionOf(access *providers.Access) session {
 // Names names the session in refusals and the audit log.
 func (s session) Names() (identity, resource string) { return cmp.Or(s.Role, nodeIdentity), "" }
 
-// Identities is the session itself, since a request chooses nothing of it.
+// Identities is the session itself, because a request cannot choose any part of it.
 func (s session) Identities() []session { return []session{s} }
 
-func granted(access *providers.Access) (identities, ahead []session) {
+func granted(access *providers.Access) (identities, prefetch []session) {
 	if access.Grant.AWS != nil {
-		ahead = []session{sessionOf(access)}
+		prefetch = []session{sessionOf(access)}
 	}
-	return ahead, ahead
+	return prefetch, prefetch
 }
 
 // name is what CloudTrail shows. A name that STS would refuse is repaired, and
-// ends in a hash of the original so that two names do not become one.
+// ends in a hash of the original so that two different names stay different.
 func (s session) name() string {
 	name := cmp.Or(s.GivenName, s.Namespace+"@"+cmp.Or(s.Pod, s.ServiceAccount))
 	if plainName(name) && len(name) >= 2 && len(name) <= maxSessionName {
@@ -92,12 +92,12 @@ func (s session) name() string {
 	return string(repaired) + suffix
 }
 
-// hasTags is false for a static caller, of which there is nothing to tell.
+// hasTags is false for a static caller, which has no namespace or service account to tag.
 func (s session) hasTags() bool { return s.Tagged && s.Namespace != "" }
 
 // tags uses the keys of EKS Pod Identity, so that its IAM policies carry over.
-// With a cluster they are transitive, as there. Without one they are not, so a
-// pod that assumes a further role may still set those keys itself.
+// With a cluster ARN the tags are transitive, as on EKS. Without it they are not, so
+// a pod that assumes a further role may still set those keys itself.
 func (s session) tags(clusterARN string) (tags []types.Tag, transitive []string) {
 	if !s.hasTags() {
 		return nil, nil

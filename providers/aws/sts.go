@@ -17,12 +17,12 @@ import (
 )
 
 const (
-	// sessionLength suits every role, and is the most that chained roles may have.
+	// sessionLength is allowed by every role, and is the most that a chained role may have.
 	sessionLength = time.Hour
 	stsAudience   = "sts.amazonaws.com"
 )
 
-// newSTS reads nothing from the environment. Each call brings region and signer.
+// newSTS reads nothing from the environment. Each call sets its own region and signer.
 func newSTS(endpoint *url.URL, client *http.Client) *sts.Client {
 	options := sts.Options{HTTPClient: keepingErrors(client), Retryer: retryOnce(100*time.Millisecond, "InvalidIdentityToken")}
 	if endpoint != nil {
@@ -31,11 +31,22 @@ func newSTS(endpoint *url.URL, client *http.Client) *sts.Client {
 	return sts.New(options)
 }
 
-// stsCall is one way to have STS start a session. Its errors are refusals.
-type stsCall func(ctx context.Context, n *node, s session) (*types.Credentials, error)
+// fetchSession gets a pod's credential.
+func (p *provider) fetchSession(ctx context.Context, s session) (cache.Item[*credential], error) {
+	return p.fetch(ctx, s, p.cfg.AWS.IntermediateRole)
+}
 
-// startSession does what every way to a role has in common.
-func (p *provider) startSession(ctx context.Context, s session, call stsCall) (cache.Item[*credential], error) {
+// fetchSigner gets a credential of the proxy's own: the node's, or the intermediate role's.
+func (p *provider) fetchSigner(ctx context.Context, s session) (cache.Item[*credential], error) {
+	return p.fetch(ctx, s, "")
+}
+
+// fetch gets a session's credential. AssumeRole is signed by signerRole, or by the
+// node's role if that is empty.
+func (p *provider) fetch(ctx context.Context, s session, signerRole string) (cache.Item[*credential], error) {
+	if s.Via == providers.ViaNode {
+return p.fetchNodeCredential(ctx)
+}
 	var item cache.Item[*credential]
 	n, err := p.discover(ctx)
 	if err != nil {
@@ -43,16 +54,23 @@ func (p *provider) startSession(ctx context.Context, s session, call stsCall) (c
 	}
 	role, ok := parseRoleARN(s.Role)
 	if !ok || role.name == "" {
-		return item, providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "%q is not a role's ARN", s.Role)
+		return item, refused("%q is not a role's ARN", s.Role)
 	}
 	if role.partition != n.partition {
-		return item, providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden,
-			"%s is in the partition %s, and cannot be assumed from the node's, %s", s.Role, role.partition, n.partition).
+		return item, refused("%s is in the partition %s, and cannot be assumed from the node's, %s", s.Role, role.partition, n.partition).
 			WithFix("name a role whose ARN starts with arn:%s:", n.partition)
 	}
 
 	asked := time.Now()
-	keys, err := call(ctx, n, s)
+	var keys *types.Credentials
+	switch s.Via {
+	case providers.ViaAssumeRole:
+		keys, err = p.assumeRole(ctx, n, s, signerRole)
+	case providers.ViaWebIdentity:
+		keys, err = p.assumeRoleWithWebIdentity(ctx, n, s)
+	default:
+		err = refused("via: %s is not a way to an AWS role", s.Via)
+	}
 	if err != nil {
 		return item, err
 	}
@@ -74,25 +92,11 @@ func (p *provider) startSession(ctx context.Context, s session, call stsCall) (c
 	return cache.Item[*credential]{Value: c, Expires: c.expires, Renews: cache.HalfLife(c.expires)}, nil
 }
 
-// assumeRoleForPod signs as the intermediate role if there is one, or as the node.
-func (p *provider) assumeRoleForPod(ctx context.Context, n *node, s session) (*types.Credentials, error) {
-	signer := session{Via: providers.ViaNode}
-	if role := p.cfg.AWS.IntermediateRole; role != "" {
-		signer = session{Via: providers.ViaAssumeRole, Role: completeRole(role, n.BaseRoleARN), GivenName: ownSession}
+func (p *provider) assumeRole(ctx context.Context, n *node, s session, signerRole string) (*types.Credentials, error) {
+	signedBy := session{Via: providers.ViaNode}
+	if signerRole != "" {
+		signedBy = session{Via: providers.ViaAssumeRole, Role: completeRole(signerRole, n.BaseRoleARN), GivenName: ownSession}
 	}
-	return p.assumeRole(ctx, n, s, signer)
-}
-
-func (p *provider) fetchSigner(ctx context.Context, s session) (cache.Item[*credential], error) {
-	if s.Via == providers.ViaNode {
-		return p.fetchNodeCredential(ctx)
-	}
-	return p.startSession(ctx, s, func(ctx context.Context, n *node, s session) (*types.Credentials, error) {
-		return p.assumeRole(ctx, n, s, session{Via: providers.ViaNode})
-	})
-}
-
-func (p *provider) assumeRole(ctx context.Context, n *node, s, signedBy session) (*types.Credentials, error) {
 	input := &sts.AssumeRoleInput{
 		RoleArn:         &s.Role,
 		RoleSessionName: awssdk.String(s.name()),
@@ -113,8 +117,8 @@ func (p *provider) assumeRole(ctx context.Context, n *node, s, signedBy session)
 			return output.Credentials, nil
 		}
 		if !retried && staleSigner(err) {
-			// The instance's role was replaced. Only the first call to notice
-			// forgets the signers, or each would discard the others' new ones.
+			// The instance's role was replaced. Only the first call to notice drops
+			// the signers, or each call would drop those that another had just fetched.
 			if current, _ := p.signers.Cache.Get(ctx, signedBy, nil); current == signer {
 				p.signers.Drop(func(session) bool { return true })
 			}
@@ -130,8 +134,7 @@ func (p *provider) assumeRole(ctx context.Context, n *node, s, signedBy session)
 
 func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s session) (*types.Credentials, error) {
 	if p.cfg.Tokens == nil {
-		return nil, providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden,
-			"%s is to be assumed with a service account token, and there are no service accounts here", s.Role).
+		return nil, refused("%s is to be assumed with a service account token, and there are no service accounts here", s.Role).
 			WithFix("run the proxy in a cluster, or on EC2 use via: assume-role")
 	}
 	token, err := p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience, 0)
@@ -153,4 +156,21 @@ func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s ses
 		}.refusal(err)
 	}
 	return output.Credentials, nil
+}
+
+// regionalHost matches STS's hosts in every partition: plain, FIPS, dual-stack,
+// and those of VPC endpoints.
+var regionalHost = regexp.MustCompile(`(?:^|\.)sts(?:-fips)?\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\.`)
+
+// signingRegion is the region that STS at endpoint wants calls signed for. It returns
+// fallback if the host names no region, or there is no endpoint.
+func signingRegion(endpoint *url.URL, fallback string) string {
+	host := strings.ToLower(strings.TrimSuffix(cmp.Or(endpoint, &url.URL{}).Hostname(), "."))
+	if host == "sts.amazonaws.com" {
+		return "us-east-1"
+	}
+	if match := regionalHost.FindStringSubmatch(host); match != nil {
+		return match[1]
+	}
+	return fallback
 }

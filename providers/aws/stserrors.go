@@ -16,39 +16,19 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// stsFailure is what is needed to word the error of one call.
+// stsFailure turns the error of one call to STS into a refusal.
 type stsFailure struct {
 	session session
 	node    *node
-	// denied and badToken are the fixes for a trust policy's and an issuer's refusal.
+	// denied is the fix if the trust policy refuses, and badToken if STS rejects the token.
 	denied, badToken string
 	// secrets went into the call. STS quotes requests in some of its errors.
 	secrets []string
 }
 
-func errorCode(err error) string {
-	if failure, ok := errors.AsType[smithy.APIError](err); ok {
-		return failure.ErrorCode()
-	}
-	return ""
-}
-
-// staleSigner reports whether STS no longer knows the keys that signed a call.
-func staleSigner(err error) bool {
-	code := errorCode(err)
-	return code == "ExpiredToken" || code == "InvalidClientTokenId"
-}
-
-// badSignature tells the causes of SignatureDoesNotMatch apart, by their words.
-func badSignature(err error, words string) bool {
-	failure, ok := errors.AsType[smithy.APIError](err)
-	return ok && failure.ErrorCode() == "SignatureDoesNotMatch" && strings.Contains(failure.ErrorMessage(), words)
-}
-
 func (f stsFailure) refusal(err error) *providers.Refusal {
 	if fix := f.lastingFix(err); fix != "" {
-		return providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden,
-			"STS refused the role %s: %s", f.session.Role, f.cause(err)).WithFix("%s", fix)
+		return refused("STS refused the role %s: %s", f.session.Role, f.cause(err)).WithFix("%s", fix)
 	}
 	refusal := providers.Refuse(providers.ReasonCredentialUnavailable, http.StatusServiceUnavailable,
 		"could not get credentials for %s from STS: %s", f.session.Role, f.cause(err))
@@ -87,13 +67,13 @@ func (f stsFailure) lastingFix(err error) string {
 	return ""
 }
 
-// cause is one bounded line without secrets. Of a body that did not parse it
-// quotes only an error page: any other could be credentials cut short.
+// cause is one short line without secrets. If the body did not parse, it is quoted
+// only if it is an error page, because any other body could be truncated credentials.
 func (f stsFailure) cause(err error) string {
 	var text string
 	reply := replyOf(err)
-	switch failure, worded := errors.AsType[smithy.APIError](err); {
-	case worded && failure.ErrorCode() != "UnknownError":
+	switch failure, isAPIError := errors.AsType[smithy.APIError](err); {
+	case isAPIError && failure.ErrorCode() != "UnknownError":
 		text = failure.ErrorCode() + ": " + failure.ErrorMessage()
 	case reply != nil:
 		text = fmt.Sprintf("a reply with status %d that is not in the format of STS", reply.StatusCode)
@@ -108,7 +88,26 @@ func (f stsFailure) cause(err error) string {
 	return upstream.Excerpt(upstream.Redact(text, f.secrets...))
 }
 
-// errorBody is the body of an error, which is still there once the SDK has read it.
+func errorCode(err error) string {
+	if failure, ok := errors.AsType[smithy.APIError](err); ok {
+		return failure.ErrorCode()
+	}
+	return ""
+}
+
+// staleSigner reports whether STS no longer knows the keys that signed a call.
+func staleSigner(err error) bool {
+	code := errorCode(err)
+	return code == "ExpiredToken" || code == "InvalidClientTokenId"
+}
+
+// badSignature tells the causes of SignatureDoesNotMatch apart, by their words.
+func badSignature(err error, words string) bool {
+	failure, ok := errors.AsType[smithy.APIError](err)
+	return ok && failure.ErrorCode() == "SignatureDoesNotMatch" && strings.Contains(failure.ErrorMessage(), words)
+}
+
+// errorBody keeps the body of an error reply, so that it can be quoted after the SDK has read it.
 type errorBody struct {
 	io.ReadCloser
 	whole []byte

@@ -25,6 +25,9 @@ const (
 	credentialsDir = iamDir + "security-credentials/"
 	extendedDir    = iamDir + "security-credentials-extended/"
 	documentPath   = "dynamic/instance-identity/document"
+	partitionPath = "meta-data/services/partition"
+	regionPath = "meta-data/placement/region"
+	zonePath = "meta-data/placement/availability-zone"
 	tokenPath      = "api/token"
 
 	// rolePlaceholder stands for the whole rest of a path, since kube2iam's
@@ -70,7 +73,7 @@ func rows() []row {
 }
 
 // placeholder returns the test for a variable segment, or nil for a literal.
-// Those of static paths accept few values, which bounds the static cache.
+// The tests in static paths accept few values, which bounds the static cache.
 func placeholder(name string) func(segment string) bool {
 	numbered := func(prefix string) func(string) bool {
 		return func(s string) bool {

@@ -12,13 +12,20 @@ import (
 	"time"
 )
 
-// A pod's token is its expiry and an HMAC of that expiry and the client's ID.
-// Tokens outlive upgrades by up to six hours, so this layout must not change.
+// The headers of IMDSv2, in canonical form.
+const (
+	tokenHeader = "X-Aws-Ec2-Metadata-Token"
+	ttlHeader   = "X-Aws-Ec2-Metadata-Token-Ttl-Seconds"
+)
+
+// A token is its expiry, followed by an HMAC of that expiry and the peer's ID. Tokens
+// outlive an upgrade by up to six hours, so this layout must not change.
 const (
 	expirySize = 8
 	tokenSize  = expirySize + sha256.Size
 	tokenChars = (tokenSize + 2) / 3 * 4
 
+	maxTokenSeconds = 21600
 	minTokenKey = 16
 )
 
@@ -26,6 +33,51 @@ var (
 	errTokenForeign = errors.New("was not issued to this pod by this node")
 	errTokenExpired = errors.New("has expired")
 )
+
+// issueToken does not need the caller. A token proves only that its holder can
+// send a PUT, which a forged request cannot; it never says who the holder is.
+func (p *provider) issueToken(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
+	if version, _ := paths.Next(r.URL.Path); !strings.EqualFold(version, "latest") {
+		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden, "tokens are issued under /latest only").
+			WithFix("get one with %s", tokenCommand(r))
+	}
+	if providers.IsForwarded(r, peer) {
+		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
+			"X-Forwarded-For names another address, and as on EC2 a forwarded request gets no token").
+			WithFix("send the request from the pod itself, not through a reverse proxy")
+	}
+	ttl := r.Header.Get(ttlHeader)
+	seconds, err := strconv.Atoi(ttl)
+	if err != nil || seconds < 1 || seconds > maxTokenSeconds {
+		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusBadRequest,
+			"the header X-aws-ec2-metadata-token-ttl-seconds must be a number from 1 to %d, not %.40q", maxTokenSeconds, ttl).
+			WithFix("get a token with %s", tokenCommand(r))
+	}
+	reply := textReply(http.StatusOK, p.tokens.issue(peer.ID(), time.Now().Add(time.Duration(seconds)*time.Second)))
+	reply.Header[ttlHeader] = []string{strconv.Itoa(seconds)} // Go and Rust reject a token without it
+	return reply, nil
+}
+
+// checkToken refuses a request with a bad session token. A request without one passes.
+func (p *provider) checkToken(r *http.Request, peer providers.Peer) *providers.Refusal {
+	if token := sessionToken(r); token != "" {
+		if err := p.tokens.check(token, peer.ID(), time.Now()); err != nil {
+			return providers.Refuse(providers.ReasonBadToken, http.StatusUnauthorized, "the session token %v", err).
+				WithFix("get a new one with %s", tokenCommand(r))
+		}
+	}
+	return nil
+}
+
+// sessionToken avoids Header.Get, which would check the name's spelling on every call.
+func sessionToken(r *http.Request) string {
+	if values := r.Header[tokenHeader]; len(values) > 0 {
+		return values[0]
+	}
+	return ""
+}
+
+func isMalformed(token string) bool { return token != "" && len(token) != tokenChars }
 
 // tokenSigner issues and checks the session tokens of pods. It keeps no record
 // of them.
@@ -49,23 +101,12 @@ func newTokenSigner(key []byte) *tokenSigner {
 	}
 }
 
-func (s *tokenSigner) sign(client string, expiry uint64) (token [tokenSize]byte) {
-	scratch := s.scratch.Get().(*tokenScratch)
-	defer s.scratch.Put(scratch)
-	scratch.message = append(binary.BigEndian.AppendUint64(scratch.message[:0], expiry), client...)
-	scratch.mac.Reset()
-	scratch.mac.Write(scratch.message)
-	copy(token[:], scratch.message[:expirySize])
-	copy(token[expirySize:], scratch.mac.Sum(scratch.sum[:0]))
-	return token
-}
-
-func (s *tokenSigner) issue(client string, expires time.Time) []byte {
-	token := s.sign(client, uint64(expires.UnixMilli()))
+func (s *tokenSigner) issue(peerID string, expires time.Time) []byte {
+	token := s.sign(peerID, uint64(expires.UnixMilli()))
 	return s.encoding.AppendEncode(nil, token[:])
 }
 
-func (s *tokenSigner) check(token string, client string, now time.Time) error {
+func (s *tokenSigner) check(token, peerID string, now time.Time) error {
 	if len(token) != tokenChars {
 		return errTokenForeign
 	}
@@ -75,11 +116,22 @@ func (s *tokenSigner) check(token string, client string, now time.Time) error {
 		return errTokenForeign
 	}
 	expiry := binary.BigEndian.Uint64(raw[:])
-	if want := s.sign(client, expiry); !hmac.Equal(want[:], raw[:tokenSize]) {
+	if want := s.sign(peerID, expiry); !hmac.Equal(want[:], raw[:tokenSize]) {
 		return errTokenForeign
 	}
 	if now.UnixMilli() >= int64(expiry) {
 		return errTokenExpired
 	}
 	return nil
+}
+
+func (s *tokenSigner) sign(peerID string, expiry uint64) (token [tokenSize]byte) {
+	scratch := s.scratch.Get().(*tokenScratch)
+	defer s.scratch.Put(scratch)
+	scratch.message = append(binary.BigEndian.AppendUint64(scratch.message[:0], expiry), peerID...)
+	scratch.mac.Reset()
+	scratch.mac.Write(scratch.message)
+	copy(token[:], scratch.message[:expirySize])
+	copy(token[expirySize:], scratch.mac.Sum(scratch.sum[:0]))
+	return token
 }

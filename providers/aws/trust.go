@@ -22,7 +22,7 @@ func (s statement) String() string {
 	return string(text)
 }
 
-// STS gives one answer for a role that is absent and one that does not trust the caller.
+// STS gives the same answer whether a role is absent or does not trust the caller.
 const spellingAdvice = "check that the role exists and is spelt so, path included"
 
 // assumeRoleAdvice says what would let principal start the session.

@@ -46,7 +46,11 @@ var federatedChecks = []check{
 		pod := n.Pod("api")
 		pod.Grant.AllowGroups = []providers.PathGroup{providers.GroupUserData, providers.GroupSignedIdentity, providers.GroupUnlisted}
 		for _, path := range machinePaths {
-			got := pod.Send(n, n.Provider, Request(http.MethodGet, path+"?api-version=2021-02-01", "", "Metadata: true", "Metadata-Flavor: Google"))
+			r := Request(http.MethodGet, path+"?api-version=2021-02-01", "", "Metadata: true", "Metadata-Flavor: Google")
+			if !n.Owns(r) {
+				continue // the home cloud answers
+			}
+			got := pod.Send(n, n.Provider, r)
 			// Any other reason would raise an Event for each agent that looks.
 			if got.Status != http.StatusNotFound || got.Refusal == nil || got.Refusal.Reason != providers.ReasonProbe {
 				n.Errorf("%s: got %d %s (%#v)", path, got.Status, got.Body, got.Refusal)

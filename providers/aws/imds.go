@@ -21,8 +21,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// exchangeTimeout is short because a call that hangs while it asks for the token
-// holds up every other.
+// exchangeTimeout is short because a call that hangs while it asks for the session
+// token holds up all other calls.
 const exchangeTimeout = 3 * time.Second
 
 // metadataClient stays near half of the 100 or so requests a second that fit
@@ -45,7 +45,7 @@ func newMetadataService(endpoint *url.URL, client *http.Client) *metadataService
 		// Otherwise one failed PUT would mean IMDSv1 until the next 401.
 		EnableFallback: awssdk.FalseTernary,
 		HTTPClient:     tokenWatcher{client},
-		// The SDK's own pause is a second, which is longer than pods wait.
+		// The SDK's own delay is a second, which is longer than pods wait.
 		Retryer:                  retryOnce(20 * time.Millisecond),
 		DisableDefaultMaxBackoff: true,
 	})}
@@ -55,34 +55,34 @@ func newMetadataService(endpoint *url.URL, client *http.Client) *metadataService
 // renew early, and notes a failure, since the SDK's error cannot be unwrapped.
 type tokenWatcher struct{ client *http.Client }
 
-// tokenFaultKey holds, in a call's context, the *error that tokenWatcher sets.
-type tokenFaultKey struct{}
+// tokenErrKey holds, in a call's context, the *error that tokenWatcher sets.
+type tokenErrKey struct{}
 
 func (w tokenWatcher) Do(r *http.Request) (*http.Response, error) {
 	if r.Method != http.MethodPut {
 		return w.client.Do(r)
 	}
-	// Every call waits behind this one, credentials among them.
+	// Every call waits for this token, including the calls for credentials.
 	reply, err := w.client.Do(r.WithContext(upstream.Urgent(r.Context())))
-	fault := err
+	failure := err
 	if err == nil {
 		if seconds, _ := strconv.Atoi(reply.Header.Get(ttlHeader)); reply.StatusCode == http.StatusOK && seconds > 0 {
 			// The SDK would use the token to its last instant.
 			reply.Header.Set(ttlHeader, strconv.Itoa(seconds-seconds/10))
 		} else {
 			page, _ := io.ReadAll(reply.Body) // it is in memory, and the SDK reads no token from it
-			fault = &statusError{Reply: &upstream.Reply{Status: reply.StatusCode, Header: reply.Header, Body: page}, forToken: true}
+			failure = &statusError{Reply: &upstream.Reply{Status: reply.StatusCode, Header: reply.Header, Body: page}, forToken: true}
 		}
 	}
-	if noted, ok := r.Context().Value(tokenFaultKey{}).(*error); ok {
-		*noted = fault
+	if noted, ok := r.Context().Value(tokenErrKey{}).(*error); ok {
+		*noted = failure
 	}
 	return reply, err
 }
 
-// retryOnce hides a transient fault from a pod whose SDK makes one attempt.
-// Longer pauses, such as those that a server asks for, are the cache's job.
-func retryOnce(pause time.Duration, codes ...string) awssdk.Retryer {
+// retryOnce hides a transient failure from a pod whose SDK makes one attempt.
+// Longer delays, such as those that a server asks for, are the cache's job.
+func retryOnce(delay time.Duration, codes ...string) awssdk.Retryer {
 	askedToWait := retry.IsErrorRetryableFunc(func(err error) awssdk.Ternary {
 		if status, wait := statusOf(err); status == http.StatusTooManyRequests || wait > 0 {
 			return awssdk.FalseTernary
@@ -91,7 +91,9 @@ func retryOnce(pause time.Duration, codes ...string) awssdk.Retryer {
 	})
 	return retry.AddWithErrorCodes(retry.NewStandard(func(o *retry.StandardOptions) {
 		o.MaxAttempts = 2
-		o.Backoff = retry.BackoffDelayerFunc(func(int, error) (time.Duration, error) { return pause/2 + rand.N(pause/2), nil })
+		o.Backoff = retry.BackoffDelayerFunc(func(int, error) (time.Duration, error) { 
+return lifecycle.Backoff{First: delay, Max: delay}.Delay(1), nil
+ })
 		// A shared budget would let one failing identity spend the others' retries.
 		o.RateLimiter = ratelimit.None
 		o.Retryables = append([]retry.IsErrorRetryable{askedToWait}, o.Retryables...)
@@ -109,7 +111,7 @@ func replyOf(err error) *smithyhttp.Response {
 	return nil
 }
 
-// statusOf reads that reply. Without one it is zero.
+// statusOf reads the reply behind an error of the SDK. The status is zero if there was none.
 func statusOf(err error) (status int, retryAfter time.Duration) {
 	if reply := replyOf(err); reply != nil {
 		return reply.StatusCode, upstream.RetryAfter(reply.Header)
@@ -131,7 +133,7 @@ func (e *statusError) Error() string {
 	return text
 }
 
-// get asks for a path that the table has rebuilt. It sends nothing of a pod's.
+// get asks for a path that the table has rebuilt. Nothing from a pod's request is sent.
 func (m *metadataService) get(ctx context.Context, path string) (*upstream.Reply, error) {
 	reply, err := m.exchange(ctx, path)
 	if err == nil && reply.Status == http.StatusMovedPermanently && !strings.HasSuffix(path, "/") {
@@ -144,12 +146,13 @@ func (m *metadataService) get(ctx context.Context, path string) (*upstream.Reply
 	return reply, err
 }
 
-// exchange borrows the SDK's session for any path, and keeps the status and
-// headers that the SDK would drop. The token's PUT does not pass the wrapper.
+// exchange uses the SDK's session for any path. It wraps the SDK's HTTP client to set
+// the path, and to keep the status and headers that the SDK would drop. The SDK sends
+// the token's PUT through the unwrapped client.
 func (m *metadataService) exchange(ctx context.Context, path string) (*upstream.Reply, error) {
 	var got *upstream.Reply
-	var tokenFault error
-	ctx, cancel := context.WithTimeout(context.WithValue(ctx, tokenFaultKey{}, &tokenFault), exchangeTimeout)
+	var tokenErr error
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, tokenErrKey{}, &tokenErr), exchangeTimeout)
 	defer cancel()
 	_, err := m.client.GetMetadata(ctx, nil, func(o *imds.Options) {
 		next := o.HTTPClient
@@ -163,8 +166,8 @@ func (m *metadataService) exchange(ctx context.Context, path string) (*upstream.
 		})
 	})
 	switch {
-	case tokenFault != nil:
-		return nil, upstream.Cause(tokenFault)
+	case tokenErr != nil:
+		return nil, upstream.Cause(tokenErr)
 	case got == nil:
 		return nil, upstream.Cause(err)
 	}
