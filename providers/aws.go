@@ -13,12 +13,12 @@ type AWSConfig struct {
 	BaseRoleARN string
 	// IntermediateRole, if set, is assumed first and makes every AssumeRole call.
 	IntermediateRole string
-	// TokenAudience is that of the tokens shown to STS. Empty: sts.amazonaws.com.
+	// TokenAudience is the audience of the tokens sent to STS. Default: sts.amazonaws.com.
 	TokenAudience string
 	// ClusterARN, if set, adds EKS Pod Identity's cluster tags to tagged sessions.
 	ClusterARN string
-	// IdentityDocument has a federated AWS serve an identity document that holds
-	// the region alone.
+	// IdentityDocument makes a federated AWS serve an identity document, which
+	// holds only the region.
 	IdentityDocument bool
 }
 

@@ -8,9 +8,9 @@ type AzureConfig struct {
 	AuthorityHost *url.URL
 	// TenantID is the tenant of federated identities that name none.
 	TenantID string
-	// ClientSecretFile or ClientCertificateFile, if set, is what a federated
-	// identity shows to Entra in place of a service account token. It is read
-	// for each call, so that it can be rotated. Only a sidecar sets one.
+	// ClientSecretFile or ClientCertificateFile, if set, holds what a federated
+	// identity sends to Entra in place of a service account token. It is read
+	// for each call, so that it can be rotated. Only a sidecar sets them.
 	ClientSecretFile      string
 	ClientCertificateFile string
 	// AppServiceHeader, if set, opens AzureAppServicePath to requests that have
@@ -18,7 +18,7 @@ type AzureConfig struct {
 	AppServiceHeader string
 }
 
-// The audiences of the service account tokens that are shown to Entra.
+// The audiences of the service account tokens that are sent to Entra.
 const (
 	// AzureAudience is what Azure Workload Identity and the az command use in
 	// every cloud, unless told otherwise.

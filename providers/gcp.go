@@ -19,7 +19,7 @@ const (
 
 // GCPConfig holds the settings that only Google reads.
 type GCPConfig struct {
-	// WorkloadIdentityProvider stands for the cluster. It has the form
+	// WorkloadIdentityProvider represents the cluster at Google. It has the form
 	// projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/NAME.
 	WorkloadIdentityProvider string
 	// ProjectID, if set, is the project that clients take for their default.
@@ -28,7 +28,7 @@ type GCPConfig struct {
 	STSEndpoint, IAMEndpoint *url.URL
 }
 
-// Audience is that of the service account tokens which are shown to Google.
+// Audience is the audience of the service account tokens that are sent to Google.
 func (c GCPConfig) Audience() string { return "//iam.googleapis.com/" + c.WorkloadIdentityProvider }
 
 // GCPIdentity is the identity on Google that a caller was granted.

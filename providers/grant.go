@@ -5,8 +5,8 @@ import (
 	"slices"
 )
 
-// Caller is who sent a request. A static caller has only an address, and a pod's
-// is the first in its CNI record.
+// Caller is who sent a request. A static caller has only an address. A pod's
+// address is the first in its CNI record.
 type Caller struct {
 	Addr           netip.Addr `json:"address,omitzero"`
 	Namespace      string     `json:"namespace,omitempty"`
@@ -48,16 +48,16 @@ const (
 	GroupUnlisted       PathGroup = "unlisted"
 )
 
-// Grant is what a caller may have beyond harmless metadata. The zero value
-// grants nothing more.
+// Grant is what a caller may have beyond harmless metadata: its identities, and
+// sensitive paths. The zero value grants neither.
 type Grant struct {
 	// Rule names the caller's rule, if it has one.
 	Rule string       `json:"rule,omitempty"`
 	AWS  *AWSIdentity `json:"aws,omitempty"`
 	// Azure lists the caller's identities; the first is its default.
 	Azure []AzureIdentity `json:"azure,omitempty"`
-	// AzureReserved lists the identities that belong to others, which ViaNode
-	// must not reach.
+	// AzureReserved lists the identities that belong to other callers, which
+	// ViaNode must not reach.
 	AzureReserved []AzureIdentity `json:"-"`
 	GCP           *GCPIdentity    `json:"gcp,omitempty"`
 	// NoIdentity says why the caller has no identity, and what would give it one.
@@ -67,7 +67,7 @@ type Grant struct {
 	AllowGroups []PathGroup `json:"allowGroups,omitempty"`
 	// AllowPaths are exact paths, as the policy's author spelled them.
 	AllowPaths []string `json:"allowPaths,omitempty"`
-	// RelayPaths are the prefixes under which None relays GETs to the upstream.
+	// RelayPaths are the prefixes under which --provider none relays GETs to the upstream.
 	RelayPaths []string `json:"relayPaths,omitempty"`
 }
 

@@ -18,7 +18,7 @@ type CloudName string
 const (
 	AWS   CloudName = "aws"
 	Azure CloudName = "azure"
-	// None is the home of a node that is in none of the other clouds.
+	// None is the home cloud of a node that is in no supported cloud.
 	None CloudName = "none"
 )
 
@@ -35,7 +35,7 @@ type Provider interface {
 	// known, such as a request for a session token or an SDK's probe. For any
 	// other request it returns neither a reply nor a refusal.
 	AnswerAnonymous(r *http.Request, peer Peer) (*Reply, *Refusal)
-	// Answer serves a request that AnswerAnonymous has passed over, for a caller
+	// Answer serves a request that AnswerAnonymous did not answer, for a caller
 	// that is known and not denied. It returns a reply or a refusal, never both.
 	Answer(r *http.Request, peer Peer, access *Access) (*Reply, *Refusal)
 	// Render words a refusal as this cloud's clients expect it.
@@ -75,15 +75,15 @@ type Config struct {
 	Tokens TokenSource
 	// WarmUp spreads the fetches for the pods of the first Retain, so that a
 	// fleet that restarts at once stays inside the cloud's quotas. A pod that
-	// asks is never kept waiting by it.
+	// asks is served at once.
 	WarmUp   time.Duration
 	Observer Observer
 	Logger   *zap.Logger
 	// Federated is set where this is not the node's own cloud. Upstream is then nil.
 	Federated bool
-	// OnFailure, if set, hears that a retained pod's credential could not be
-	// fetched ahead or renewed, once for each new cause; likewise for a static
-	// caller's renewal. It must not block, and may be called from inside Retain.
+	// OnFailure, if set, is called when a caller's credential cannot be prefetched
+	// or renewed, once for each new cause. It must not block, and may be called
+	// from inside Retain.
 	OnFailure func(pod Caller, credential CredentialStatus)
 
 	AWS   AWSConfig
@@ -121,7 +121,7 @@ const (
 	ServiceEntra Service = "entra"
 )
 
-// Observer hears of every call that leaves the proxy.
+// Observer is told of every call that leaves the proxy.
 type Observer interface {
 	// Observe reports one HTTP exchange: its status, or why there was none.
 	Observe(service Service, status int, took time.Duration, err error)
@@ -133,7 +133,7 @@ type CredentialStatus struct {
 	Identity string `json:"identity"`
 	// Resource is the audience or the scopes that a token was asked for.
 	Resource string `json:"resource,omitempty"`
-	// Cached is whether an unexpired credential is at hand.
+	// Cached is whether there is an unexpired credential.
 	Cached  bool      `json:"cached"`
 	Fetched time.Time `json:"fetched,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`

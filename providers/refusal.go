@@ -12,7 +12,7 @@ type Reason string
 
 // The reasons for a refusal.
 const (
-	// ReasonUnknownCaller: the address is not, or not yet, one known pod's.
+	// ReasonUnknownCaller: the request cannot be traced to a known pod, or not yet.
 	ReasonUnknownCaller Reason = "unknown_caller"
 	// ReasonNotReady: the proxy has not yet learnt what it needs to decide.
 	ReasonNotReady Reason = "not_ready"

@@ -31,7 +31,7 @@ func IsForwarded(r *http.Request, peer Peer) bool {
 }
 
 // Reply is an answer to a pod. It never changes once made, so a provider may
-// keep one and return it for many requests.
+// return the same Reply for many requests.
 type Reply struct {
 	Status int
 	// Header has canonical keys. The server adds Content-Length.
@@ -47,9 +47,9 @@ type Disclosure struct {
 	Path string
 	// Identity is the role's ARN, the client id, or "node".
 	Identity string
-	// Resource is the audience of an Azure token.
+	// Resource is a token's audience or scopes.
 	Resource string
-	// CredentialID tells one credential from its successor and is no secret:
-	// the access key id on AWS, a digest of the token on Azure.
+	// CredentialID identifies the credential and is not secret: it is the access
+	// key id on AWS, and a digest of the token elsewhere.
 	CredentialID string
 }

@@ -36,8 +36,9 @@ func ShellQuote(word string) string {
 	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
 }
 
-// ShellURL is a shell word for a path at the address that the client used, such as a
-// sidecar's. The Host header is the pod's text, so no other name is repeated.
+// ShellURL returns a path's URL, quoted for a shell, at the address that the request
+// was sent to, such as a sidecar's. The Host header is text from the pod, so it is
+// used only if it is an IP address or localhost.
 func ShellURL(r *http.Request, path string) string {
 	host := "169.254.169.254"
 	for _, spelling := range []string{r.Host, r.Host + ":80"} {

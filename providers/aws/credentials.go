@@ -3,7 +3,8 @@ package aws
 import (
 	"cmp"
 	"context"
-	"net/http"
+	"encoding/json"
+	"fmt"
 	"time"
 
 	awssdk "github.com/aws/aws-sdk-go-v2/aws"
@@ -65,7 +66,6 @@ func (c *credential) prepareReplies(identity, account string) {
 func (c *credential) Retrieve(context.Context) (awssdk.Credentials, error) {
 	return awssdk.Credentials{AccessKeyID: c.accessKeyID, SecretAccessKey: c.secretKey.Reveal(), SessionToken: c.token.Reveal()}, nil
 }
-
 
 // savedCredential is a credential in a snapshot.
 type savedCredential struct {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -17,6 +16,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/feature/ec2/imds"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
@@ -91,9 +91,9 @@ func retryOnce(delay time.Duration, codes ...string) awssdk.Retryer {
 	})
 	return retry.AddWithErrorCodes(retry.NewStandard(func(o *retry.StandardOptions) {
 		o.MaxAttempts = 2
-		o.Backoff = retry.BackoffDelayerFunc(func(int, error) (time.Duration, error) { 
-return lifecycle.Backoff{First: delay, Max: delay}.Delay(1), nil
- })
+		o.Backoff = retry.BackoffDelayerFunc(func(int, error) (time.Duration, error) {
+			return lifecycle.Backoff{First: delay, Max: delay}.Delay(1), nil
+		})
 		// A shared budget would let one failing identity spend the others' retries.
 		o.RateLimiter = ratelimit.None
 		o.Retryables = append([]retry.IsErrorRetryable{askedToWait}, o.Retryables...)

@@ -124,7 +124,6 @@ func (p *provider) regionOnly(t target) (*providers.Reply, *providers.Refusal) {
 	return plainText(p.cfg.AWS.Region), nil
 }
 
-
 // servesRegion reports whether a path is answered where there is no instance. When AWS
 // is federated the identity document is off by default, because it makes some agents
 // report that they run on EC2.

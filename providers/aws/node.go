@@ -8,14 +8,15 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
-
 
 // node is what calls to STS need to know of the machine.
 type node struct {

@@ -165,9 +165,9 @@ func FuzzPath(f *testing.F) {
 	}
 	tab := newTable()
 	f.Fuzz(func(t *testing.T, sent string) {
-		target, fault := tab.resolve(sent)
-		if fault != pathOK && target.class != paths.Never {
-			t.Fatalf("%q is faulty, yet %v", sent, target.class)
+		target := tab.resolve(sent)
+		if target.problem != 0 && target.class != paths.Never {
+			t.Fatalf("%q has a problem, yet is %v", sent, target.class)
 		}
 		if target.class == paths.Never || target.class == paths.Identity || target.upstream == "/" {
 			return

@@ -76,11 +76,11 @@ func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*pro
 		return nil, err
 	}
 	p := &provider{
-		cfg:        cfg,
-		table:      newTable(),
-		tokens:     newTokenSigner(cfg.TokenKey),
-		clients:    []*http.Client{imdsClient, stsClient},
-		sts:        newSTS(cfg.AWS.STSEndpoint, stsClient),
+		cfg:     cfg,
+		table:   newTable(),
+		tokens:  newTokenSigner(cfg.TokenKey),
+		clients: []*http.Client{imdsClient, stsClient},
+		sts:     newSTS(cfg.AWS.STSEndpoint, stsClient),
 	}
 	if cfg.Upstream != nil {
 		p.imds = newMetadataService(cfg.Upstream, imdsClient)

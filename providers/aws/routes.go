@@ -1,16 +1,14 @@
 package aws
 
 import (
+	"cmp"
 	"context"
 	"net/http"
-	"strconv"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
-
 
 // Owns picks what a federated AWS serves. EC2's other paths stay with the home
 // cloud, since OpenStack has them too.
@@ -89,4 +87,3 @@ func (p *provider) answerIdentity(ctx context.Context, t target, access *provide
 	}
 	return c.plain, nil
 }
-

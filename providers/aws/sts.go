@@ -1,10 +1,13 @@
 package aws
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
 	"net/url"
+	"regexp"
+	"strings"
 	"time"
 
 	awssdk "github.com/aws/aws-sdk-go-v2/aws"
@@ -45,8 +48,8 @@ func (p *provider) fetchSigner(ctx context.Context, s session) (cache.Item[*cred
 // node's role if that is empty.
 func (p *provider) fetch(ctx context.Context, s session, signerRole string) (cache.Item[*credential], error) {
 	if s.Via == providers.ViaNode {
-return p.fetchNodeCredential(ctx)
-}
+		return p.fetchNodeCredential(ctx)
+	}
 	var item cache.Item[*credential]
 	n, err := p.discover(ctx)
 	if err != nil {

@@ -25,9 +25,9 @@ const (
 	credentialsDir = iamDir + "security-credentials/"
 	extendedDir    = iamDir + "security-credentials-extended/"
 	documentPath   = "dynamic/instance-identity/document"
-	partitionPath = "meta-data/services/partition"
-	regionPath = "meta-data/placement/region"
-	zonePath = "meta-data/placement/availability-zone"
+	partitionPath  = "meta-data/services/partition"
+	regionPath     = "meta-data/placement/region"
+	zonePath       = "meta-data/placement/availability-zone"
 	tokenPath      = "api/token"
 
 	// rolePlaceholder stands for the whole rest of a path, since kube2iam's

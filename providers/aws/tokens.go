@@ -8,8 +8,14 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash"
+	"net/http"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
 // The headers of IMDSv2, in canonical form.
@@ -26,7 +32,7 @@ const (
 	tokenChars = (tokenSize + 2) / 3 * 4
 
 	maxTokenSeconds = 21600
-	minTokenKey = 16
+	minTokenKey     = 16
 )
 
 var (

@@ -24,17 +24,17 @@ type Cloud struct {
 	Ask func(send func(*http.Request) Answer) Answer
 	// Unguarded asks for a credential as a forged request would.
 	Unguarded *http.Request
-	// Read says whose the credential in a reply is, by the emulator's word and
-	// under the name given to Pod, and when it expires.
+	// Read asks the emulator whose credential a reply holds, and when it expires.
+	// The identity has the name that was given to Pod.
 	Read func(body []byte) (identity string, expires time.Time)
-	// Issuer gives out the credentials. One costs one call with CallPath in its path.
+	// Issuer gives out the credentials. Each costs one call with CallPath in its path.
 	Issuer   *emulator.Service
 	CallPath string
 	// Exchanged is set if credentials are bought with a service account token.
 	Exchanged bool
 	// OtherSettings change, by name, each setting that goes into a credential.
 	OtherSettings map[string]func(*providers.Config)
-	// RequiredFlag is one without which a federated cloud cannot start.
+	// RequiredFlag is a flag without which a federated cloud cannot start.
 	RequiredFlag string
 }
 
@@ -45,7 +45,7 @@ type check struct {
 
 // Conform runs the conformance suite, in fake time. It calls start for each test.
 func Conform(t *testing.T, start func(t *testing.T) Cloud) {
-	checks := slices.Concat(accessChecks, cacheChecks, warmChecks)
+	checks := slices.Concat(accessChecks, cacheChecks, lifetimeChecks)
 	if start(t).Config.Federated {
 		checks = append(checks, federatedChecks...)
 	}

@@ -6,13 +6,13 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 )
 
-// Claims are the parts of a token that a cloud's trust names.
+// Claims are the parts of a service account token that a cloud's trust policy names.
 type Claims struct {
 	Issuer, Subject, Audience string
 }
 
-// ReadClaims verifies nothing, which is enough to word advice. For a token that cannot
-// be read, the issuer is a blank to fill in.
+// ReadClaims does not verify the token, because the claims are only quoted in advice.
+// If the token cannot be read, the issuer is a placeholder for the user to fill in.
 func ReadClaims(token, namespace, serviceAccount, audience string) Claims {
 	var read jwt.RegisteredClaims
 	_, _, _ = jwt.NewParser(jwt.WithPaddingAllowed()).ParseUnverified(token, &read)

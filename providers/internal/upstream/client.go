@@ -1,5 +1,6 @@
-// Package upstream makes the HTTP clients through which providers reach the
-// cloud: bounded in time and size, paced, observed, and deaf to redirects.
+// Package upstream calls the metadata service and the clouds' token services, and
+// turns their failures into refusals. Its HTTP clients are bounded in time, size
+// and rate, and follow no redirect.
 package upstream
 
 import (
@@ -14,7 +15,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// MaxReply bounds a reply's body. The largest real one, Azure's instance
+// MaxReply bounds a reply's body. The largest real reply, Azure's instance
 // document with 64 KiB of user data, is under a tenth of it.
 const MaxReply = 1 << 20
 
@@ -32,7 +33,7 @@ func Metadata(limits Limits, observer providers.Observer) *http.Client {
 	})
 }
 
-// Credentials returns a client for STS or Entra, which honours HTTPS_PROXY. A
+// Credentials returns a client for a token service, which honours HTTPS_PROXY. A
 // request's context bounds the call.
 func Credentials(service providers.Service, observer providers.Observer) *http.Client {
 	next := newTransport(5 * time.Second)
@@ -78,7 +79,7 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	start := time.Now()
 	reply, body, err := t.exchange(r)
 	if t.observer != nil {
-		t.observer.Observe(t.service, t.meaning(reply, body), time.Since(start), err)
+		t.observer.Observe(t.service, t.observedStatus(reply, body), time.Since(start), err)
 	}
 	return reply, err
 }
@@ -100,9 +101,9 @@ func (t *transport) exchange(r *http.Request) (*http.Response, []byte, error) {
 	return reply, body, nil
 }
 
-// meaning is the status that a reply stands for: STS says with a 400 that it
-// is throttling, or could not reach the cluster's issuer.
-func (t *transport) meaning(reply *http.Response, body []byte) int {
+// observedStatus is the status to count in the metrics. STS answers 400 even when
+// it is throttling, or could not reach the cluster's issuer.
+func (t *transport) observedStatus(reply *http.Response, body []byte) int {
 	switch {
 	case reply == nil:
 		return 0
@@ -115,7 +116,7 @@ func (t *transport) meaning(reply *http.Response, body []byte) int {
 	return reply.StatusCode
 }
 
-// CloseIdleConnections lets http.Client's method of that name through.
+// CloseIdleConnections is called by http.Client's method of the same name.
 func (t *transport) CloseIdleConnections() { t.next.CloseIdleConnections() }
 
 // RetryAfter reads a reply's Retry-After header; it is zero if there is none.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -15,14 +16,15 @@ var ErrBusy = errors.New("the node has used up its budget of calls to the metada
 // ErrOverShare is a call that was not made because its caller had made too many.
 var ErrOverShare = errors.New("the caller has used up its share of upstream calls")
 
-// Limits keep the node inside the metadata service's own. Zero: no limit.
+// Limits keep the node under the metadata service's own limits. Zero means no limit.
 type Limits struct {
 	// PerSecond and Burst together must stay under what the service allows in
 	// any one second, with room for the node's own agents.
 	PerSecond rate.Limit
 	Burst     int
-	// BorrowAfter is the calm after which one call may go ahead of its time, at the cost
-	// of the next. That makes a burst one longer, and adds no call to its second.
+	// BorrowAfter lets one call go early, and delays the next call instead, if no
+	// call has had to wait for this long. A burst can then be one call longer
+	// without adding a call to its second.
 	BorrowAfter time.Duration
 	InFlight    int
 }
@@ -40,8 +42,8 @@ type limiter struct {
 	slots Semaphore[struct{}]
 
 	borrowAfter time.Duration
-	// ranShort is when an ordinary call last found the rate used up. next guards it.
-	ranShort time.Time
+	// lastWait is when an ordinary call last found the rate used up. next guards it.
+	lastWait time.Time
 }
 
 func newLimiter(limits Limits) *limiter {
@@ -64,8 +66,8 @@ func (l *limiter) admit(ctx context.Context) (done func(), err error) {
 	return done, nil
 }
 
-// wait lets urgent calls reserve the rate ahead. Ordinary ones, in their order,
-// take only what nobody has reserved.
+// wait applies the rate limit. Urgent calls reserve their turn in advance. Ordinary
+// calls go one after another, and take only the turns that nobody has reserved.
 func (l *limiter) wait(ctx context.Context) error {
 	if ctx.Value(urgentKey{}) != nil {
 		return l.pace.Wait(ctx)
@@ -76,9 +78,9 @@ func (l *limiter) wait(ctx context.Context) error {
 	}
 	defer release()
 	for !l.pace.Allow() {
-		calm := l.borrowAfter > 0 && time.Since(l.ranShort) >= l.borrowAfter
-		l.ranShort = time.Now()
-		if calm && l.pace.Tokens() >= 0 {
+		idle := l.borrowAfter > 0 && time.Since(l.lastWait) >= l.borrowAfter
+		l.lastWait = time.Now()
+		if idle && l.pace.Tokens() >= 0 {
 			l.pace.Reserve()
 			return nil
 		}
@@ -95,7 +97,7 @@ func (l *limiter) wait(ctx context.Context) error {
 // Semaphore bounds the calls in flight for each of many keys, so that a key whose
 // calls hang delays no other. It holds no memory for an idle key.
 type Semaphore[K comparable] struct {
-	// Slots is how many may hold one key at once. Zero: any number.
+	// Slots is how many calls each key may have at once. Zero means any number.
 	Slots int
 
 	mu   sync.Mutex

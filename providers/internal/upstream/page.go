@@ -18,13 +18,14 @@ const (
 
 var (
 	markup = regexp.MustCompile(`(?is)<style.*?</style\s*>|<script.*?</script\s*>|<!--.*?-->|<[^>]*>?`)
-	// opaque is long enough to be a key or a token.
+	// opaque matches a word that is long enough to be a key or a token.
 	opaque = regexp.MustCompile(`[\w+/=%~-]{32,}`)
 )
 
-// PageText is an Excerpt of the text of an error page, such as a firewall's, in HTML
-// or plain. A page may quote the request, so the secrets that were sent are left
-// out, and whatever looks like one. JSON may be credentials, and gives nothing.
+// PageText returns an Excerpt of an error page in HTML or plain text, such as a
+// firewall's. A page may quote the request, so the secrets that were sent are left
+// out, as is anything that looks like a secret. JSON could hold credentials, so it
+// gives no text.
 func PageText(body []byte, secrets ...string) string {
 	page := strings.TrimSpace(string(body[:min(len(body), maxPage)]))
 	if strings.HasPrefix(page, "{") || strings.HasPrefix(page, "[") {
@@ -42,7 +43,7 @@ func PageText(body []byte, secrets ...string) string {
 
 const redacted = "[redacted]"
 
-// Redact takes secrets out of a server's text, also where it quotes a form.
+// Redact takes secrets out of a server's text, URL-encoded or not.
 func Redact(text string, secrets ...string) string {
 	for _, secret := range secrets {
 		if secret != "" {

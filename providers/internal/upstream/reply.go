@@ -67,7 +67,7 @@ func (r *Reply) Summary(secrets ...string) string {
 	if r.Status < http.StatusBadRequest {
 		return summary // the body may be what was asked for
 	}
-	if text := PageText(r.Body, secrets...); text != "" && strings.Replace(text, " - ", " ", 1) != summary { // EC2's says no more
+	if text := PageText(r.Body, secrets...); text != "" && strings.Replace(text, " - ", " ", 1) != summary { // EC2's page only repeats the status
 		summary += fmt.Sprintf(": %q", text)
 	}
 	return summary

@@ -1,11 +1,9 @@
-// This file has the addresses at which clouds hand out a node's secrets.
-
 package providers
 
 import "net/netip"
 
 // MetadataPort is the only port of the metadata address that the proxy takes over. On some
-// clouds the others are DNS or NTP.
+// clouds its other ports are DNS or NTP.
 const MetadataPort = 80
 
 // MetadataAddrs returns the addresses that pods call, IPv4 first.
@@ -14,7 +12,7 @@ func MetadataAddrs() []netip.Addr {
 }
 
 // WireServer returns the ports of Azure's host agent that hand out the node's
-// secrets. The address is Azure's alone, so they can be closed on every cloud.
+// secrets. Only Azure uses the address, so the ports can be closed on every cloud.
 // Its other ports are DNS, DHCP and load balancer probes.
 func WireServer() []netip.AddrPort {
 	return []netip.AddrPort{netip.MustParseAddrPort("168.63.129.16:80"), netip.MustParseAddrPort("168.63.129.16:32526")}

@@ -10,8 +10,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
 
-// warmChecks are about credentials that outlive a pod or a process.
-var warmChecks = []check{
+// lifetimeChecks are about credentials that outlive a pod or a process.
+var lifetimeChecks = []check{
 	{"jobs a minute apart cost one call", func(n *node) {
 		for range 20 {
 			job := n.Pod("api")
@@ -47,7 +47,7 @@ var warmChecks = []check{
 		time.Sleep(3 * time.Hour)
 		n.wantCalls(1)
 	}},
-	{"a successor serves the same credentials through an outage, with no call", func(n *node) {
+	{"a new process serves the same credentials through an outage, with no call", func(n *node) {
 		api, billing := n.Pod("api"), n.Pod("billing")
 		n.retain(api, billing)
 		time.Sleep(10 * time.Minute)
@@ -69,12 +69,12 @@ var warmChecks = []check{
 		time.Sleep(time.Until(status.Expires))
 		next.refused(next.ask(api), providers.ReasonCredentialUnavailable)
 	}},
-	{"a successor carries on the back-off of a renewal, and then renews", func(n *node) {
+	{"a new process carries on the back-off of a renewal, and then renews", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
 		n.outage()
 		time.Sleep(45 * time.Minute)
-		// Hand over just after an attempt. A successor rightly repeats one that is in flight.
+		// Hand over just after an attempt. A new process rightly repeats one that is in flight.
 		for time.Since(n.Credentials(pod.Access)[0].FailedAt) > time.Second {
 			time.Sleep(time.Second)
 		}
@@ -87,7 +87,7 @@ var warmChecks = []check{
 		time.Sleep(time.Until(expires))
 		next.wantCached(pod, true)
 	}},
-	{"a successor authorises by its own policy, and lets the rest go", func(n *node) {
+	{"a new process authorises by its own policy, and lets the rest go", func(n *node) {
 		pod, job := n.Pod("api"), n.Pod("job")
 		n.retain(pod, job)
 		n.retain(pod)
