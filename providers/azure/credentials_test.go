@@ -243,7 +243,7 @@ func TestATokenThatNoRuleListsOutlivesItsPodAndTheProcess(t *testing.T) {
 		snapshot := n.Snapshot()
 		n.Close()
 		n.provider = newProvider(n.config, n.clients)
-		t.Cleanup(n.provider.Close)
+		t.Cleanup(n.Close)
 		if restored, err := n.Restore(snapshot); restored != 1 || err != nil {
 			t.Fatalf("restored %d, %v", restored, err)
 		}

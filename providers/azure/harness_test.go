@@ -90,7 +90,7 @@ func newNode(t testing.TB, changes ...func(*setup)) *node {
 	}))
 	n.provider = newProvider(s.config, clients{metadata: service, identity: service, entra: providertest.Client(n.entra)})
 
-	t.Cleanup(n.provider.Close)
+	t.Cleanup(n.Close)
 	return n
 }
 
