@@ -1,0 +1,41 @@
+package cache
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/imds-proxy/imds-proxy/providers"
+)
+
+type roleKey struct{ Role string }
+
+func (k roleKey) Names() (identity, resource string) { return k.Role, "" }
+func (k roleKey) Identities() []roleKey              { return []roleKey{k} }
+
+// The first release and this one must read each other's snapshots. Fake time
+// starts at midnight on 1 January 2000.
+func TestASnapshotKeepsItsFormat(t *testing.T) {
+	const line = `{"Settings":"89f63114abd660cf817ea78c","Key":{"Role":"api"},"Entry":{"Fetched":"1999-12-31T23:50:00Z",` +
+		`"Expires":"2000-01-01T00:50:00Z","Renews":"2000-01-01T00:20:00Z","Left":3000000000000,"Lingers":60000000000,` +
+		`"Used":true,"Needed":false,"Failures":2,"TryAgain":"2000-01-01T00:00:04Z"},"Value":"keys"}` + "\n"
+	synctest.Test(t, func(t *testing.T) {
+		s := NewStore(providers.Config{}, nil, Codec[roleKey, string]{
+			Settings: []string{"test", "v1"},
+			Encode:   func(value string) []byte { return []byte(value) },
+			Decode:   func(_ roleKey, encoded []byte) (string, bool) { return string(encoded), true },
+		}, Config[roleKey, string]{})
+		defer s.Close()
+		if restored, err := s.Restore([]byte(line)); restored != 1 || err != nil {
+			t.Fatalf("restored %d, %v", restored, err)
+		}
+		if got := string(s.Snapshot()); got != line {
+			t.Errorf("wrote\n%swant\n%s", got, line)
+		}
+		time.Sleep(time.Minute)
+		synctest.Wait()
+		if s.State(roleKey{"api"}).Cached {
+			t.Error("the orphaned credential was not evicted in time")
+		}
+	})
+}
