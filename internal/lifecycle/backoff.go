@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"context"
 	"math/rand/v2"
 	"time"
 )
@@ -20,4 +21,24 @@ func (b Backoff) Delay(failures int) time.Duration {
 	}
 	delay = min(delay, b.Max)
 	return delay - rand.N(delay/2+1)
+}
+
+// Retry calls attempt until it succeeds or ctx ends, and reports whether it succeeded.
+// It calls failed only for an error that differs from the last, which keeps the log short.
+func Retry(ctx context.Context, maxDelay time.Duration, attempt func() error, failed func(error)) bool {
+	backoff := Backoff{First: 100 * time.Millisecond, Max: maxDelay}
+	var last string
+	for failures := 1; ; failures++ {
+		err := attempt()
+		if err == nil || ctx.Err() != nil {
+			return err == nil
+		}
+		if err.Error() != last {
+			last = err.Error()
+			failed(err)
+		}
+		if !Sleep(ctx, backoff.Delay(failures)) {
+			return false
+		}
+	}
 }

@@ -1,7 +1,3 @@
-// This file notices a loop that is stuck. The proxy's loops sleep until
-// something changes, so silence proves nothing: a loop is stuck when one pass of
-// it does not end.
-
 package lifecycle
 
 import (
@@ -10,27 +6,29 @@ import (
 	"time"
 )
 
-// Monitor knows the passes in progress. A nil one does nothing.
+// Monitor notices a loop that is stuck. The proxy's loops sleep until something
+// changes, so silence proves nothing: a loop is stuck when one pass of it does
+// not end. A nil Monitor does nothing.
 type Monitor struct {
-	// Patience is how long a pass may take.
-	Patience time.Duration
+	// Timeout is how long a pass may take.
+	Timeout time.Duration
 
 	mu     sync.Mutex
 	passes []*pass
 }
 
 type pass struct {
-	what  string
+	name  string
 	began time.Time
 }
 
-// Begin notes the start of a pass, and returns what notes its end, which may be
-// called again. what is a phrase such as "reloading the policy".
-func (m *Monitor) Begin(what string) (end func()) {
+// Begin notes the start of a pass, and returns a function that notes its end and may be
+// called more than once. The name is a phrase such as "reloading the policy".
+func (m *Monitor) Begin(name string) (end func()) {
 	if m == nil {
 		return func() {}
 	}
-	p := &pass{what, time.Now()}
+	p := &pass{name, time.Now()}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.passes = append(m.passes, p)
@@ -41,7 +39,7 @@ func (m *Monitor) Begin(what string) (end func()) {
 	}
 }
 
-// Stuck lists the passes that have outlasted Patience.
+// Stuck lists the passes that have outlasted Timeout.
 func (m *Monitor) Stuck() (stuck []string) {
 	if m == nil {
 		return nil
@@ -49,8 +47,8 @@ func (m *Monitor) Stuck() (stuck []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, p := range m.passes {
-		if time.Since(p.began) > m.Patience && !slices.Contains(stuck, p.what) {
-			stuck = append(stuck, p.what)
+		if time.Since(p.began) > m.Timeout && !slices.Contains(stuck, p.name) {
+			stuck = append(stuck, p.name)
 		}
 	}
 	return stuck

@@ -3,7 +3,6 @@ package lifecycle
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -93,22 +92,3 @@ const gatherTime = 15 * time.Millisecond
 // Gather comes between a change and a pass over all of the node's pods. A new pod
 // is a burst of changes, and one pass then does for them all.
 func Gather(ctx context.Context) { Sleep(ctx, gatherTime) }
-
-// Retry calls attempt until it succeeds or ctx ends, and reports which. It backs
-// off with jitter, and tells failed of each error that differs from the last.
-func Retry(ctx context.Context, longest time.Duration, attempt func() error, failed func(error)) bool {
-	var last string
-	for pause := 100 * time.Millisecond; ; pause = min(2*pause, longest) {
-		err := attempt()
-		if err == nil || ctx.Err() != nil {
-			return err == nil
-		}
-		if err.Error() != last {
-			last = err.Error()
-			failed(err)
-		}
-		if !Sleep(ctx, pause/2+rand.N(pause/2)) {
-			return false
-		}
-	}
-}

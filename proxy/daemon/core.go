@@ -32,7 +32,7 @@ type core struct {
 
 // newCore makes the shared parts. checkPolicy refuses a policy that this process cannot serve.
 func newCore(cfg broker.Config, checkPolicy func(*policy.Policy) error) *core {
-	c := &core{log: cfg.Logger, registry: prometheus.NewRegistry(), health: &lifecycle.Monitor{Patience: stuckTimeout}, decidable: lifecycle.NewMilestone()}
+	c := &core{log: cfg.Logger, registry: prometheus.NewRegistry(), health: &lifecycle.Monitor{Timeout: stuckTimeout}, decidable: lifecycle.NewMilestone()}
 	cfg.Ready = c.decidable
 	c.broker = broker.New(cfg)
 	c.upstreams = newUpstreams(c.registry, c.log)

@@ -22,7 +22,7 @@ func TestHealthFailsForAsLongAsAReloadIsStuck(t *testing.T) {
 	d, err := New(Config{PolicyFile: file, Logger: zap.NewNop()})
 	must(t, err)
 	must(t, d.assemble())
-	d.health.Patience = 100 * time.Millisecond
+	d.health.Timeout = 100 * time.Millisecond
 	await := func(what string, happened func() bool) {
 		t.Helper()
 		for end := time.Now().Add(30 * time.Second); !happened(); time.Sleep(5 * time.Millisecond) {
