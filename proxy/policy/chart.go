@@ -22,7 +22,7 @@ import (
 const maxValuesFiles = 2 * maxFileSize
 
 // FromValues reads the policy that the chart makes of values files, with the settings
-// that bear on it. Later files win, as with helm's -f, and - is stdin.
+// that affect it. Later files win, as with helm's -f, and the path "-" is stdin.
 func FromValues(paths []string, stdin io.Reader) (*Policy, Settings, error) {
 	c := &chart{files: map[string]*chartFile{}, settings: DefaultSettings()}
 	for _, path := range paths {

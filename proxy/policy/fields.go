@@ -16,8 +16,9 @@ type fileReader struct {
 	lines []string
 	// size is that of the document with its aliases expanded.
 	size expansion
-	// selectors caches parsed label selectors by their text.
+	// selectors caches parsed label selectors by their text, and termCount adds up their terms.
 	selectors map[string]labels.Requirements
+	termCount int
 	// heldNodes counts the YAML nodes in memory, with those of chart values read earlier.
 	heldNodes int
 	// throughHelm is set if Helm reads and rewrites the values before the proxy does.

@@ -23,14 +23,17 @@ const (
 	// maxRules is more than fit in maxValues, except for rules with no match, of which only
 	// the first can apply.
 	maxRules = 40_000
+	// maxSelectorTerms bounds the label selectors of a file. To YAML a selector is one
+	// value, but each of its terms takes as much memory as a value does.
+	maxSelectorTerms = 150_000
 	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
 	maxTagLine = 64
 	// maxParserBytes bounds what the YAML parser holds.
 	maxParserBytes = 60_000_000
 )
 
-// What the YAML parser takes for each thing that it holds, in bytes. Tokens and comments
-// are in slices, which briefly exist twice while they grow.
+// These are the bytes that the YAML parser takes for each thing that it holds. Tokens
+// and comments are in slices, which briefly exist twice while they grow.
 const (
 	nodeBytes    = 200
 	tokenBytes   = 340
@@ -40,7 +43,7 @@ const (
 var errTooManyValues = errors.New("too many values")
 
 // meter feeds text to the YAML parser, and stops before the parser holds too much. The
-// parser has no such limit, and a hostile file of 1 MiB can make it take 300 MiB.
+// parser has no such limit, and a hostile file of 1 MiB can make it take several times our 128 MiB.
 type meter struct {
 	text   string
 	offset int

@@ -104,6 +104,9 @@ func normalizeCIDR(text string) (string, error) {
 }
 
 func normalizeSelector(text string) (string, error) {
+	if strings.Count(text, ",") > maxSelectorTerms {
+		return "", fmt.Errorf("passes the limit of %d terms", maxSelectorTerms)
+	}
 	requirements, err := labels.ParseToRequirements(text)
 	if err != nil || len(requirements) == 0 {
 		return "", errors.New(`is not a label selector such as "tier=backend,env in (test,prod),!canary"`)

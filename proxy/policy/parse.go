@@ -199,12 +199,18 @@ func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements
 	}
 	// Aliases of a long selector share its terms.
 	if _, parsed := r.selectors[selector]; !parsed {
+		count := strings.Count(selector, ",")
+		r.size.values += count
+		r.termCount += count
+		if r.termCount > maxSelectorTerms {
+			r.add(f.line, "together the file's selectors pass the limit of %d terms", maxSelectorTerms)
+			return nil
+		}
 		terms, err := labels.ParseToRequirements(selector)
 		if err != nil {
 			r.add(f.line, "%s: %v", f.key, err)
 		}
 		r.selectors[selector] = terms
-		r.size.values += strings.Count(selector, ",")
 	}
 	return r.selectors[selector]
 }

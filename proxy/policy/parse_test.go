@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"unicode/utf16"
@@ -250,6 +251,8 @@ var otherProblems = []refusedFile{
 	{"a tag directive", "%TAG ! tag:" + strings.Repeat("x", maxTagLine) + "\n---\nversion: 1", 1, "directive"},
 	{"a long list in brackets", "version: 1\nrules:\n- [" + strings.Repeat("a:,", 300_000) + "a]", 3, "counts four times"},
 	{"tokens that make no value", "rules:\n- [" + strings.Repeat(`""`, 400_000), 2, "counts four times"},
+	{"a huge selector", file("name: a, deny: true, match: {podLabels: '" + strings.Repeat("a,", maxSelectorTerms+1) + "a'}"), 3, "limit of 150000 terms"},
+	{"huge selectors together", file("name: a, deny: true, match: {podLabels: 'a in (" + manyValues + ")', namespaceLabels: 'b in (" + manyValues + ")'}"), 3, "limit of 150000 terms"},
 	{"too many rules", "version: 1\nrules:\n" + strings.Repeat("- name: a\n", maxRules+1), maxRules + 3, "limit of 40000 rules"},
 	{"a huge rule", file("name: a, allowPaths: [&p /" + strings.Repeat("a", 2000) + strings.Repeat(", *p", 1100) + "]"), 3, "this rule passes the limit"},
 	{"a list that could be a key after all", "version: 1\nrules:\n- name: [x\n   a: [" + strings.Repeat("a,", 100_000), 4, "counts four times"},
@@ -265,6 +268,15 @@ var otherProblems = []refusedFile{
 	{"an alias of itself", "rules: &a [*a]", 1, "limit of 32 levels"},
 	{"aliases that multiply", aliasBomb(), 1, "aliases expanded"},
 }
+
+// manyValues is more than half of the terms that a file's selectors may have.
+var manyValues = func() string {
+	var text strings.Builder
+	for i := range maxSelectorTerms/2 + 1 {
+		text.WriteString(strconv.FormatInt(int64(i), 36) + ",")
+	}
+	return text.String() + "last"
+}()
 
 func aliasBomb() string {
 	text := "[&a0 [x, x]"

@@ -25,8 +25,8 @@ type Problem struct {
 	Cause string `json:"cause"`
 }
 
-func (f Problem) String() string {
-	return fmt.Sprintf("%s:%d: %s", f.File, f.Line, f.Cause)
+func (p Problem) String() string {
+	return fmt.Sprintf("%s:%d: %s", p.File, p.Line, p.Cause)
 }
 
 // Problems is the error for an invalid policy: all that is wrong, in file order.
