@@ -73,12 +73,12 @@ type Config struct {
 	TokenKey []byte
 	// Tokens is nil where there are no service accounts.
 	Tokens TokenSource
-	// WarmUp spreads the fetches for the pods of the first Retain, so that a
-	// fleet that restarts at once stays inside the cloud's quotas. A pod that
-	// asks is served at once.
-	WarmUp   time.Duration
-	Observer Observer
-	Logger   *zap.Logger
+	// PrefetchSpread is the period over which the first Retain's fetches are spread,
+	// so that a fleet that restarts together stays inside the cloud's quotas. A pod
+	// that asks is served at once.
+	PrefetchSpread time.Duration
+	Observer       Observer
+	Logger         *zap.Logger
 	// Federated is set where this is not the node's own cloud. Upstream is then nil.
 	Federated bool
 	// OnFailure, if set, is called when a caller's credential cannot be prefetched

@@ -176,7 +176,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 			d.log.Warn("got no snapshot from the running proxy; fetching credentials anew", zap.Error(err))
 		}
 	} else if !isNewKey {
-		settings.WarmUp = restartPrefetchTime
+		settings.PrefetchSpread = restartPrefetchTime
 	}
 
 	parts := []part{func(ctx context.Context) error { return d.runClouds(ctx, settings) }, d.watchPolicy, d.becomeReady}

@@ -51,7 +51,7 @@ type report struct {
 // NewStore makes a store.
 func NewStore[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[K, V], settings Config[K, V]) *Store[K, V] {
 	s := &Store[K, V]{granted: granted, codec: codec, onFailure: cfg.OnFailure, reported: map[K]map[report]bool{}}
-	settings.prefetchSpread, settings.onHealth = cfg.WarmUp, s.healthChanged
+	settings.prefetchSpread, settings.onHealth = cfg.PrefetchSpread, s.healthChanged
 	s.Cache = New(settings)
 	return s
 }
