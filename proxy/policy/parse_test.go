@@ -301,7 +301,7 @@ func TestABadFileIsRefusedWithFileLineAndCause(t *testing.T) {
 	}
 }
 
-func TestAllFaultsAreReportedAtOnce(t *testing.T) {
+func TestAllProblemsAreReportedAtOnce(t *testing.T) {
 	_, err := Parse("p", []byte(file("name: a, aws: {role: r}", "name: b, denny: true", "name: c, match: {cidrs: x}")))
 	var problems Problems
 	if !errors.As(err, &problems) || len(problems) != 3 || problems[0].Line != 3 || problems[2].Line != 5 {
