@@ -63,7 +63,6 @@ type provider struct {
 	reservations     *lru.Cache[reservationKey, reservation]
 	defaultTenant    string
 	appServiceHeader providers.Secret
-	federated        bool
 }
 
 func newProvider(cfg providers.Config, c clients) *provider {
@@ -82,7 +81,6 @@ func newProvider(cfg providers.Config, c clients) *provider {
 		entra:            &entra{cfg: cfg.Azure, tokens: cfg.Tokens, client: c.entra, metadata: meta},
 		defaultTenant:    strings.ToLower(cfg.Azure.TenantID),
 		appServiceHeader: providers.NewSecret(cfg.Azure.AppServiceHeader),
-		federated:        cfg.Federated,
 	}
 	// New fails only for a size of zero.
 	p.reservations, _ = lru.New[reservationKey, reservation](128)

@@ -26,9 +26,6 @@ func (p *provider) Owns(r *http.Request) bool {
 func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
 	switch path := paths.Clean(r.URL.Path); {
 	case p.isAppService(path):
-	case p.federated && !paths.Within(path, identityPath):
-		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
-			"this node is not on Azure, so only tokens are served, and not %q", providers.Clip(path))
 	case !paths.Within(path, rootPath):
 		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 			"this is Azure's metadata service, which has no %q", providers.Clip(path)).
