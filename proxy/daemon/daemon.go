@@ -76,8 +76,8 @@ type Daemon struct {
 	kube    *kube.Client // nil for static callers
 	pods    *kube.Store  // nil for static callers
 
-	// The start reaches these milestones in this order, with core.decidable after the
-	// first. Only a process that finds no other process active can be serving earlier.
+	// The milestones of the start are opened, decidable, mayTakeOver and serving, in that
+	// order. If no other process is active, serving waits for none of the others.
 	opened      *lifecycle.Milestone // the home cloud is known
 	mayTakeOver *lifecycle.Milestone // a handover would cost no pod anything
 	serving     *lifecycle.Milestone // the process has become active for the first time
@@ -281,7 +281,7 @@ func (d *Daemon) becomeReady(ctx context.Context) error {
 	}
 	d.decidable.Reach()
 
-	// Taking over from an old process needs more.
+	// To take over from an old process, this process must be able to serve the pods as well.
 	if !d.broker.AwaitDiscovery(ctx) || (d.pods != nil && !d.pods.Synced.Await(ctx)) {
 		return nil
 	}

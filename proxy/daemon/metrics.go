@@ -116,7 +116,7 @@ const (
 	stateMissing = "missing" // not cached, and its fetch fails
 )
 
-// stateOf is empty for a credential that has not been tried yet.
+// stateOf returns an empty state for a credential that has not been tried yet.
 func stateOf(credential providers.CredentialStatus) string {
 	switch {
 	case credential.Cached && credential.Failure == nil:

@@ -103,6 +103,6 @@ func TestAProcessThatCannotReadTheCNICacheDoesNotTakeOver(t *testing.T) {
 	}
 	must(t, os.Remove(results))
 	if !d.mayTakeOver.AwaitFor(t.Context(), 20*time.Second) {
-		t.Errorf("with the fault mended: %v", d.readiness().Waiting)
+		t.Errorf("with the cache readable: %v", d.readiness().Waiting)
 	}
 }

@@ -37,7 +37,8 @@ type activeFiles struct {
 }
 
 // keep repairs the files whenever the directory changes, until ctx ends. It calls
-// overtaken if another process has become active before the repair.
+// overtaken if another process has become active before the repair. While the directory
+// cannot be watched, each new attempt to watch it checks the files too.
 func (f *activeFiles) keep(ctx context.Context, overtaken func()) {
 	attempt := func() error {
 		if intact, err := f.awaitChange(ctx); intact {
@@ -59,8 +60,8 @@ func (f *activeFiles) keep(ctx context.Context, overtaken func()) {
 	}
 }
 
-// awaitChange reports whether the files are intact. If they are, it first waits for the
-// next change in the directory. The watch starts before the check, so no change is missed.
+// awaitChange returns false at once if a file needs repair. Otherwise it waits for the next
+// change in the directory. The watch starts before the check, so no change is missed.
 func (f *activeFiles) awaitChange(ctx context.Context) (intact bool, _ error) {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
