@@ -241,11 +241,11 @@ func TestAnHourOf250PodsCostsAboutTwoCallsAnIdentity(t *testing.T) {
 func TestCredentialsAlwaysHaveOver25MinutesLeft(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, f *fixture) {
 		p := f.podWithRole("api")
-		for pause := time.Minute; pause < 3*time.Hour; pause += 2 * time.Minute {
+		for interval := time.Minute; interval < 3*time.Hour; interval += 2 * time.Minute {
 			if left := time.Until(p.credentials().expires); left <= 25*time.Minute {
-				t.Fatalf("%v left, with requests about %v apart", left, pause)
+				t.Fatalf("%v left, with requests about %v apart", left, interval)
 			}
-			time.Sleep(pause)
+			time.Sleep(interval)
 		}
 	})
 }
@@ -262,7 +262,7 @@ func TestBadSettingsAreAllNamed(t *testing.T) {
 	want(t, "a base without its slash", node.BaseRoleARN, "arn:aws:iam::444455556666:role/team/")
 }
 
-func TestASuccessorKeepsTheIntermediateRoleAndTheNodesCredentials(t *testing.T) {
+func TestANewProcessKeepsTheIntermediateRoleAndTheNodesCredentials(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, f *fixture) {
 		for _, role := range []emulator.Role{{ARN: "kiam-server"}, {ARN: "api", Principals: []string{"kiam-server"}}, {ARN: "billing", Principals: []string{"kiam-server"}}} {
 			f.sts.PutRole(role)
@@ -272,7 +272,7 @@ func TestASuccessorKeepsTheIntermediateRoleAndTheNodesCredentials(t *testing.T) 
 		before := asNode.read(latestPrefix+extendedDir+emulator.AWSNodeRole, asNode.token())
 		snapshot := f.Snapshot()
 		f.provider, _ = newProvider(f.cfg, f.clients[0], f.clients[1])
-		t.Cleanup(f.provider.Close)
+		t.Cleanup(f.Close)
 		restored, err := f.Restore(snapshot)
 		want(t, "restored", fmt.Sprint(restored, err), "4 <nil>")
 

@@ -65,7 +65,7 @@ func newFixture(t testing.TB, changes ...func(*setup)) *fixture {
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(f.provider.Close)
+	t.Cleanup(f.Close)
 	return f
 }
 
