@@ -80,8 +80,8 @@ func (d *Daemon) prepareHandover(ctx context.Context) {
 // serve runs while this process is active. Only the active process writes rules, so two
 // processes never fight over them. The first listener is the admin port's.
 func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver func()) error {
-	d.server.SetRetiring(false)
-	defer d.server.SetRetiring(true)
+	d.server.SetDraining(false)
+	defer d.server.SetDraining(true)
 	defer d.active.Store(false)
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -175,7 +175,7 @@ func (d *Daemon) retire() {
 	defer d.writing.Unlock()
 	d.log.Warn("the interception rules are being removed on request, and are no longer kept; restart the proxy to put them back")
 	if d.network != nil {
-		d.server.SetRetiring(true)
+		d.server.SetDraining(true)
 		go d.server.Drain()
 		time.AfterFunc(removalDelay, d.standBy)
 	}

@@ -93,7 +93,7 @@ func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
 				c.log.Info("stopping", zap.Duration("after", cfg.ShutdownDelay))
 				time.Sleep(cfg.ShutdownDelay)
 			}
-			podServer.SetRetiring(true)
+			podServer.SetDraining(true)
 			_ = listener.Close()
 		})
 		podServer.Serve(listener, broker.Address(SidecarCaller.Addr))

@@ -1,32 +1,89 @@
 package server
 
 import (
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// logDisclosure logs the first time that a caller gets a credential or a
-// sensitive path.
-func (s *Server) logDisclosure(a *account, access *providers.Access, what *providers.Disclosure) {
-	if !a.journal.disclosed(access, what) {
+const (
+	// A peer's journal remembers this many disclosures and refusals.
+	maxDisclosures = 64
+	maxRefusals    = 32
+	// repeatInterval is how often the count of a repeated refusal is logged.
+	repeatInterval = time.Minute
+
+	maxLoggedPath = 256
+	maxLoggedText = 2048
+)
+
+// recordDisclosure logs the first time that a peer gets a credential or a sensitive path.
+func (s *Server) recordDisclosure(state *peerState, access *providers.Access, disclosure *providers.Disclosure) {
+	if !state.journal.addDisclosure(access.Grant.Rule, *disclosure) {
 		return
 	}
 	fields := callerFields(access)
-	if what.Path != "" {
-		s.audit.Info("sensitive path served", append(fields, zap.String("path", report.Truncate(what.Path, maxLoggedPath)))...)
+	if disclosure.Path != "" {
+		s.audit.Info("sensitive path served", append(fields, zap.String("path", report.Truncate(disclosure.Path, maxLoggedPath)))...)
 		return
 	}
 	idKey := "accessKeyId"
-	if what.Resource != "" {
+	if disclosure.Resource != "" {
 		idKey = "tokenDigest"
 	}
 	s.audit.Info("credential served", append(fields,
-		zap.String("identity", what.Identity),
-		optional("resource", what.Resource),
-		optional(idKey, what.CredentialID),
+		zap.String("identity", disclosure.Identity),
+		optional("resource", disclosure.Resource),
+		optional(idKey, disclosure.CredentialID),
 	)...)
+}
+
+// recordRefusal is the one place where a refusal becomes a log line and a count. The
+// request is nil if none could be read.
+func (s *Server) recordRefusal(state *peerState, r *http.Request, outcome broker.Outcome) {
+	s.metrics.refusals.WithLabelValues(string(outcome.Refusal.Reason)).Inc()
+	now := time.Now()
+	entry := refusalEntry{Refused: report.Refused{Refusal: *outcome.Refusal, Count: 1, First: now, Last: now}, access: outcome.Access}
+	for _, text := range []*string{&entry.Message, &entry.Fix, &entry.Identity} {
+		*text = report.Truncate(*text, maxLoggedText)
+	}
+	if r != nil {
+		// The query is left out, since a client might put a secret there.
+		entry.Request = report.Truncate(r.Method+" "+r.URL.EscapedPath(), maxLoggedPath)
+	}
+	s.logRefusals(state.journal.addRefusal(entry, func() { s.logRepeats(state) }))
+}
+
+// logRepeats logs the refusals that were so far only counted.
+func (s *Server) logRepeats(state *peerState) { s.logRefusals(state.journal.takeRepeats()) }
+
+func (s *Server) logRefusals(entries []refusalEntry) {
+	for _, entry := range entries {
+		level := zap.WarnLevel
+		if entry.Reason == providers.ReasonProbe {
+			level = zap.InfoLevel
+		}
+		s.audit.Log(level, "refused", append(callerFields(entry.access),
+			optional("identity", entry.Identity),
+			optional("request", entry.Request),
+			zap.String("reason", string(entry.Reason)),
+			zap.String("cause", entry.Message),
+			optional("fix", entry.Fix),
+			zap.Int("count", entry.unlogged),
+		)...)
+		if s.cfg.OnRefusal != nil {
+			s.cfg.OnRefusal(entry.access.Caller, &entry.Refusal)
+		}
+	}
 }
 
 func callerFields(access *providers.Access) []zap.Field {
@@ -46,4 +103,127 @@ func optional(key, value string) zap.Field {
 		return zap.Skip()
 	}
 	return zap.String(key, value)
+}
+
+// journal remembers what the log has already said of a peer. Repeats are then counted
+// instead of logged, so that no peer can fill the log and nothing is left out of it.
+type journal struct {
+	mu sync.Mutex
+	// Both lists have the oldest entry first.
+	disclosures []disclosureEntry
+	refusals    []refusalEntry
+	// variants limits the log lines for refusals that differ only in their message.
+	variants    *rate.Limiter
+	repeatTimer *time.Timer
+}
+
+type disclosureEntry struct {
+	providers.Disclosure
+	rule string
+}
+
+type refusalEntry struct {
+	report.Refused
+	access *providers.Access
+	// unlogged is the part of Count that no log line has reported yet.
+	unlogged int
+}
+
+// addDisclosure reports whether the disclosure is new.
+func (j *journal) addDisclosure(rule string, disclosure providers.Disclosure) bool {
+	entry := disclosureEntry{disclosure, rule}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, earlier := range slices.Backward(j.disclosures) {
+		if earlier == entry {
+			return false
+		}
+	}
+	if len(j.disclosures) == maxDisclosures {
+		j.disclosures = slices.Delete(j.disclosures, 0, 1)
+	}
+	// These strings may be slices of the request's first line, and would keep all of it in memory.
+	entry.Path, entry.Resource = strings.Clone(entry.Path), strings.Clone(entry.Resource)
+	j.disclosures = append(j.disclosures, entry)
+	return true
+}
+
+// addRefusal returns the entries to log now. A repeat is only counted, and onRepeats
+// is called later to collect the counts.
+func (j *journal) addRefusal(entry refusalEntry, onRepeats func()) (toLog []refusalEntry) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if earlier := j.repeatOf(&entry.Refusal); earlier != nil {
+		earlier.Count++
+		earlier.unlogged++
+		earlier.Last = entry.Last
+		if j.repeatTimer == nil {
+			j.repeatTimer = time.AfterFunc(repeatInterval, onRepeats)
+		}
+		return nil
+	}
+	if len(j.refusals) == maxRefusals {
+		if oldest := j.refusals[0]; oldest.unlogged > 0 {
+			toLog = append(toLog, oldest)
+		}
+		j.refusals = slices.Delete(j.refusals, 0, 1)
+	}
+	j.refusals = append(j.refusals, entry)
+	entry.unlogged = 1
+	return append(toLog, entry)
+}
+
+// repeatOf finds the entry that a refusal repeats. If a peer keeps varying its requests,
+// its refusals count as repeats of the latest entry with the same reason.
+func (j *journal) repeatOf(refusal *providers.Refusal) (sameReason *refusalEntry) {
+	for i := range j.refusals {
+		if earlier := &j.refusals[i]; earlier.Reason == refusal.Reason {
+			if earlier.Message == refusal.Message {
+				return earlier
+			}
+			sameReason = earlier
+		}
+	}
+	if j.variants == nil {
+		j.variants = rate.NewLimiter(rate.Every(5*time.Second), maxRefusals/2)
+	}
+	if j.variants.Allow() {
+		return nil
+	}
+	return sameReason
+}
+
+// takeRepeats returns the refusals that were repeated since they were last logged.
+func (j *journal) takeRepeats() (toLog []refusalEntry) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.repeatTimer != nil {
+		j.repeatTimer.Stop()
+		j.repeatTimer = nil
+	}
+	for i := range j.refusals {
+		if j.refusals[i].unlogged > 0 {
+			toLog = append(toLog, j.refusals[i])
+			j.refusals[i].unlogged = 0
+		}
+	}
+	return toLog
+}
+
+// Refusals is part of broker.History. It lists the newest refusal first.
+func (j *journal) Refusals() (list []report.Refused) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, entry := range j.refusals {
+		list = append(list, entry.Refused)
+	}
+	slices.SortFunc(list, func(a, b report.Refused) int { return b.Last.Compare(a.Last) })
+	return list
+}
+
+// Disclosed is part of broker.History.
+func (j *journal) Disclosed(identity, resource string) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return slices.ContainsFunc(j.disclosures, func(d disclosureEntry) bool { return d.Identity == identity && d.Resource == resource })
 }

@@ -13,13 +13,13 @@ import (
 
 type metrics struct {
 	requests *prometheus.CounterVec
-	// answered is the series of requests for status 200, found once.
+	// answered is the series of requests for status 200. Looking it up for each request is slow.
 	answered prometheus.Counter
 	duration prometheus.Histogram
 	refusals *prometheus.CounterVec
 }
 
-func newMetrics(registry prometheus.Registerer, accounts *accounts) *metrics {
+func newMetrics(registry prometheus.Registerer, peers *peerTable) *metrics {
 	with := promauto.With(registry)
 	m := &metrics{
 		requests: with.NewCounterVec(prometheus.CounterOpts{
@@ -44,7 +44,7 @@ func newMetrics(registry prometheus.Registerer, accounts *accounts) *metrics {
 	with.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "imds_proxy_connections",
 		Help: "Open connections from pods.",
-	}, func() float64 { return float64(accounts.connections()) })
+	}, func() float64 { return float64(peers.connections()) })
 	return m
 }
 

@@ -1,9 +1,15 @@
-// Package server holds pods' connections: it keeps each caller to its limits, hands
-// its requests to the broker, and accounts for what was disclosed or refused.
+// Package server accepts pods' connections. It holds each peer to its limits, hands
+// its requests to the broker, and logs what was disclosed or refused.
+//
+// Requests are parsed by net/http, but not served by http.Server. Every reply here
+// is whole before it is sent, and http.Server's support for streaming would cost
+// more than the answer does. It also could not bound the memory of connections.
 package server
 
 import (
-	"net/http"
+	"errors"
+	"net"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -12,26 +18,29 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 const (
-	// idleGrace is how long a drain leaves a kept-alive connection to send one
-	// more request and be told to close: closing it first could lose a request.
-	idleGrace = 2 * time.Second
-	// drainTimeout is how long a drain then waits for requests in progress.
-	drainTimeout = 20 * time.Second
+	acceptRetryDelay = 100 * time.Millisecond
+	// drainIdleTimeout is how long a drain waits for an idle connection to send one more
+	// request, whose reply tells it to close. Closing it at once could lose a request.
+	drainIdleTimeout = 2 * time.Second
+	// drainTimeout is how long a drain waits in all.
+	drainTimeout = drainIdleTimeout + 20*time.Second
 )
 
 // Config holds a server's settings.
 type Config struct {
 	Broker *broker.Broker
-	// Version goes into the replies of the proxy's own routes.
+	// Version goes into the replies of whoami.
 	Version string
-	// RateLimit is the requests a second that one caller may send. 0: no limit.
+	// RateLimit is how many requests a second one peer may send. Zero means no limit.
 	RateLimit int
-	// OnRefusal, if set, hears of each refusal that is logged. It must not block.
+	// OnRefusal, if set, is called for each refusal that is logged. It must not block.
 	OnRefusal func(providers.Caller, *providers.Refusal)
-	// Yield, if set, is called before each piece of work for a caller. It blocks while more urgent work is done.
+	// Yield, if set, is called before each piece of work for a peer. It blocks while
+	// more urgent work is done.
 	Yield  func()
 	Logger *zap.Logger
 	// Registry may be nil.
@@ -40,14 +49,13 @@ type Config struct {
 
 // Server answers pods.
 type Server struct {
-	cfg      Config
-	router   http.Handler
-	accounts *accounts
-	// leaving holds a place for each connection that was turned away.
-	leaving  chan struct{}
-	metrics  *metrics
-	audit    *zap.Logger
-	retiring atomic.Bool
+	cfg     Config
+	peers   *peerTable
+	metrics *metrics
+	audit   *zap.Logger
+	// rejected has an element for each rejected connection that is not closed yet.
+	rejected chan struct{}
+	draining atomic.Bool
 }
 
 // New makes a server.
@@ -55,52 +63,100 @@ func New(cfg Config) *Server {
 	if cfg.Yield == nil {
 		cfg.Yield = func() {}
 	}
-	s := &Server{
-		cfg: cfg, accounts: newAccounts(cfg.RateLimit), audit: cfg.Logger.Named("audit"),
-		leaving: make(chan struct{}, maxLeaving),
+	peers := newPeerTable(cfg.RateLimit)
+	return &Server{
+		cfg:      cfg,
+		peers:    peers,
+		metrics:  newMetrics(cfg.Registry, peers),
+		audit:    cfg.Logger.Named("audit"),
+		rejected: make(chan struct{}, maxRejected),
 	}
-	s.metrics = newMetrics(cfg.Registry, s.accounts)
-	s.router = s.newRouter()
-	return s
 }
 
-// SetRetiring says whether each connection is told to close with its next reply.
-func (s *Server) SetRetiring(retiring bool) { s.retiring.Store(retiring) }
-
-// Drain lets the connections of a retiring server finish, for a bounded time, and
-// then forgets its peers. It returns early if the server stops retiring.
-func (s *Server) Drain() {
-	for start := time.Now(); s.retiring.Load(); time.Sleep(5 * time.Millisecond) {
-		open, waited := s.accounts.allConns(), time.Since(start)
-		overdue := waited > idleGrace+drainTimeout
-		if overdue {
-			s.cfg.Logger.Warn("closing connections whose requests did not finish", zap.Int("connections", len(open)))
+// Serve accepts connections until the listener is closed. They are all from the given
+// peer. If that is nil, the peer of each connection is its source address. Serve may
+// run for many listeners at once.
+func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
+	for failing := false; ; {
+		accepted, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
 		}
-		if overdue || len(open) == 0 {
-			for _, c := range open {
-				c.abort()
+		if err != nil { // the process is out of descriptors or memory, for now
+			if !failing {
+				s.cfg.Logger.Error("cannot accept a connection; trying again", zap.Error(err))
 			}
-			for _, a := range s.accounts.all() {
-				s.accounts.drop(a.peer)
-				s.logRepeats(a)
+			failing = true
+			time.Sleep(acceptRetryDelay)
+			continue
+		}
+		failing = false
+
+		s.cfg.Yield()
+		c := s.newConn(accepted.(*net.TCPConn), peer)
+		if refusal := c.admit(); refusal != nil {
+			c.reject(refusal)
+		} else {
+			go c.serve()
+		}
+		// Only a peer's own listener can be kept waiting without delaying other peers.
+		if peer != nil {
+			time.Sleep(c.state.accepts.Reserve().Delay())
+		}
+	}
+}
+
+// SetDraining says whether each connection is told to close with its next reply.
+func (s *Server) SetDraining(draining bool) { s.draining.Store(draining) }
+
+// Drain waits, for a bounded time, until the connections of a draining server have
+// ended. It then disconnects every peer. It returns early if the server stops draining.
+func (s *Server) Drain() {
+	for start := time.Now(); s.draining.Load(); time.Sleep(5 * time.Millisecond) {
+		open, waited := s.peers.allConns(), time.Since(start)
+		if len(open) == 0 || waited > drainTimeout {
+			if len(open) > 0 {
+				s.cfg.Logger.Warn("closing connections whose requests did not finish", zap.Int("connections", len(open)))
+			}
+			for _, state := range s.peers.all() {
+				s.Disconnect(state.peer)
 			}
 			return
 		}
 		for _, c := range open {
-			if waited > idleGrace && !c.busy() {
-				c.socket.interrupt()
+			if waited > drainIdleTimeout && !c.busy.Load() {
+				_ = c.socket.SetReadDeadline(time.Now()) // its goroutine then closes it
 			}
 		}
 	}
 }
 
-// Disconnect aborts a peer's connections, logs the refusals that were so far only
-// counted, and forgets it. An open connection would keep a pod's namespace alive.
+// Disconnect aborts a peer's connections, since any of them would keep a pod's namespace
+// alive. It logs the refusals that were so far only counted, and drops the peer's state.
 func (s *Server) Disconnect(peer broker.Peer) {
-	if a, ok := s.accounts.find(peer); ok {
-		defer s.logRepeats(a)
-	}
-	for _, c := range s.accounts.drop(peer) {
+	state, open := s.peers.remove(peer)
+	for _, c := range open {
 		c.abort()
 	}
+	if state != nil {
+		s.logRepeats(state)
+	}
+}
+
+// Refusals lists a peer's recent refusals, newest first.
+func (s *Server) Refusals(peer broker.Peer) []report.Refused {
+	if state, ok := s.peers.find(peer); ok {
+		return state.journal.Refusals()
+	}
+	return nil
+}
+
+// Addresses lists the addresses that have called a plain listener, least recent first.
+func (s *Server) Addresses() (addrs []netip.Addr) {
+	for _, state := range s.peers.all() {
+		if addr, ok := state.peer.(broker.Address); ok {
+			addrs = append(addrs, netip.Addr(addr))
+		}
+	}
+	return addrs
 }

@@ -68,8 +68,8 @@ func (f *fixture) startPod(name string) {
 	f.serving.Go(func() { f.Serve(listener, p) })
 }
 
-func (f *fixture) retire() {
-	f.SetRetiring(true)
+func (f *fixture) stopAccepting() {
+	f.SetDraining(true)
 	for _, listener := range f.listeners {
 		_ = listener.Close()
 	}
@@ -125,7 +125,7 @@ func start(t *testing.T, rateLimit int) *fixture {
 	_ = path.Open(providers.Cloud{Name: providers.None, New: func(providers.Config) (providers.Provider, error) { return echoCloud{slow: f.slow}, nil }}, nil, providers.Config{})
 	f.Server = New(Config{Broker: path, RateLimit: rateLimit, Version: "v9", Logger: zap.New(core)})
 	f.startPod("web")
-	t.Cleanup(func() { f.retire(); f.Drain() })
+	t.Cleanup(func() { f.stopAccepting(); f.Drain() })
 	return f
 }
 
@@ -177,7 +177,7 @@ func (c client) wantReset() {
 	}
 }
 
-func TestAPodThatHasGoneLosesItsConnectionsAndItsAccountAndNoOtherDoes(t *testing.T) {
+func TestAPodThatHasGoneLosesItsConnectionsAndItsStateAndNoOtherDoes(t *testing.T) {
 	f := start(t, 0)
 	gone, ofGone := f.pod, f.dial()
 	ofGone.get("/refused/typed-by-web")
@@ -188,8 +188,8 @@ func TestAPodThatHasGoneLosesItsConnectionsAndItsAccountAndNoOtherDoes(t *testin
 	}
 	f.Disconnect(gone)
 	ofGone.wantReset()
-	if got := ofNeighbour.get("/"); got.body != "neighbour" || len(f.accounts.all()) != 1 {
-		t.Errorf("the neighbour gets %+v, and there are %d accounts", got, len(f.accounts.all()))
+	if got := ofNeighbour.get("/"); got.body != "neighbour" || len(f.peers.all()) != 1 {
+		t.Errorf("the neighbour gets %+v, and there are %d peers", got, len(f.peers.all()))
 	}
 }
 
@@ -254,7 +254,7 @@ func TestARefusalIsInTheReplyTheLogAndAMetricAndRepeatsAreCounted(t *testing.T) 
 	}
 
 	_ = c.Close()
-	f.retire()
+	f.stopAccepting()
 	f.Drain()
 	for i, count := range []int{1, 4} {
 		want := fmt.Sprintf(`map[address:10.1.0.2 cause:"user-data" is closed count:%d namespace:shop pod:web `+
@@ -272,7 +272,7 @@ func TestAPodThatVariesItsPathsCannotFillTheLogAndEveryRefusalIsCounted(t *testi
 		c.get(fmt.Sprint("/refused/", i))
 	}
 	_ = c.Close()
-	f.retire()
+	f.stopAccepting()
 	f.Drain()
 	var total int64
 	for _, line := range f.logs.All() {
@@ -314,11 +314,11 @@ func TestPastALimitTheRefusalNamesIt(t *testing.T) {
 		status       int
 		names        string
 	}{
-		{"GET /" + strings.Repeat("a", MaxURLBytes), "A: b", 414, "URL is over the limit of 4096 bytes"},
-		{"GET /", "A: " + strings.Repeat("a", MaxHeaderBytes), 431, "header is over the limit of 16384 bytes"},
-		{"GET /", "A: " + strings.Repeat("a", 3*MaxHeaderBytes), 431, "header is over the limit of 16384 bytes"},
-		{"GET /", strings.Repeat("A: b\r\n", MaxHeaderLines) + "A: b", 431, "header is over the limit of 128 lines"},
-		{"GET /", strings.Repeat("A: b\n \n", 4*MaxHeaderLines) + "A: b", 431, "header is over the limit of 128 lines"},
+		{"GET /" + strings.Repeat("a", maxURLBytes), "A: b", 414, "URL is over the limit of 4096 bytes"},
+		{"GET /", "A: " + strings.Repeat("a", maxHeaderBytes), 431, "header is over the limit of 16384 bytes"},
+		{"GET /", "A: " + strings.Repeat("a", 3*maxHeaderBytes), 431, "header is over the limit of 16384 bytes"},
+		{"GET /", strings.Repeat("A: b\r\n", maxHeaderLines) + "A: b", 431, "header is over the limit of 128 lines"},
+		{"GET /", strings.Repeat("A: b\n \n", 4*maxHeaderLines) + "A: b", 431, "header is over the limit of 128 lines"},
 		{"POST /", "Content-Length: 99999999", 413, "body is over the limit of 16384 bytes"},
 	} {
 		c := f.dial()
@@ -357,7 +357,7 @@ func TestConnectionsThatSendNothingAreTakenNoFasterThanTheLimitAllows(t *testing
 func TestConnectionsPastTheLimitAreRefusedUntilOthersClose(t *testing.T) {
 	f := start(t, 0)
 	var held []client
-	for range maxCallerConnections {
+	for range maxPeerConnections {
 		held = append(held, f.dial())
 		if got := held[len(held)-1].get("/"); got.status != http.StatusOK {
 			t.Fatalf("a connection within the limit: %+v", got)
@@ -367,7 +367,7 @@ func TestConnectionsPastTheLimitAreRefusedUntilOthersClose(t *testing.T) {
 		t.Errorf("one past the limit: %+v", got)
 	}
 	_ = held[0].Close()
-	for f.accounts.connections() == maxCallerConnections {
+	for f.peers.connections() == maxPeerConnections {
 		time.Sleep(time.Millisecond)
 	}
 	if got := f.dial().get("/"); got.status != http.StatusOK {
@@ -380,11 +380,11 @@ func TestConnectionsPastTheLimitAreRefusedUntilOthersClose(t *testing.T) {
 }
 
 func TestAFewCallersCannotTakeAllOfTheNodesConnections(t *testing.T) {
-	table := newAccounts(0)
+	table := newPeerTable(0)
 	admitted := func(caller byte, wanted int) (n int) {
 		for range wanted {
 			c := &conn{peer: broker.Address(netip.AddrFrom4([4]byte{10, 0, 0, caller}))}
-			if table.join(c) && c.excess == nil {
+			if table.add(c) && c.excess == nil {
 				n++
 			}
 		}
@@ -399,15 +399,15 @@ func TestAFewCallersCannotTakeAllOfTheNodesConnections(t *testing.T) {
 }
 
 func TestACallerWithConnectionsIsNotForgottenForNewcomers(t *testing.T) {
-	table := newAccounts(0)
+	table := newPeerTable(0)
 	held := &conn{peer: &pod{}}
-	table.join(held)
-	for addr, i := netip.MustParseAddr("2001:db8::"), 0; i < 2*maxAccounts; addr, i = addr.Next(), i+1 {
+	table.add(held)
+	for addr, i := netip.MustParseAddr("2001:db8::"), 0; i < 2*maxPeers; addr, i = addr.Next(), i+1 {
 		c := &conn{peer: broker.Address(addr)}
-		table.join(c)
-		table.leave(c)
+		table.add(c)
+		table.drop(c)
 	}
-	if p, _ := table.find(held.peer); p != held.account || len(table.all()) != maxAccounts {
+	if p, _ := table.find(held.peer); p != held.state || len(table.all()) != maxPeers {
 		t.Errorf("the busy caller is %v, among %d", p, len(table.all()))
 	}
 }
@@ -419,7 +419,7 @@ func TestADrainFinishesRequestsAndTellsKeptConnectionsToClose(t *testing.T) {
 	busy.send("GET /slow")
 	<-f.slow
 
-	f.retire()
+	f.stopAccepting()
 	if got := idle.get("/"); got.body != "web" || !got.closing {
 		t.Errorf("on the kept connection: %+v", got)
 	}

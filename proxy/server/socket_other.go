@@ -2,8 +2,8 @@
 
 package server
 
-import "net"
+// Only Linux says what a socket has yet to deliver.
 
-type transfer struct{}
+func (socket) unacknowledged() int { return 0 }
 
-func unacknowledged(*net.TCPConn) (queued int, open bool) { return 0, false }
+func (socket) isConnected() bool { return true }

@@ -78,7 +78,7 @@ func TestAMalformedRequestIsRefusedAndCountedAndEndsItsConnection(t *testing.T) 
 func TestAChunkedBodyIsHeldToTheLimitToo(t *testing.T) {
 	c := start(t, 0).dial()
 	c.send("POST /", "Transfer-Encoding: chunked")
-	fmt.Fprintf(c, "%x\r\n%s\r\n0\r\n\r\n", 4*MaxBodyBytes, make([]byte, 4*MaxBodyBytes))
+	fmt.Fprintf(c, "%x\r\n%s\r\n0\r\n\r\n", 4*maxBodyBytes, make([]byte, 4*maxBodyBytes))
 	if got := c.read(); got.status != http.StatusRequestEntityTooLarge {
 		t.Errorf("%+v", got)
 	}

@@ -4,26 +4,26 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"slices"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-const rawGet = "GET / HTTP/1.1\r\nHost: imds\r\n\r\n"
-
 // Where one request ends and the next begins must be what http.Server would say,
 // however the bytes arrive.
 func FuzzRequestsAreSplitAsNetHTTPSplitsThem(f *testing.F) {
 	for _, seed := range []string{
-		rawGet + rawGet,
-		"POST /a HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\nab\r\n" + rawGet,
-		"POST /a HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nContent-Length: 1\r\n\r\n1;x\r\na\r\n0\r\nT: v\r\n\r\n" + rawGet,
-		"GET http://h/b?c HTTP/1.0\nConnection: keep-alive\nA: b\n c\n\n" + rawGet,
+		get + get,
+		"POST /a HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\nab\r\n" + get,
+		"POST /a HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nContent-Length: 1\r\n\r\n1;x\r\na\r\n0\r\nT: v\r\n\r\n" + get,
+		"GET http://h/b?c HTTP/1.0\nConnection: keep-alive\nA: b\n c\n\n" + get,
 	} {
 		f.Add([]byte(seed))
 	}
@@ -45,11 +45,8 @@ func summary(r *http.Request) (string, error) {
 }
 
 func split(from io.Reader) (requests []string) {
-	var in input
-	in.open(from, &memory{hold: func(int) *providers.Refusal { return nil }})
-	defer in.close()
-	for in.awaitRequest() {
-		r, err := in.readRequest(io.Discard)
+	for in := (&scriptedClient{Reader: from, limit: math.MaxInt}).open(); in.await(); {
+		r, err := in.read()
 		if err != nil {
 			break
 		}
@@ -105,3 +102,46 @@ func (*recorded) LocalAddr() net.Addr              { return &net.TCPAddr{} }
 func (*recorded) RemoteAddr() net.Addr             { return &net.TCPAddr{} }
 func (*recorded) SetReadDeadline(time.Time) error  { return nil }
 func (*recorded) SetWriteDeadline(time.Time) error { return nil }
+
+func TestAConnectionEndsWhenItsRequestOrItsSilenceLastsTooLong(t *testing.T) {
+	type piece struct {
+		after time.Duration
+		text  string
+	}
+	for name, tc := range map[string]struct {
+		sent []piece
+		want time.Duration
+	}{
+		"no request comes":           {nil, requestTimeout},
+		"the first request trickles": {[]piece{{4 * time.Second, "GET"}, {4 * time.Second, " /"}}, requestTimeout},
+		"it stays idle":              {[]piece{{time.Second, get}}, time.Second + idleTimeout},
+		"empty lines keep coming":    {[]piece{{0, get}, {time.Minute, "\r\n"}}, idleTimeout},
+		"a second request trickles":  {[]piece{{0, get}, {time.Minute, "GET"}, {9 * time.Second, " /"}}, time.Minute + requestTimeout},
+		"a second body trickles": {
+			[]piece{{0, get}, {time.Minute, "PUT / HTTP/1.1\r\nContent-Length: 3\r\n\r\n"}, {9 * time.Second, "a"}}, time.Minute + requestTimeout,
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				ours, theirs := net.Pipe()
+				go func() {
+					for _, p := range tc.sent {
+						time.Sleep(p.after)
+						_, _ = io.WriteString(theirs, p.text)
+					}
+				}()
+				var in requestReader
+				began := time.Now()
+				in.open(ours, &memoryUse{reserve: func(int) *providers.Refusal { return nil }}, requestTimeout)
+				for in.await() {
+					if _, err := in.read(); err != nil {
+						break
+					}
+				}
+				if took := time.Since(began); took != tc.want {
+					t.Errorf("it ended after %v, want %v", took, tc.want)
+				}
+			})
+		})
+	}
+}
