@@ -1,4 +1,5 @@
-// Package lifecycle has the few ways in which the proxy's parts wait for each other.
+// Package lifecycle has the ways in which the proxy's loops wait: for each other,
+// for the next poll, and after a failure.
 package lifecycle
 
 import (
@@ -14,17 +15,17 @@ type Milestone struct {
 	reached atomic.Bool
 }
 
-// NewMilestone returns one that has not been reached.
+// NewMilestone returns a milestone that has not been reached.
 func NewMilestone() *Milestone { return &Milestone{done: make(chan struct{})} }
 
-// Reach may be called any number of times.
+// Reach marks the milestone as reached. It may be called any number of times.
 func (m *Milestone) Reach() {
 	if m.reached.CompareAndSwap(false, true) {
 		close(m.done)
 	}
 }
 
-// Reached does not wait.
+// Reached reports whether the milestone has been reached. It does not wait.
 func (m *Milestone) Reached() bool { return m.reached.Load() }
 
 // Done is closed when the milestone is reached.
@@ -39,12 +40,12 @@ func (m *Milestone) Await(ctx context.Context) bool {
 	return m.Reached()
 }
 
-// AwaitFor is Await with a limit on the wait.
-func (m *Milestone) AwaitFor(ctx context.Context, limit time.Duration) bool {
+// AwaitFor is Await with a timeout.
+func (m *Milestone) AwaitFor(ctx context.Context, timeout time.Duration) bool {
 	if m.Reached() {
 		return true
 	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	return m.Await(ctx)
 }
@@ -55,8 +56,8 @@ type Broadcast struct {
 	next chan struct{}
 }
 
-// Next is closed at the next change. Call it before looking at what may change,
-// so that no change falls in between.
+// Next is closed at the next change. Call it before reading the state that may change,
+// so that no change is missed.
 func (b *Broadcast) Next() <-chan struct{} {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -86,9 +87,11 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// gatherTime is far less than a runtime takes from a pod's network to its first instruction.
-const gatherTime = 15 * time.Millisecond
+// UntilNextPoll returns the time until the clock's next whole second. Waking the process
+// costs more than any of its polls, so all loops that poll wake at the same moment.
+func UntilNextPoll() time.Duration { return time.Second - time.Duration(time.Now().Nanosecond()) }
 
-// Gather comes between a change and a pass over all of the node's pods. A new pod
-// is a burst of changes, and one pass then does for them all.
-func Gather(ctx context.Context) { Sleep(ctx, gatherTime) }
+// Debounce waits briefly after a change, before a pass over all of the node's pods. A new
+// pod causes a burst of changes, and one pass then handles them all. The delay is far
+// shorter than a runtime takes to get from a pod's network to its first instruction.
+func Debounce(ctx context.Context) { Sleep(ctx, 15*time.Millisecond) }

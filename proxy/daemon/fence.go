@@ -172,7 +172,7 @@ func (d *Daemon) countEarlyPods(ctx context.Context, early map[string]*policy.Po
 		}
 		select {
 		case <-next:
-			lifecycle.Gather(ctx)
+			lifecycle.Debounce(ctx)
 		case <-ctx.Done():
 		}
 	}

@@ -49,7 +49,7 @@ func (d *Daemon) prefetchForPods(ctx context.Context) error {
 		d.broker.Retain(callers)
 		select {
 		case <-next:
-			lifecycle.Gather(ctx)
+			lifecycle.Debounce(ctx)
 		case <-ctx.Done():
 		}
 	}

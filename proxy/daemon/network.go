@@ -164,7 +164,7 @@ func (d *Daemon) reviewPods(ctx context.Context) {
 		case <-nextPolicy:
 		case <-again:
 		}
-		lifecycle.Gather(ctx)
+		lifecycle.Debounce(ctx)
 	}
 }
 

@@ -39,8 +39,9 @@ type part struct {
 	// repaired. If changed is false, the kernel has reported no change since the last call.
 	sync    func(changed bool) (repaired []string, err error)
 	changes topic
-	// pollInterval, unless it is zero, is how often to look for changes that the kernel does not report.
-	pollInterval time.Duration
+	// polled is set if the kernel does not report every change to the part. It sends no
+	// notification when the programs of a link change.
+	polled bool
 	// owned is whether this process wrote what the kernel holds. Only then does a difference count as a repair.
 	owned bool
 	// err is the outcome of the latest sync.
@@ -55,7 +56,7 @@ func New(cfg Config) *Fence {
 		f.parts = append(f.parts, &part{name: PartTable, title: "the interception rules", sync: new(tables).sync, changes: tableChanges()})
 	}
 	if cfg.UplinkGuard {
-		f.parts = append(f.parts, &part{name: PartGuard, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), pollInterval: guardPollInterval})
+		f.parts = append(f.parts, &part{name: PartGuard, title: "the uplink guard", sync: f.guard.sync, changes: uplinkChanges(), polled: true})
 	}
 	for _, p := range f.parts {
 		p.err.Store(new(errors.New("not installed yet: " + p.title)))
@@ -140,7 +141,10 @@ func (f *Fence) maintain(ctx context.Context, p *part) error {
 	backoff := lifecycle.Backoff{First: 250 * time.Millisecond, Max: maxRetryDelay}
 	failures, lastLogged := 0, ""
 	for changed := true; ctx.Err() == nil; {
-		timeout := p.pollInterval
+		var timeout time.Duration // zero is none
+		if p.polled {
+			timeout = lifecycle.UntilNextPoll()
+		}
 		switch err := f.sync(p, changed || failures > 0); {
 		case err == nil:
 			failures, lastLogged = 0, ""

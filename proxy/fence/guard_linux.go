@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -21,10 +20,6 @@ const (
 	// programName is how any process recognises a guard. The program is attached without
 	// a BPF link, so that it outlives the process.
 	programName = "guard_uplink"
-	// guardPollInterval is how often to check that the guard is still first. The kernel sends no
-	// notification when a link's programs change. Each wake-up takes about 0.2 ms of processor
-	// time, nearly all in Go's runtime, and the wake-ups are most of what an idle node costs.
-	guardPollInterval = 3 * time.Second
 )
 
 var (

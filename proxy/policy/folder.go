@@ -16,11 +16,6 @@ import (
 )
 
 const (
-	// pollInterval is as long as it can be for a change to load within two seconds,
-	// because each wake-up is a good part of what an idle node costs.
-	pollInterval = 1500 * time.Millisecond
-	// filesPerPoll bounds the work of an idle poll, however many files are included.
-	filesPerPoll = 32
 	// saveDelay is enough for an editor to finish the renames and writes of one save.
 	saveDelay = 50 * time.Millisecond
 	// quietDelay is how long a file must stay unchanged to count as complete, where
@@ -55,7 +50,7 @@ func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loa
 			}
 		}
 		end()
-		if !lifecycle.Sleep(ctx, pollInterval) {
+		if !lifecycle.Sleep(ctx, lifecycle.UntilNextPoll()) {
 			return nil
 		}
 	}
@@ -67,10 +62,6 @@ type folder struct {
 	main string
 	// files are those that the last load read, the main file first.
 	files []fileState
-	// info is the folder's own state at the last poll.
-	info fs.FileInfo
-	// next is the index of the included file that was polled longest ago.
-	next int
 }
 
 // fileState is what came of reading a file: either info or err.
@@ -81,23 +72,9 @@ type fileState struct {
 	err  error
 }
 
-// changed reports whether the policy needs loading again. Creating, removing or renaming
-// a file changes the folder too, as does kubelet's update of a ConfigMap. While the folder
-// is unchanged, only a write in place is left to find, and the included files take turns.
+// changed reports whether the policy needs loading again.
 func (f *folder) changed() bool {
-	if len(f.files) == 0 {
-		return true
-	}
-	included := f.files[1:]
-	if len(included) > filesPerPoll {
-		previous := f.info
-		if f.info, _ = os.Stat(f.path(".")); sameVersion(previous, f.info) {
-			start := f.next % len(included)
-			f.next = min(start+filesPerPoll, len(included))
-			included = included[start:f.next]
-		}
-	}
-	return f.fileChanged(f.files[0]) || slices.ContainsFunc(included, f.fileChanged)
+	return len(f.files) == 0 || slices.ContainsFunc(f.files, f.fileChanged)
 }
 
 func (f *folder) fileChanged(last fileState) bool {

@@ -262,26 +262,12 @@ func TestEachOfAThousandIncludedFilesIsPolled(t *testing.T) {
 	t.Parallel()
 	f := manyIncludes(t)
 	last := f.path(fmt.Sprint("team", maxIncludes-1))
-	for range maxIncludes {
-		if f.changed() {
-			t.Fatal("an untouched folder has changed")
-		}
+	if f.changed() {
+		t.Fatal("an untouched folder has changed")
 	}
-
 	writeRules(t, last, 2)
-	polls := 1
-	for ; !f.changed(); polls++ {
-		if polls > maxIncludes/filesPerPoll {
-			t.Fatalf("a write in place was not seen in %d polls", polls)
-		}
-	}
-
-	_, err := f.load(t.Context())
-	must(t, err)
-	writeRules(t, last+".new", 3)
-	must(t, os.Rename(last+".new", last))
 	if !f.changed() {
-		t.Error("a rename was not seen at the next poll")
+		t.Error("a write in place was not seen at the next poll")
 	}
 }
 

@@ -82,7 +82,7 @@ func idle(b *bench) {
 		b.tick()
 	}
 	used := lab.CPUTime(b.t, n.proxy.PID()) - cpu
-	b.note("share of a core, %", proxyName, 100*used.Seconds()/b.Idle.Seconds(), atMost(0.1))
+	b.note("share of a core, %", proxyName, 100*used.Seconds()/b.Idle.Seconds(), atMost(0.05))
 	b.note("calls in "+b.Idle.String(), "to the API server", float64(n.apiRequests()-requests), atMost(0))
 	b.note("calls in "+b.Idle.String(), "to the cloud", float64(cloudCalls()-calls), nil)
 }
