@@ -114,7 +114,7 @@ func (d *Daemon) checkRunningPods() error {
 		if len(residents) > 0 || err == nil && !n.static.AnyRunning() {
 			return nil
 		}
-	} else if err := n.kubernetes.CacheFault(); err != nil {
+	} else if err := n.kubernetes.CacheErr(); err != nil {
 		return err
 	} else if len(d.pods.Running()) == 0 || slices.ContainsFunc(residents, func(r podnet.Resident) bool { return r.Unknown == nil }) {
 		return nil
@@ -141,7 +141,7 @@ func (d *Daemon) reviewPods(ctx context.Context) {
 		}
 		nextNamespace, nextPolicy := d.network.Next(), d.policy.changed.Next()
 		residents := d.network.Residents()
-		d.network.Review(residents)
+		d.network.UpdateNested(residents)
 		if d.pods == nil {
 			containers := make([]policy.Caller, len(residents))
 			for i, r := range residents {
@@ -205,7 +205,7 @@ func (d *Daemon) findUnserved(residents []podnet.Resident, last review) review {
 		} else if r.Caller.Pod != nil {
 			now.seen[r.Caller.Pod.UID] = true
 		}
-		if err := r.Namespace.Fault(); err != nil {
+		if err := r.Namespace.Err(); err != nil {
 			addUnserved(r.String(), r.Caller, err.Error())
 		}
 	}

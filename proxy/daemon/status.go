@@ -47,7 +47,7 @@ func (d *Daemon) callersStatus() report.CallersStatus {
 	}
 	watches := d.pods.Health()
 	status := report.CallersStatus{Mode: report.CallersCNICache, Fault: watches.Problem, FaultSince: watches.Since}
-	if err := d.network.kubernetes.CacheFault(); err != nil {
+	if err := d.network.kubernetes.CacheErr(); err != nil {
 		status.CacheFault = err.Error()
 	}
 	return status
@@ -168,7 +168,7 @@ func (d *Daemon) recognition(r podnet.Resident) []string {
 		return []string{"not yet: the pod is on this node, but " + noNamespace}
 	}
 	lines := []string{fmt.Sprintf("by its network namespace %s, which the CNI record %q gives to UID %s", r.Namespace.Path(), r.Record, pod.UID)}
-	if err := r.Namespace.Fault(); err != nil {
+	if err := r.Namespace.Err(); err != nil {
 		lines = append(lines, "but the proxy cannot enter it: "+err.Error())
 	}
 	if pod.RuntimeClass != "" {

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Mounted returns the paths of the namespaces in the folders, but for the node's own.
+// Mounted returns the paths of the namespaces in the folders, except the node's own.
 func Mounted(dirs []string) (paths []string) {
 	mounts, _ := findMounts(dirs) // a folder that cannot be listed has none
 	for _, m := range mounts {
@@ -20,7 +20,7 @@ func Mounted(dirs []string) (paths []string) {
 	return paths
 }
 
-// visitAll runs work inside every namespace. One that fails does not stop the others.
+// visitAll runs work inside every namespace. A failure in one does not stop the others.
 func visitAll(dirs []string, work func(path string) error) error {
 	mounts, err := findMounts(dirs)
 	for _, m := range mounts {
@@ -31,7 +31,7 @@ func visitAll(dirs []string, work func(path string) error) error {
 	return err
 }
 
-// ourTables lists what we have written in the thread's namespace.
+// ourTables lists the proxy's tables in the thread's namespace.
 func ourTables(c *nftables.Conn) ([]*nftables.Table, error) {
 	tables, err := c.ListTables()
 	return slices.DeleteFunc(tables, func(t *nftables.Table) bool {
@@ -56,8 +56,8 @@ func Inspect(dirs []string) (entered []string, _ error) {
 	return entered, err
 }
 
-// Unroute lets pods' new connections leave for the metadata address again. Those
-// that are open still reach the proxy, until Clean.
+// Unroute lets pods' new connections leave for the metadata address again. Connections
+// that are already open still reach the proxy, until Clean.
 func Unroute(dirs []string) error {
 	return visitAll(dirs, func(string) error {
 		for _, f := range families {
@@ -86,8 +86,8 @@ func deleteRule(rule *netlink.Rule) error {
 	return nil
 }
 
-// Clean takes everything of ours out of every namespace. It needs no running proxy,
-// but one that runs would put it back.
+// Clean takes everything of ours out of every namespace. Stop the proxy first,
+// since it would put everything back.
 func Clean(dirs []string) error {
 	return visitAll(dirs, func(string) error {
 		for _, f := range families {

@@ -59,7 +59,7 @@ func readEvents(fd int, each func(syscall.NetlinkMessage)) (lost bool) {
 // thread. Go's own poller would make a new pod wait its turn among the requests.
 type poller struct{ epoll, mounts, stop int }
 
-// The keys of the poller's own events. Any other is a namespace's inode.
+// The keys of the poller's own events. Any other key is a namespace's inode.
 const (
 	mountsKey = iota
 	stopKey
@@ -75,7 +75,7 @@ func newPoller() (_ *poller, err error) {
 		p.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 	}
 	if err == nil {
-		err = errors.Join(watchOn(p.epoll, p.mounts, unix.EPOLLPRI, mountsKey), watchOn(p.epoll, p.stop, unix.EPOLLIN, stopKey))
+		err = errors.Join(epollArm(p.epoll, p.mounts, unix.EPOLLPRI, mountsKey), epollArm(p.epoll, p.stop, unix.EPOLLIN, stopKey))
 	}
 	if err != nil {
 		p.close()
@@ -84,8 +84,8 @@ func newPoller() (_ *poller, err error) {
 	return p, nil
 }
 
-// watchOn adds a descriptor to an epoll instance, or arms it again.
-func watchOn(epoll, fd int, events uint32, key uint64) error {
+// epollArm adds a descriptor to an epoll instance, or arms it again.
+func epollArm(epoll, fd int, events uint32, key uint64) error {
 	event := &unix.EpollEvent{Events: events, Fd: int32(key), Pad: int32(key >> 32)}
 	err := unix.EpollCtl(epoll, unix.EPOLL_CTL_MOD, fd, event)
 	if errors.Is(err, unix.ENOENT) {
@@ -94,8 +94,8 @@ func watchOn(epoll, fd int, events uint32, key uint64) error {
 	return err
 }
 
-// waitFor returns the keys of the next events. A timeout under zero is none.
-func waitFor(epoll, timeoutMillis int) (keys []uint64) {
+// epollWait returns the keys of the next events. A negative timeout waits for ever.
+func epollWait(epoll, timeoutMillis int) (keys []uint64) {
 	var events [64]unix.EpollEvent
 	count, _ := unix.EpollWait(epoll, events[:], timeoutMillis) // only a signal makes it fail
 	for _, event := range events[:max(count, 0)] {

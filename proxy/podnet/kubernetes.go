@@ -12,8 +12,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// overdue is how long a running pod may be unknown before the watch is suspected.
-const overdue = 400 * time.Millisecond
+// watchTimeout is how long a calling pod may stay unknown before the watch of the
+// API server is taken to be stuck, and is reopened.
+const watchTimeout = 400 * time.Millisecond
 
 var errPodUnknown = errors.New("the API server has not reported the pod in its CNI record as running on this node")
 
@@ -21,30 +22,30 @@ var errPodUnknown = errors.New("the API server has not reported the pod in its C
 // and the API server says what that pod is.
 type Kubernetes struct {
 	pods    *kube.Store
-	records cache
+	records cniCache
 }
 
 // NewKubernetes takes the folder that holds the runtime's results directory.
 func NewKubernetes(store *kube.Store, cniCacheDir string) *Kubernetes {
-	return &Kubernetes{pods: store, records: cache{dir: filepath.Join(cniCacheDir, "results")}}
+	return &Kubernetes{pods: store, records: cniCache{dir: filepath.Join(cniCacheDir, "results")}}
 }
 
-// CacheFault says why the CNI cache cannot be listed, if so.
-func (k *Kubernetes) CacheFault() error {
-	_, err := k.records.find(time.Now().Add(-lookInterval))
+// CacheErr returns the error of listing the CNI cache, if there is one.
+func (k *Kubernetes) CacheErr() error {
+	_, err := k.records.find(time.Now().Add(-listInterval))
 	return err
 }
 
-// recordOf settles whose a namespace is, for good. That is safe only once a request
-// has come from it: the runtime writes all of a pod's records before it starts a
-// container, so a listing that is newer than the request misses none.
+// recordOf finds the record of the pod in a namespace, and never changes that answer.
+// Call it only after a request has come from the namespace. The runtime writes all of
+// a pod's records before it starts a container, so a later listing misses none of them.
 func (k *Kubernetes) recordOf(ns *Namespace) (*record, error) {
 	if r := ns.record.Load(); r != nil {
 		return r, nil
 	}
 	now := time.Now()
 	ns.firstRequest.CompareAndSwap(nil, &now)
-	since := now.Add(-lookInterval)
+	since := now.Add(-listInterval)
 	if first := *ns.firstRequest.Load(); first.After(since) {
 		since = first
 	}
@@ -96,7 +97,7 @@ func (k *Kubernetes) identify(ctx context.Context, ns *Namespace) (policy.Caller
 }
 
 func (k *Kubernetes) await(ctx context.Context, ns *Namespace) (policy.Caller, error) {
-	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	ctx, cancel := context.WithTimeout(ctx, identifyTimeout)
 	defer cancel()
 	for start := time.Now(); ; {
 		next := k.pods.Next()
@@ -104,13 +105,13 @@ func (k *Kubernetes) await(ctx context.Context, ns *Namespace) (policy.Caller, e
 		if err == nil || ctx.Err() != nil {
 			return caller, err
 		}
-		if errors.Is(err, errPodUnknown) && time.Since(start) > overdue {
+		if errors.Is(err, errPodUnknown) && time.Since(start) > watchTimeout {
 			k.pods.Reopen()
 		}
 		select {
 		case <-ctx.Done():
 		case <-next:
-		case <-time.After(lookInterval):
+		case <-time.After(listInterval):
 		}
 	}
 }
@@ -123,18 +124,18 @@ func (k *Kubernetes) addrs(ns *Namespace) []netip.Addr {
 }
 
 func (k *Kubernetes) describe(all []*Namespace) []Resident {
-	var unsettled []mount
+	var unmatched []mount
 	records := make([]*record, len(all))
 	for i, ns := range all {
 		if records[i] = ns.record.Load(); records[i] == nil {
-			unsettled = append(unsettled, ns.mount)
+			unmatched = append(unmatched, ns.mount)
 		}
 	}
-	found, fault := k.records.find(time.Now(), unsettled...)
+	found, cacheErr := k.records.find(time.Now(), unmatched...)
 	residents := make([]Resident, len(all))
 	for i, ns := range all {
-		r, err := records[i], fault
-		if r == nil && fault == nil {
+		r, err := records[i], cacheErr
+		if r == nil && cacheErr == nil {
 			r, err, found = found[0].record, found[0].err, found[1:]
 		}
 		if r == nil {
@@ -151,4 +152,4 @@ func (k *Kubernetes) describe(all []*Namespace) []Resident {
 
 func (*Kubernetes) start([]*Namespace) {}
 func (*Kubernetes) observe(*Namespace) {}
-func (*Kubernetes) forget(*Namespace)  {}
+func (*Kubernetes) remove(*Namespace)  {}

@@ -16,24 +16,26 @@ import (
 )
 
 // A listener on port 80 would stop the pod from binding that port on every address.
-// The pod or a predecessor may have firstPort, so later ones are tried too.
+// The pod or the old process may have taken firstPort, so later ones are tried too.
 const firstPort, lastPort = 8169, 8176
 
-// rejectionPause bounds the work that outsiders can cause, since no pod's limits cover them.
-const rejectionPause = 5 * time.Millisecond
+// rejectionDelay bounds the work that connections from outside the pod can cause,
+// since no pod's limits cover them.
+const rejectionDelay = 5 * time.Millisecond
 
-// idleTime is how long a listener keeps its goroutine after a connection.
-const idleTime = 10 * time.Millisecond
+// acceptTimeout is how long a listener keeps its goroutine after a connection.
+const acceptTimeout = 10 * time.Millisecond
 
-// listener closes the connections that it must not serve.
+// listener is a listener in a pod. It closes the connections that admits rejects.
 type listener struct {
 	*net.TCPListener
 	admits func(net.Conn) bool
 }
 
+// Accept fails with net.ErrClosed when the listener is idle, which ends its goroutine. See idleListeners.
 func (l *listener) Accept() (net.Conn, error) {
 	for {
-		_ = l.SetDeadline(time.Now().Add(idleTime))
+		_ = l.SetDeadline(time.Now().Add(acceptTimeout))
 		conn, err := l.AcceptTCP()
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			return nil, net.ErrClosed
@@ -45,14 +47,14 @@ func (l *listener) Accept() (net.Conn, error) {
 		}
 		_ = conn.SetLinger(0)
 		_ = conn.Close()
-		time.Sleep(rejectionPause)
+		time.Sleep(rejectionDelay)
 	}
 }
 
 func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Port() }
 
-// wasSteered is false for a connection that was sent to the listener's own port. In
-// a pod that has the metadata address itself, a sidecar could send a neighbour's there.
+// wasSteered is false for a connection that was sent straight to the listener's port. In a pod
+// that has the metadata address itself, a mesh's sidecar could send a neighbour's request there.
 func wasSteered(conn net.Conn) bool {
 	return conn.LocalAddr().(*net.TCPAddr).Port == providers.MetadataPort
 }
@@ -90,8 +92,8 @@ func (l *listener) hasQueue() (waiting bool) {
 	return waiting
 }
 
-// idleListeners waits for connections on behalf of all listeners that have had none
-// of late. A goroutine for each would cost more memory than all else that a pod does.
+// idleListeners waits for connections on behalf of all listeners that are idle. A
+// goroutine for each listener would be most of the memory that an idle pod costs.
 type idleListeners struct {
 	epoll int
 
@@ -100,7 +102,7 @@ type idleListeners struct {
 	waiting map[int]func()
 }
 
-// idle is shared by the process, and lasts as long.
+// idle is shared by the whole process, and is never closed.
 var idle = sync.OnceValues(func() (*idleListeners, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err == nil {
@@ -119,7 +121,7 @@ var idle = sync.OnceValues(func() (*idleListeners, error) {
 })
 
 func (all *idleListeners) wake(uintptr) (done bool) {
-	for keys := waitFor(all.epoll, 0); len(keys) > 0; keys = waitFor(all.epoll, 0) {
+	for keys := epollWait(all.epoll, 0); len(keys) > 0; keys = epollWait(all.epoll, 0) {
 		all.mu.Lock()
 		for _, fd := range keys {
 			if serve := all.waiting[int(fd)]; serve != nil {
@@ -147,7 +149,7 @@ func (l *listener) serveOnDemand(serve func()) error {
 			serve()
 			_ = l.serveOnDemand(serve) // the second time, it fails only if the listener is closed
 		}
-		err = watchOn(all.epoll, int(fd), unix.EPOLLIN|unix.EPOLLONESHOT, uint64(fd))
+		err = epollArm(all.epoll, int(fd), unix.EPOLLIN|unix.EPOLLONESHOT, uint64(fd))
 	})
 	return errors.Join(closed, err)
 }

@@ -13,16 +13,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// openOwn opens the calling thread's network namespace.
-func openOwn() (int, error) {
+// openThreadNamespace opens the calling thread's network namespace.
+func openThreadNamespace() (int, error) {
 	return unix.Open("/proc/thread-self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 }
 
-// nodeNamespace is first called before any thread has left that namespace.
-var nodeNamespace = sync.OnceValues(openOwn)
+// nodeNamespace returns a descriptor of the node's namespace. Its first call comes before
+// any thread has left that namespace.
+var nodeNamespace = sync.OnceValues(openThreadNamespace)
 
-// findMounts lists the namespaces in the folders. It leaves out the
-// node's own, which Docker mounts there too. With an error, it lists those that it could.
+// findMounts lists the namespaces in the folders. It leaves out the node's own, which
+// Docker mounts there too. After an error, it still returns the namespaces that it found.
 func findMounts(dirs []string) (found []mount, err error) {
 	var node unix.Stat_t
 	fd, err := nodeNamespace()
@@ -56,8 +57,8 @@ func findMounts(dirs []string) (found []mount, err error) {
 	return found, err
 }
 
-// id is more than the inode, which the kernel gives to the next namespace. It has no
-// path in it, since a namespace can be mounted again under another name.
+// id adds the creation time to the inode, because the kernel reuses inodes. It leaves out
+// the path, because a namespace can be mounted again under another name.
 func (m mount) id() string { return fmt.Sprintf("%d:%d", m.inode, m.created.UnixNano()) }
 
 // hasGone tells an unmounted namespace from one whose folder cannot be read just now.
@@ -108,7 +109,8 @@ func onThread(move, work func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
-		// /proc/self shows the main thread's namespace to the whole process, so that thread stays.
+		// /proc/self shows the main thread's namespace to the whole process, so that thread
+		// must not move. It stays locked here, which makes the call below use another thread.
 		if unix.Gettid() == unix.Getpid() {
 			done <- onThread(move, work)
 			runtime.UnlockOSThread()

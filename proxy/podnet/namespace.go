@@ -29,12 +29,12 @@ type mount struct {
 type Namespace struct {
 	mount
 	sockets
-	pacing
+	schedule
 	id      string
 	callers Callers
 
 	entered atomic.Bool
-	fault   atomic.Pointer[error]
+	err     atomic.Pointer[error]
 	// nested is whether containers on the pod's own bridges are to be served.
 	nested atomic.Bool
 
@@ -44,15 +44,15 @@ type Namespace struct {
 	record       atomic.Pointer[record]
 }
 
-// ID is the same in every process for as long as the namespace exists, and is
-// never that of another.
+// ID is the same in every process for as long as the namespace exists, and no
+// other namespace ever has it.
 func (ns *Namespace) ID() string { return ns.id }
 
 // Path is where the namespace is mounted.
 func (ns *Namespace) Path() string { return ns.paths[0] }
 
-// Caller says who is in the namespace. Unless ctx has ended, it waits for under a
-// second for a caller that is not known yet.
+// Caller says who is in the namespace. If the caller is not known yet, it waits
+// for under a second, but not if ctx has ended.
 func (ns *Namespace) Caller(ctx context.Context) (policy.Caller, error) {
 	return ns.callers.identify(ctx, ns)
 }
@@ -60,10 +60,10 @@ func (ns *Namespace) Caller(ctx context.Context) (policy.Caller, error) {
 // Has reports whether an address is one of the caller's own.
 func (ns *Namespace) Has(addr netip.Addr) bool { return slices.Contains(ns.callers.addrs(ns), addr) }
 
-// Fault is why the namespace could not be entered or repaired, if so.
-func (ns *Namespace) Fault() error {
-	if fault := ns.fault.Load(); fault != nil {
-		return *fault
+// Err returns the error of the last attempt to enter or repair the namespace.
+func (ns *Namespace) Err() error {
+	if err := ns.err.Load(); err != nil {
+		return *err
 	}
 	return nil
 }
@@ -74,7 +74,7 @@ func (ns *Namespace) Reach(ctx context.Context) *report.Reach {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	target := netip.AddrPortFrom(providers.MetadataAddrs()[0], providers.MetadataPort)
-	// The pod can put a server of its own at the address, so little of a reply is read.
+	// The pod can put a server of its own at the address, so only the start of a reply is read.
 	transport := http.Transport{
 		DisableKeepAlives: true, MaxResponseHeaderBytes: 4 << 10,
 		DialContext: func(context.Context, string, string) (net.Conn, error) { return ns.dial(ctx, target) },

@@ -9,44 +9,45 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
-// Review serves, or stops serving, the nested containers of these residents, as
+// UpdateNested serves, or stops serving, the nested containers of these residents, as
 // Config.ServesNested now says. It does not block.
-func (n *Network) Review(residents []Resident) {
+func (n *Network) UpdateNested(residents []Resident) {
 	n.mu.Lock()
-	k := n.keeper
+	r := n.runner
 	n.mu.Unlock()
-	if k != nil {
-		for _, ns := range k.markNested(residents) {
-			k.schedule(ns)
+	if r != nil {
+		for _, ns := range r.markNested(residents) {
+			r.enqueue(ns)
 		}
 	}
 }
 
-// markNested returns the namespaces whose setting has changed.
-func (k *keeper) markNested(residents []Resident) (changed []*Namespace) {
-	for _, r := range residents {
-		if wanted := r.Unknown == nil && k.cfg.ServesNested(r.Caller); r.Namespace.nested.Swap(wanted) != wanted {
-			changed = append(changed, r.Namespace)
+// markNested notes which namespaces serve nested containers. It returns the namespaces
+// whose setting has changed.
+func (r *runner) markNested(residents []Resident) (changed []*Namespace) {
+	for _, resident := range residents {
+		if wanted := resident.Unknown == nil && r.cfg.ServesNested(resident.Caller); resident.Namespace.nested.Swap(wanted) != wanted {
+			changed = append(changed, resident.Namespace)
 		}
 	}
 	return changed
 }
 
 // openNested opens or closes the listener for nested containers. It runs inside the namespace.
-func (k *keeper) openNested(ns *Namespace) error {
+func (r *runner) openNested(ns *Namespace) error {
 	switch wanted := ns.nested.Load(); {
 	case wanted == (ns.nestedListener != nil):
 		return nil
 	case wanted:
 		// The rule redirects to the bridge's own address, so this listens on all of them.
-		bridges := &bridges{network: k.Network, ns: ns}
+		bridges := &bridges{network: r.Network, ns: ns}
 		l, err := listen(netip.IPv4Unspecified(), nil, func(conn net.Conn) bool {
 			return ns.sockets.visit(func() error { return bridges.check(conn) }) == nil
 		})
 		if err != nil {
 			return err
 		}
-		if err := k.serve(l, ns, true); err != nil {
+		if err := r.serve(l, ns, true); err != nil {
 			return errors.Join(err, l.Close())
 		}
 		ns.nestedListener = l
@@ -73,9 +74,9 @@ type bridges struct {
 // port is a link's index, and the id of the namespace at its other end.
 type port struct{ index, peer int }
 
-// check runs inside the namespace. Whoever has opened a connection got our
-// replies, so it is on the link that they are routed to. That link must be a bridge
-// from which no port leads out of the pod.
+// check fails unless a connection comes from a nested container. The client has completed
+// a handshake, so it is on the link to which our packets for it are routed. That link must
+// be a bridge, with no port that leads out of the pod. check runs inside the namespace.
 func (b *bridges) check(conn net.Conn) error {
 	local, remote := conn.LocalAddr().(*net.TCPAddr), conn.RemoteAddr().(*net.TCPAddr)
 	if remote.Zone != "" || local.Zone != "" {
@@ -126,7 +127,7 @@ func (n *Network) outsideIDs(own *Namespace) ([]int, error) {
 			continue
 		}
 		ns.mu.Lock()
-		// This fails for a pod that is being let go, since a port could still lead to it.
+		// This fails for a pod that is being closed. That is right, since a port could still lead to it.
 		id, err = netlink.GetNetNsIdByFd(ns.fd)
 		ids = append(ids, id)
 		ns.mu.Unlock()

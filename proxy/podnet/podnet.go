@@ -20,10 +20,11 @@ import (
 )
 
 const (
-	// maxWait leaves a client with a timeout of one second time to read the refusal.
-	maxWait = 900 * time.Millisecond
-	// lookInterval bounds the work that an unknown caller can cause.
-	lookInterval = 100 * time.Millisecond
+	// identifyTimeout is how long a request waits for its pod to be known. It is short
+	// enough that a client with a timeout of one second still reads the refusal.
+	identifyTimeout = 900 * time.Millisecond
+	// listInterval is how often an unknown caller can cause the CNI cache to be listed.
+	listInterval = 100 * time.Millisecond
 )
 
 // DefaultDirs returns the folders in which container runtimes mount namespaces.
@@ -33,11 +34,11 @@ func DefaultDirs() []string { return []string{"/var/run/netns", "/var/run/docker
 type Config struct {
 	// Dirs are the folders in which namespaces are mounted. They need not exist yet.
 	Dirs []string
-	// Callers is from Kubernetes or Static.
+	// Callers is a *Kubernetes or a *Static.
 	Callers Callers
-	// Serve accepts a namespace's connections until Accept fails with net.ErrClosed. It is
-	// called again for the same listener when more come. If nested is set,
-	// they come from containers that are nested in the pod.
+	// Serve accepts a namespace's connections until Accept fails with net.ErrClosed, which
+	// also happens when the listener is idle. Serve is called again at the next connection.
+	// If nested is set, the connections come from containers that are nested in the pod.
 	Serve func(listener net.Listener, ns *Namespace, nested bool)
 	// Disconnect aborts a namespace's connections.
 	Disconnect func(*Namespace)
@@ -48,10 +49,10 @@ type Config struct {
 	Logger   *zap.Logger
 }
 
-// Callers says whose each namespace is.
+// Callers says which pod or container is in each namespace.
 type Callers interface {
-	// identify is for a namespace from which a request has come. Unless ctx has
-	// ended, it may wait briefly. Its errors are shown to the caller.
+	// identify names the caller of a request. It may wait briefly, but not if ctx has
+	// ended. Its errors are shown to the caller.
 	identify(ctx context.Context, ns *Namespace) (policy.Caller, error)
 	// addrs returns the addresses of a namespace from which a request has come.
 	addrs(ns *Namespace) []netip.Addr
@@ -62,14 +63,14 @@ type Callers interface {
 	start(running []*Namespace)
 	// observe is called after each change in a namespace, with that namespace's lock held.
 	observe(ns *Namespace)
-	// forget is called when a namespace has gone.
-	forget(ns *Namespace)
+	// remove is called when a namespace has gone.
+	remove(ns *Namespace)
 }
 
-// Resident is the caller in a namespace.
+// Resident describes the pod or container in a namespace, for reports.
 type Resident struct {
 	Namespace *Namespace
-	// Caller is set unless Unknown says why it is not.
+	// If the caller is not known, Caller is zero and Unknown says why.
 	Caller  policy.Caller
 	Unknown error
 	Addrs   []netip.Addr
@@ -98,14 +99,14 @@ type Network struct {
 	mu sync.Mutex
 	// namespaces is keyed by inode. The kernel cannot reuse one while we hold it open.
 	namespaces map[uint64]*Namespace
-	// keeper is nil except during Run.
-	keeper *keeper
+	// runner is nil except during Run.
+	runner *runner
 }
 
-// New touches nothing.
+// New makes a Network, which changes nothing until Run is called.
 func New(cfg Config) *Network { return &Network{cfg: cfg, namespaces: map[uint64]*Namespace{}} }
 
-// Next is closed when a namespace is next entered, fails to be, or goes.
+// Next returns a channel that is closed when a namespace is entered, fails, or is unmounted.
 func (n *Network) Next() <-chan struct{} { return n.changed.Next() }
 
 func (n *Network) all() []*Namespace {

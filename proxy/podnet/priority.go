@@ -6,12 +6,12 @@ import (
 	"time"
 )
 
-// maxYield keeps a namespace that is slow to enter from failing other pods' requests.
-const maxYield = 200 * time.Millisecond
+// yieldTimeout keeps a namespace that is slow to enter from failing other pods' requests.
+const yieldTimeout = 200 * time.Millisecond
 
-// Priority makes requests wait while a new pod is being entered. On a busy node a flood
-// uses up the proxy's share of the processor, and Go runs goroutines in turn, so the pod
-// would otherwise start first. The zero value is ready to use.
+// Priority makes requests wait while a new pod is being entered. Go has no priorities
+// for goroutines. So on a busy node, a flood of requests could otherwise delay the entry
+// until after the pod has started. The zero value is ready to use.
 type Priority struct {
 	mu      sync.Mutex
 	entries int
@@ -19,12 +19,12 @@ type Priority struct {
 	done atomic.Pointer[chan struct{}]
 }
 
-// Yield returns once no new pod is being entered, or after maxYield.
+// Yield returns once no new pod is being entered, or after yieldTimeout.
 func (p *Priority) Yield() {
 	if done := p.done.Load(); done != nil {
 		select {
 		case <-*done:
-		case <-time.After(maxYield):
+		case <-time.After(yieldTimeout):
 		}
 	}
 }

@@ -26,6 +26,6 @@ func TestRequestsWaitForTheLastEntryButNotForLong(t *testing.T) {
 		wantWait(0)
 
 		p.begin()
-		wantWait(maxYield)
+		wantWait(yieldTimeout)
 	})
 }

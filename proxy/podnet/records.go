@@ -12,8 +12,8 @@ import (
 	"time"
 )
 
-// source is where a record names its namespace. The lower, the more it is trusted:
-// a plugin's result can be made to echo what a pod's author wrote.
+// source is where a record names its namespace. A lower value is trusted more,
+// because a pod's author can sometimes influence what a plugin reports.
 type source int
 
 const (
@@ -67,7 +67,7 @@ func parseRecord(data []byte) (*record, error) {
 	}
 	r := &record{container: wire.Container, pod: sandboxOf(wire.Args), source: fromNowhere}
 	isLoopback := wire.IfName == "lo" && wire.Network == "cni-loopback"
-	// A pod's author chooses the plugins of its other interfaces.
+	// Other interfaces do not count, since a pod's author chooses their plugins.
 	if wire.Kind != "cniCacheV1" || wire.IfName != "eth0" && !isLoopback {
 		return r, nil
 	}

@@ -12,13 +12,13 @@ import (
 
 // runtimeCache is a CNI cache whose records are a second apart, in the order written.
 type runtimeCache struct {
-	cache
+	cniCache
 	t       *testing.T
 	written time.Time
 }
 
 func newRuntimeCache(t *testing.T) *runtimeCache {
-	return &runtimeCache{cache: cache{dir: t.TempDir()}, t: t, written: time.Unix(1_700_000_000, 0)}
+	return &runtimeCache{cache: cniCache{dir: t.TempDir()}, t: t, written: time.Unix(1_700_000_000, 0)}
 }
 
 func (c *runtimeCache) write(name, content string) {
@@ -131,7 +131,7 @@ func TestBrokenFilesHarmNoPodAndAreReadAgainOnceWhole(t *testing.T) {
 	whole := byRuntime("late", "l")
 	for name, content := range map[string]string{
 		"empty": "", "half": whole[:40], "zeroed": strings.Repeat("\x00", len(whole)), "other": `{"cniVersion":"1.0.0"}`,
-		"huge": byRuntime("huge", "g") + strings.Repeat(" ", maxRecord), "good": byRuntime("good", "g"),
+		"huge": byRuntime("huge", "g") + strings.Repeat(" ", maxRecordBytes), "good": byRuntime("good", "g"),
 	} {
 		c.write(name, content)
 	}

@@ -15,8 +15,8 @@ import (
 
 const (
 	routeTable = 8169
-	// rulePriority is late. Rules that the pod adds without a priority are numbered
-	// down from the lowest, so they need room, and they come before ours.
+	// rulePriority is just ahead of the main table's. When a pod adds a rule without a priority,
+	// the kernel numbers it below the lowest so far. A low priority here would leave no room.
 	rulePriority = 32000
 )
 
@@ -37,8 +37,8 @@ func (f family) route() *netlink.Route {
 	}
 }
 
-// addRoutes reports whether the route or the rule for IPv4 was missing. IPv6's come
-// and go whenever a runtime turns IPv6 on or off, which is no repair.
+// addRoutes adds the routes and rules, and reports whether those of IPv4 were missing. Those
+// of IPv6 vanish whenever a runtime turns IPv6 off, so adding them does not count as a repair.
 func addRoutes(in []family) (missing bool, _ error) {
 	// The runtime brings lo up too, but perhaps later, and the route needs its address.
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}); err != nil {

@@ -10,149 +10,157 @@ import (
 	"go.uber.org/zap"
 )
 
-// workers is how many namespaces of one queue are written to at once.
+// workers is how many new pods are reconciled at once. As many others can be, beside them.
 const workers = 3
 
-// keeper is one call of Run.
-type keeper struct {
+// runner holds the state of one call of Run.
+type runner struct {
 	*Network
 	ctx    context.Context
 	poller *poller
-	// The runtime does not wait for us, so new pods have workers of their own.
+	// newPods and others are semaphores. The container runtime does not wait for the proxy,
+	// so a new pod must never queue behind the repair of another pod.
 	newPods, others chan struct{}
-	// writing is held for reading during each pass, so that Run can wait for them all.
+	// writing is held for reading during each reconcile, so that Run can wait for them all.
 	writing sync.RWMutex
 }
 
-// Run enters every namespace and repairs their rules until ctx ends. It calls
-// entered once it has tried those that were there at the start. The listeners stay
-// open when it returns, until Close, and it may be called again.
+// Run enters every namespace and repairs their rules until ctx ends. It calls entered
+// once it has tried every namespace that was there at the start. When Run returns, the
+// listeners stay open until Close is called. Run may be called again.
 func (n *Network) Run(ctx context.Context, entered func()) error {
 	poller, err := newPoller()
 	if err != nil {
 		return err
 	}
-	k := &keeper{Network: n, ctx: ctx, poller: poller, newPods: make(chan struct{}, workers), others: make(chan struct{}, workers)}
+	r := &runner{Network: n, ctx: ctx, poller: poller, newPods: make(chan struct{}, workers), others: make(chan struct{}, workers)}
 	var running sync.WaitGroup
 	running.Go(func() {
 		<-ctx.Done()
 		poller.interrupt()
 	})
-	_, scanErr := k.scan()
+	_, scanErr := r.scan()
 	backlog := n.all()
 	n.cfg.Callers.start(backlog)
 	n.mu.Lock()
-	n.keeper = k
+	n.runner = r
 	n.mu.Unlock()
 	running.Go(func() {
-		if k.enterRunning(backlog); ctx.Err() == nil {
+		if r.enterRunning(backlog); ctx.Err() == nil {
 			entered()
 		}
 	})
-	k.follow(scanErr)
+	r.watchMounts(scanErr)
 
 	n.mu.Lock()
-	n.keeper = nil
+	n.runner = nil
 	n.mu.Unlock()
 	running.Wait()
-	k.writing.Lock()
-	defer k.writing.Unlock()
+	r.writing.Lock()
+	defer r.writing.Unlock()
 	poller.close()
 	return nil
 }
 
-// enterRunning takes the newest first, since a predecessor may not have got to them.
-func (k *keeper) enterRunning(backlog []*Namespace) {
+// enterRunning enters the pods that were running at the start. It takes the newest first,
+// since the old process may not have entered those.
+func (r *runner) enterRunning(backlog []*Namespace) {
 	slices.SortFunc(backlog, func(a, b *Namespace) int { return b.created.Compare(a.created) })
-	k.markNested(k.cfg.Callers.describe(backlog))
+	r.markNested(r.cfg.Callers.describe(backlog))
 
-	var passes sync.WaitGroup
+	var pending sync.WaitGroup
 	for _, ns := range backlog {
-		k.others <- struct{}{}
-		passes.Add(1)
-		go k.pass(ns, func() {
-			<-k.others
-			passes.Done()
+		r.others <- struct{}{}
+		pending.Add(1)
+		go r.reconcile(ns, func() {
+			<-r.others
+			pending.Done()
 		})
 	}
-	passes.Wait()
+	pending.Wait()
 }
 
-// follow sleeps until something is mounted, unmounted or changed.
-func (k *keeper) follow(scanErr error) {
-	for logged := ""; k.ctx.Err() == nil; {
+// watchMounts enters each new namespace as soon as it is mounted, and queues a repair for
+// each namespace in which something has changed. It sleeps between those events.
+func (r *runner) watchMounts(scanErr error) {
+	for logged := ""; r.ctx.Err() == nil; {
 		timeout := -1
 		if scanErr != nil {
 			timeout = int(time.Second.Milliseconds())
 			if scanErr.Error() != logged {
-				k.cfg.Logger.Error("cannot find every pod's network namespace; trying again", zap.Error(scanErr))
+				r.cfg.Logger.Error("cannot find every pod's network namespace; trying again", zap.Error(scanErr))
 			}
 			logged = scanErr.Error()
 		}
-		keys := waitFor(k.poller.epoll, timeout)
+		keys := epollWait(r.poller.epoll, timeout)
 		if scanErr != nil || slices.Contains(keys, mountsKey) {
-			var added []*Namespace
-			k.begin()
-			added, scanErr = k.scan()
-			for _, ns := range added {
-				k.begin()
-				go func() {
-					k.newPods <- struct{}{}
-					k.pass(ns, func() {
-						<-k.newPods
-						k.end()
-					})
-				}()
-			}
-			k.end()
+			scanErr = r.enterNew()
 		}
 		for _, key := range keys {
-			k.mu.Lock()
-			ns := k.namespaces[key]
-			k.mu.Unlock()
+			r.mu.Lock()
+			ns := r.namespaces[key]
+			r.mu.Unlock()
 			if ns != nil {
-				k.schedule(ns)
+				r.enqueue(ns)
 			}
 		}
 	}
 }
 
-// scan opens the namespaces that are new, and lets go of those whose mount has gone.
-func (k *keeper) scan() (added []*Namespace, _ error) {
-	mounts, err := findMounts(k.cfg.Dirs)
+// enterNew starts to enter the namespaces that were just mounted. Requests yield until that is done.
+func (r *runner) enterNew() error {
+	r.begin()
+	defer r.end()
+	added, err := r.scan()
+	for _, ns := range added {
+		r.begin()
+		go func() {
+			r.newPods <- struct{}{}
+			r.reconcile(ns, func() {
+				<-r.newPods
+				r.end()
+			})
+		}()
+	}
+	return err
+}
+
+// scan opens the namespaces that are new, and leaves those whose mount has gone.
+func (r *runner) scan() (added []*Namespace, _ error) {
+	mounts, err := findMounts(r.cfg.Dirs)
 	mounted := make(map[uint64]bool, len(mounts))
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	for _, m := range mounts {
-		if mounted[m.inode] = true; k.namespaces[m.inode] != nil {
+		if mounted[m.inode] = true; r.namespaces[m.inode] != nil {
 			continue
 		}
 		fd, openErr := m.open()
 		if openErr == nil {
-			ns := &Namespace{mount: m, id: m.id(), callers: k.cfg.Callers, sockets: sockets{fd: fd}}
-			k.namespaces[m.inode], added = ns, append(added, ns)
+			ns := &Namespace{mount: m, id: m.id(), callers: r.cfg.Callers, sockets: sockets{fd: fd}}
+			r.namespaces[m.inode], added = ns, append(added, ns)
 		} else if !errors.Is(openErr, errUnmounted) {
 			err = openErr
 		}
 	}
-	for inode, ns := range k.namespaces {
+	for inode, ns := range r.namespaces {
 		if !mounted[inode] && ns.hasGone() {
-			delete(k.namespaces, inode)
-			go k.leave(ns)
+			delete(r.namespaces, inode)
+			go r.leave(ns)
 		}
 	}
 	return added, err
 }
 
-func (k *keeper) leave(ns *Namespace) {
+func (r *runner) leave(ns *Namespace) {
 	ns.close()
-	k.cfg.Disconnect(ns)
-	k.cfg.Callers.forget(ns)
-	k.changed.Notify()
+	r.cfg.Disconnect(ns)
+	r.cfg.Callers.remove(ns)
+	r.changed.Notify()
 }
 
-// Close lets go of every namespace, once the connections that have already reached a
-// listener are accepted. Those stay open. Call it only when Run has returned.
+// Close closes the proxy's listeners in every namespace. It first lets them accept the
+// connections that are queued, and it closes no connection. Call it only after Run has returned.
 func (n *Network) Close() {
 	deadline := time.Now().Add(time.Second)
 	waitWhile := func(busy func() bool) {
@@ -162,7 +170,7 @@ func (n *Network) Close() {
 	}
 	for _, ns := range n.all() {
 		if !ns.mu.TryLock() {
-			go ns.close() // a slow pass must not hold up the others
+			go ns.close() // a slow reconcile must not hold up the other namespaces
 			continue
 		}
 		listeners := ns.allListeners()
@@ -177,7 +185,7 @@ func (n *Network) Close() {
 }
 
 // Survey describes the namespaces that this process could enter, and changes nothing.
-// Its error is why some others could not be.
+// If any namespace cannot be entered, the error says why.
 func (n *Network) Survey() ([]Resident, error) {
 	mounts, err := findMounts(n.cfg.Dirs)
 	var open []*Namespace

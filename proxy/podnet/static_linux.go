@@ -33,7 +33,7 @@ type claim struct {
 	// Link is the node's end of the link that had the address. It is zero if that
 	// link does not end on the node.
 	Link nodeLink `json:"link"`
-	// Shared is set for good if the address was another's, or may have been.
+	// Shared is set, permanently, if another container had the address or may have had it.
 	Shared bool `json:"shared,omitempty"`
 
 	// atStart is set if the container already had the address when this process
@@ -100,7 +100,7 @@ func (s *Static) start(running []*Namespace) {
 	s.starting = true
 	s.mu.Unlock()
 	for _, ns := range running {
-		s.look(ns)
+		s.refresh(ns)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -108,8 +108,8 @@ func (s *Static) start(running []*Namespace) {
 	s.save()
 }
 
-// look catches up with a namespace at once, without waiting for its next pass.
-func (s *Static) look(ns *Namespace) {
+// refresh reads a namespace's addresses now, without waiting for its next reconcile.
+func (s *Static) refresh(ns *Namespace) {
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
 	if ns.fd >= 0 && inside(ns.fd, ns.readRouteEvents) == nil {
@@ -130,7 +130,7 @@ func (s *Static) observe(ns *Namespace) {
 	}
 	found := &claim{Addr: ns.firstAddr, Link: nodeEnd(ns.fd, ns.firstLink), atStart: s.starting}
 	// If A had the address and B turns up with it, only B is refused. If both had it
-	// at the start, either may be the forger, so both are.
+	// at the start, either may be the forger, so both are refused.
 	for _, other := range s.claims {
 		tied := found.atStart && other.atStart
 		if other.Addr == found.Addr && (tied || !other.Shared) && other.isRouted() {
@@ -184,7 +184,7 @@ func (s *Static) save() {
 	}
 }
 
-func (s *Static) forget(ns *Namespace) {
+func (s *Static) remove(ns *Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.claims, ns.id)
@@ -211,7 +211,7 @@ func (s *Static) find(ns *Namespace) (netip.Addr, error) {
 func (s *Static) identify(_ context.Context, ns *Namespace) (policy.Caller, error) {
 	addr, err := s.find(ns)
 	if errors.Is(err, errNoAddress) {
-		s.look(ns)
+		s.refresh(ns)
 		addr, err = s.find(ns)
 	}
 	if err != nil {

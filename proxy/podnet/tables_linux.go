@@ -77,9 +77,10 @@ func fromBridge() match {
 	return meta(iifKind, []byte("bridge\x00"))
 }
 
-// queueSteering hands the pod's own requests to the listener at a port, and resets
-// all others. It uses no NAT, which would turn connection tracking on for all of the
-// pod's traffic. A nestedPort other than zero gets the requests from bridges.
+// queueSteering queues the rules that hand the pod's own requests to the listener at a
+// port, and that reset anyone else's.
+// The rules use no NAT, which would turn connection tracking on for all of the
+// pod's traffic. If nestedPort is not zero, it gets the requests from the pod's bridges.
 func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	// The chains are kept, and only their rules replaced. A packet that met a new
 	// chain and then the old one could find both empty.
@@ -94,14 +95,15 @@ func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	accept := match{&expr.Verdict{Kind: expr.VerdictAccept}}
 	fromPod := meta(expr.MetaKeyIIF, binary.NativeEndian.AppendUint32(nil, loopbackIndex))
 
-	// Every packet of the pod passes the hook, so all else is in the other chain.
+	// Every packet of the pod passes the hook, so its chain is kept as short as possible.
 	add(hook, f.toMetadata(), match{&expr.Verdict{Kind: expr.VerdictGoto, Chain: steer.Name}})
 	if f.addr.Is6() {
 		// A sidecar that was sent this spelling of the IPv4 address would dial that address.
 		mapped := providers.MetadataAddrs()[0].As16()
 		add(hook, header(expr.PayloadBaseNetworkHeader, f.sourceOffset+len(mapped), mapped[:]), match{&expr.Verdict{Kind: expr.VerdictDrop}})
 	}
-	// A pod that has the address itself, for an emulator of its own, also sends from it.
+	// A pod may have the address itself, for an emulator of its own. Its requests then come
+	// from that address too, and are left alone.
 	add(steer, fromPod, header(expr.PayloadBaseNetworkHeader, f.sourceOffset, f.addr.AsSlice()), accept)
 	// With no listener this rule does not match, so a pod is refused at once while the proxy is down.
 	add(steer, fromPod, match{
@@ -164,8 +166,8 @@ func withTables(use func(c *nftables.Conn, sender uint32) error) error {
 	return nil
 }
 
-// closing holds the nftables sockets that are yet to be closed. Closing one waits
-// for the kernel's readers, which a new pod has no time for.
+// closing holds the nftables sockets that are yet to be closed. Such a close blocks
+// for an RCU grace period in the kernel, and a new pod cannot wait that long.
 var closing struct {
 	sync.Mutex
 	queue []func()

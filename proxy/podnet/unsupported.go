@@ -16,9 +16,9 @@ import (
 var errUnsupported = errors.New("network namespaces exist on Linux only; run this command on the node")
 
 type (
-	sockets struct{}
-	pacing  struct{}
-	keeper  struct{}
+	sockets  struct{}
+	schedule struct{}
+	runner   struct{}
 )
 
 func (*sockets) dial(context.Context, netip.AddrPort) (net.Conn, error) { return nil, errUnsupported }
@@ -26,7 +26,7 @@ func (*sockets) dial(context.Context, netip.AddrPort) (net.Conn, error) { return
 // Static knows no container.
 type Static struct{ Callers }
 
-// NewStatic touches nothing.
+// NewStatic returns a Static that knows no container.
 func NewStatic(upgrade.Dir, *zap.Logger) *Static { return &Static{} }
 
 // AnyRunning is false.
@@ -38,8 +38,8 @@ func (*Network) Run(context.Context, func()) error { return errUnsupported }
 // Close does nothing.
 func (*Network) Close() {}
 
-// Review does nothing.
-func (*Network) Review([]Resident) {}
+// UpdateNested does nothing.
+func (*Network) UpdateNested([]Resident) {}
 
 // Survey fails.
 func (*Network) Survey() ([]Resident, error) { return nil, errUnsupported }

@@ -39,7 +39,7 @@ type conn struct {
 	// excess is the refusal of a connection that is over the limit on connections.
 	excess *providers.Refusal
 	// reserved is the connection's share of the memory budget, and evicted is set once
-	// that share was taken away. The lock of the peerTable guards both.
+	// that share was taken away. The lock of the peerTable protects both.
 	reserved int
 	evicted  bool
 }
@@ -91,7 +91,7 @@ func (c *conn) serve() {
 	moved := false
 	defer func() {
 		if cause := recover(); cause != nil {
-			c.server.cfg.Logger.Error("a request broke the handler, which is a fault in imds-proxy", zap.Any("panic", cause), zap.Stack("stack"))
+			c.server.cfg.Logger.Error("a request broke the handler, which is a bug in imds-proxy", zap.Any("panic", cause), zap.Stack("stack"))
 		}
 		if !moved {
 			c.close()

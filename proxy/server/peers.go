@@ -45,7 +45,7 @@ type peerState struct {
 	peer                        broker.Peer
 	requests, accepts, refusals *rate.Limiter
 	journal                     journal
-	// connections and reserved are the peer's totals. The lock of the peerTable guards them.
+	// connections and reserved are the peer's totals. The lock of the peerTable protects them.
 	connections, reserved int
 }
 

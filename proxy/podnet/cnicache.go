@@ -13,46 +13,46 @@ import (
 )
 
 const (
-	// maxRecord is well above a record with the most annotations that a pod can have.
-	maxRecord = 4 << 20
-	// coarsestTime is the longest that a file system gives two changes the same time.
-	coarsestTime = time.Second
+	// maxRecordBytes is well above a record with the most annotations that a pod can have.
+	maxRecordBytes = 4 << 20
+	// timestampResolution is the longest time over which a file system gives changes the same timestamp.
+	timestampResolution = time.Second
 )
 
-// cache reads the runtime's records when it is asked to. A record never changes once
+// cniCache reads the runtime's records on demand. A record never changes once
 // it is whole, so each is read once.
-type cache struct {
+type cniCache struct {
 	dir string
 
 	mu      sync.Mutex
 	updated time.Time
-	fault   error
-	// listed is the folder's own time at the last listing, or zero if a file may since
-	// have been added without changing it.
+	err     error
+	// listed is the folder's modification time at the last listing. It is zero if a
+	// file may since have been added without changing that time.
 	listed time.Time
 	files  map[string]*record
-	// unread holds the files that are no whole record yet, with the size that they had.
+	// unread holds the files that are not complete records yet, with the size that they had.
 	unread map[string]int64
 }
 
-// find says which pod is in each namespace, by all records written before a time.
-func (c *cache) find(since time.Time, mounts ...mount) ([]finding, error) {
+// find says which pod is in each namespace. It sees every record that was written before since.
+func (c *cniCache) find(since time.Time, mounts ...mount) ([]finding, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.updated.After(since) {
-		c.updated, c.fault = time.Now(), nil
+		c.updated, c.err = time.Now(), nil
 		// A new node has no cache until its first pod starts.
 		if err := c.update(); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			c.fault = fmt.Errorf("the CNI cache cannot be read: %w", err)
+			c.err = fmt.Errorf("the CNI cache cannot be read: %w", err)
 		}
 	}
-	if c.fault != nil || len(mounts) == 0 {
-		return nil, c.fault
+	if c.err != nil || len(mounts) == 0 {
+		return nil, c.err
 	}
 	return resolve(c.files, mounts), nil
 }
 
-func (c *cache) update() error {
+func (c *cniCache) update() error {
 	dir, err := os.Open(c.dir)
 	if err != nil {
 		return err
@@ -68,7 +68,7 @@ func (c *cache) update() error {
 			return err
 		}
 		c.keepOnly(names)
-		if c.listed = info.ModTime(); c.updated.Sub(c.listed) <= coarsestTime {
+		if c.listed = info.ModTime(); c.updated.Sub(c.listed) <= timestampResolution {
 			c.listed = time.Time{}
 		}
 	}
@@ -79,7 +79,7 @@ func (c *cache) update() error {
 	return nil
 }
 
-func (c *cache) keepOnly(names []string) {
+func (c *cniCache) keepOnly(names []string) {
 	if c.files == nil {
 		c.files = map[string]*record{}
 	}
@@ -98,11 +98,11 @@ func (c *cache) keepOnly(names []string) {
 	}
 }
 
-// read leaves a file among the unread if it fails, so that no other pod is harmed.
-func (c *cache) read(name string) {
+// read parses one file. A file that fails stays unread, and harms no other pod.
+func (c *cniCache) read(name string) {
 	file := filepath.Join(c.dir, name)
 	info, err := os.Lstat(file)
-	if err != nil || !info.Mode().IsRegular() || info.Size() > maxRecord || info.Size() == c.unread[name] {
+	if err != nil || !info.Mode().IsRegular() || info.Size() > maxRecordBytes || info.Size() == c.unread[name] {
 		return
 	}
 	data, err := os.ReadFile(file)

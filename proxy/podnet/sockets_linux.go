@@ -15,20 +15,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sockets is what the proxy holds in a namespace. Any one of them keeps it alive.
+// sockets is what the proxy holds in a namespace. Each of them keeps the namespace alive.
 type sockets struct {
-	// mu is held while the namespace is written to, and guards the rest.
+	// mu is held while the namespace is written to, and protects the other fields.
 	mu sync.Mutex
-	// fd is the namespace itself, or -1 once it has been let go.
+	// fd is the namespace itself, or -1 once it is closed.
 	fd int
-	// listeners is in the order of families, and lacks IPv6's on a kernel without it.
+	// listeners has one listener for each of families. A kernel without IPv6 has only the first.
 	listeners      []*listener
 	nestedListener *listener
 	// tableEvents and routeEvents get the kernel's notifications. They are 0 until opened.
 	tableEvents, routeEvents int
 	// tablesStale is set while the tables must be written, whatever the notifications say.
 	tablesStale bool
-	// tablesChanged is set once somebody else has changed them.
+	// tablesChanged is set once another program has changed the tables.
 	tablesChanged bool
 	// firstAddr is the first address that was seen in the namespace, on the link firstLink.
 	firstAddr netip.Addr
@@ -60,8 +60,8 @@ func (s *sockets) listen(serve func(*listener) error) (err error) {
 	return nil
 }
 
-// steer sends the pod's requests to the listeners, and reports whether it undid
-// somebody's change. The routes come last, so that no request finds half of this.
+// steer sends the pod's requests to the listeners, and reports whether it undid another
+// program's change. The routes come last, so that no request is routed before the tables exist.
 func (s *sockets) steer() (repaired bool, err error) {
 	in := families[:len(s.listeners)]
 	s.readTableEvents(0)
@@ -98,7 +98,7 @@ func (s *sockets) writeTables(in []family) error {
 	})
 }
 
-// readTableEvents notes whether anyone but the given sender has changed our tables.
+// readTableEvents notes whether our tables were changed by any netlink address but ours.
 func (s *sockets) readTableEvents(ours uint32) {
 	lost := readEvents(s.tableEvents, func(m syscall.NetlinkMessage) {
 		if (ours == 0 || m.Header.Pid != ours) && m.Header.Type&0xff != unix.NFT_MSG_NEWGEN && bytes.Contains(m.Data, []byte(tableName)) {
@@ -115,7 +115,7 @@ func (s *sockets) allListeners() []*listener {
 	return append(slices.Clone(s.listeners), s.nestedListener)
 }
 
-// close lets go of the namespace.
+// close closes all that the proxy holds in the namespace.
 func (s *sockets) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -158,7 +158,7 @@ func CheckKernel() error {
 	scratch := sockets{fd: -1}
 	defer scratch.close()
 	err := onThread(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
-		if scratch.fd, err = openOwn(); err != nil {
+		if scratch.fd, err = openThreadNamespace(); err != nil {
 			return err
 		}
 		if err := scratch.listen(func(*listener) error { return nil }); err != nil {
