@@ -18,7 +18,7 @@ type runtimeCache struct {
 }
 
 func newRuntimeCache(t *testing.T) *runtimeCache {
-	return &runtimeCache{cache: cniCache{dir: t.TempDir()}, t: t, written: time.Unix(1_700_000_000, 0)}
+	return &runtimeCache{cniCache: cniCache{dir: t.TempDir()}, t: t, written: time.Unix(1_700_000_000, 0)}
 }
 
 func (c *runtimeCache) write(name, content string) {
