@@ -16,7 +16,7 @@ func TestConnectionsFromOtherAddressesMakeRoomForEachOtherAndNeverDisplaceTheNod
 	dial := func(from string) net.Conn {
 		conn, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(from)}}).Dial("tcp", listener.Addr().String())
 		if err != nil {
-			t.Skip("no second loopback address:", err)
+			t.Fatal(err)
 		}
 		t.Cleanup(func() { _ = conn.Close() })
 		return conn
