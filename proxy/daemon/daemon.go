@@ -181,7 +181,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 
 	parts := []part{func(ctx context.Context) error { return d.runClouds(ctx, settings) }, d.watchPolicy, d.becomeReady}
 	if d.pods != nil {
-		parts = append(parts, d.kube.Run, d.pods.Run, d.prefetchForPods)
+		parts = append(parts, d.kube.SendEvents, d.pods.Run, d.prefetchForPods)
 	}
 	if d.fence != nil {
 		parts = append(parts, d.reportEarlyPods)

@@ -31,11 +31,8 @@ func (d *Daemon) connectToKubernetes() (err error) {
 	if d.kube, err = kube.New(kube.Config{Kubeconfig: cfg.Kubeconfig, NodeName: cfg.NodeName, Logger: d.log}); err != nil {
 		return err
 	}
-	d.pods, err = kube.NewStore(kube.StoreConfig{
-		Client: d.kube, AzureBindings: d.cfg.Sources.Has(policy.AADPodIdentity),
-		KeepAnnotation: policy.ReadsAnnotation, KeepVariable: policy.IsTokenVariable, Logger: d.log,
-	})
-	return err
+	d.pods = kube.NewStore(d.kube, d.cfg.Sources.Has(policy.AADPodIdentity))
+	return nil
 }
 
 // prefetchForPods tells the broker which pods are on the node, whenever they change.

@@ -132,7 +132,7 @@ func (d *Daemon) find(target string) (podnet.Resident, error) {
 		}
 	}
 	return podnet.Resident{}, fmt.Errorf("no unfinished pod %q is on node %s; 'imds-proxy status' lists those that are, "+
-		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.kube.NodeName())
+		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.cfg.Kubernetes.NodeName)
 }
 
 // findByAddr returns the caller that has an address. It prefers a caller that is recognised.

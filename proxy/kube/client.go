@@ -6,11 +6,10 @@
 package kube
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"net/http"
 
-	"github.com/go-logr/logr/funcr"
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -18,9 +17,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
-	"k8s.io/klog/v2"
-
-	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
 // A starting proxy makes two requests for each namespace and service account
@@ -41,7 +37,7 @@ type Config struct {
 	REST *rest.Config
 	// NodeName is needed for a Store, for Events and for LiftTaint.
 	NodeName string
-	// Logger, if set, also receives client-go's log, which is global to the process.
+	// Logger, if set, gets the failures of watches and Events.
 	Logger *zap.Logger
 }
 
@@ -49,24 +45,13 @@ type Config struct {
 type Client struct {
 	rest     *rest.RESTClient
 	settings *rest.Config
-	http     *http.Client
 	node     string
 	log      *zap.Logger
 	events   *eventQueue
-	// reachable is notified when a watch reaches the server again after an outage.
-	reachable lifecycle.Broadcast
 }
 
 // New reads the kubeconfig. It calls nothing over the network.
 func New(cfg Config) (*Client, error) {
-	log := cfg.Logger
-	if log == nil {
-		log = zap.NewNop()
-	} else {
-		klog.SetLogger(funcr.New(func(_, line string) {
-			log.Info("Kubernetes client", zap.String("detail", line))
-		}, funcr.Options{}))
-	}
 	settings, err := restConfig(cfg)
 	if err != nil {
 		return nil, err
@@ -80,15 +65,11 @@ func New(cfg Config) (*Client, error) {
 	settings.UserAgent = "imds-proxy"
 	settings.QPS, settings.Burst = requestsPerSecond, requestBurst
 
-	httpClient, err := rest.HTTPClientFor(settings)
-	if err != nil {
-		return nil, fmt.Errorf("load the credentials for the Kubernetes API server: %w", err)
-	}
-	client, err := rest.UnversionedRESTClientForConfigAndClient(settings, httpClient)
+	client, err := rest.UnversionedRESTClientFor(settings)
 	if err != nil {
 		return nil, fmt.Errorf("make a client of the Kubernetes API server: %w", err)
 	}
-	return &Client{rest: client, settings: settings, http: httpClient, node: cfg.NodeName, log: log, events: newEventQueue()}, nil
+	return &Client{rest: client, settings: settings, node: cfg.NodeName, log: cmp.Or(cfg.Logger, zap.NewNop()), events: newEventQueue()}, nil
 }
 
 func restConfig(cfg Config) (*rest.Config, error) {
@@ -112,6 +93,3 @@ func restConfig(cfg Config) (*rest.Config, error) {
 
 // Server is the API server's URL.
 func (c *Client) Server() string { return c.settings.Host }
-
-// NodeName is the node that the client acts for.
-func (c *Client) NodeName() string { return c.node }

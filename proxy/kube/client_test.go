@@ -15,10 +15,7 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
-	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
 	"k8s.io/client-go/rest"
-	"k8s.io/klog/v2"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -84,18 +81,6 @@ func TestAListThatIsCutShortIsAnError(t *testing.T) {
 		if items, _, err := decode(text); err == nil {
 			t.Errorf("%q passed for %d items", text, len(items))
 		}
-	}
-}
-
-func TestClientGoLogsToOurLogger(t *testing.T) {
-	core, logs := observer.New(zap.InfoLevel)
-	if _, err := New(Config{Logger: zap.New(core), REST: &rest.Config{}}); err != nil {
-		t.Fatal(err)
-	}
-	defer klog.ClearLogger()
-	klog.Warning("a word from client-go")
-	if all := logs.All(); len(all) != 1 || !strings.Contains(fmt.Sprint(all[0].ContextMap()), "a word from client-go") {
-		t.Errorf("the log has %v", all)
 	}
 }
 

@@ -68,7 +68,7 @@ func (s *Store) addDependencies(ctx context.Context, p *storedPod) {
 	if p.own.ServiceAccount != "" {
 		keys = append(keys, dependencyKey{serviceAccounts, namespace, p.own.ServiceAccount})
 	}
-	if s.cfg.AzureBindings && p.own.Labels[bindingLabel] != "" {
+	if s.withAzureBindings && p.own.Labels[bindingLabel] != "" {
 		keys = append(keys, dependencyKey{azureBindings, namespace, ""}, dependencyKey{azureIdentities, namespace, ""})
 	}
 	for _, key := range keys {
@@ -106,9 +106,9 @@ func (s *Store) watchDependency(ctx context.Context, d *dependency) {
 
 func (s *Store) watchObject(ctx context.Context, d *dependency, path string, name objectName) {
 	w := watch[Object, Meta]{
-		client: s.cfg.Client, path: path, field: "metadata.name", value: name.name,
+		client: s.client, path: path, field: "metadata.name", value: name.name,
 		keep: func(object Object) (Meta, bool) {
-			kept := Meta{Annotations: s.cfg.keptAnnotations(object.Metadata.Annotations)}
+			kept := Meta{Annotations: keptAnnotations(object.Metadata.Annotations)}
 			if d.key.resource == namespaces {
 				kept.Labels = object.Metadata.Labels
 			}
@@ -131,7 +131,7 @@ func (s *Store) watchObject(ctx context.Context, d *dependency, path string, nam
 
 func (s *Store) watchAzure(ctx context.Context, d *dependency) {
 	w := watch[azureObject, AzureSpec]{
-		client: s.cfg.Client, path: "/apis/aadpodidentity.k8s.io/v1/namespaces/" + d.key.namespace + "/" + string(d.key.resource),
+		client: s.client, path: "/apis/aadpodidentity.k8s.io/v1/namespaces/" + d.key.namespace + "/" + string(d.key.resource),
 		optionalCRD: true,
 		keep:        func(object azureObject) (AzureSpec, bool) { return object.Spec, true },
 		changed: func(objects map[objectName]AzureSpec) {

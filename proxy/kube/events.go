@@ -42,38 +42,31 @@ type eventKey struct {
 	reason, message string
 }
 
-// series is one Event object. It counts the repeats of a message about an object.
+// series is an Event that counts the repeats of one message about one object.
 type series struct {
-	eventKey
-	name  string
-	first time.Time
-
-	// The queue's lock guards these.
-	count  int
+	event
+	// queued is when the Event was last queued to be sent.
 	queued time.Time
-
-	// Only Run uses created.
-	created bool
 }
 
 type eventQueue struct {
 	mu     sync.Mutex
 	series *simplelru.LRU[eventKey, *series]
-	// podLimits is by UID. The node and the ConfigMap each count as a pod.
+	// podLimits holds each pod's rate limit, by UID. The node and the ConfigMap each count as a pod.
 	podLimits *simplelru.LRU[string, *rate.Limiter]
 	nodeLimit *rate.Limiter
-	pending   chan *series
+	pending   chan event
 }
 
 func newEventQueue() *eventQueue {
-	q := &eventQueue{nodeLimit: rate.NewLimiter(rate.Every(nodeInterval), nodeBurst), pending: make(chan *series, nodeBurst)}
+	q := &eventQueue{nodeLimit: rate.NewLimiter(rate.Every(nodeInterval), nodeBurst), pending: make(chan event, nodeBurst)}
 	// NewLRU fails only for a size of zero.
 	q.series, _ = simplelru.NewLRU[eventKey, *series](rememberedEvents, nil)
 	q.podLimits, _ = simplelru.NewLRU[string, *rate.Limiter](rememberedPods, nil)
 	return q
 }
 
-// Event queues a warning on a pod, for Run to send. It never blocks. Repeats
+// Event queues a warning on a pod, for SendEvents to send. It never blocks. Repeats
 // are counted on one Event. Events over the pod's or the node's rate limit are dropped.
 func (c *Client) Event(pod providers.Caller, reason, message string) {
 	if pod.UID != "" {
@@ -98,7 +91,7 @@ func (c *Client) queueEvent(about objectReference, reason, message string) {
 	key := eventKey{about, reason, message}
 	s, repeated := q.series.Get(key)
 	if repeated {
-		if s.count++; now.Sub(s.queued) < repeatInterval {
+		if s.Count++; now.Sub(s.queued) < repeatInterval {
 			return
 		}
 	}
@@ -113,83 +106,75 @@ func (c *Client) queueEvent(about objectReference, reason, message string) {
 	}
 	podLimit.AllowN(now, 1)
 	if !repeated {
-		s = &series{eventKey: key, name: eventName(about.Name), first: now, count: 1}
+		s = &series{event: c.newEvent(key, now)}
 		q.series.Add(key, s)
 	}
+	s.LastTimestamp = now.UTC().Format(time.RFC3339)
 	select {
-	case q.pending <- s:
+	case q.pending <- s.event:
 		s.queued = now
 	default:
 	}
 }
 
-// eventName leaves room for its suffix within the 253 characters of a name.
-func eventName(pod string) string {
-	return fmt.Sprintf("%s.%016x", strings.TrimRight(pod[:min(len(pod), 200)], ".-"), rand.Uint64())
+type event struct {
+	Object
+	eventCount
+	APIVersion     string            `json:"apiVersion"`
+	Kind           string            `json:"kind"`
+	InvolvedObject objectReference   `json:"involvedObject"`
+	Type           string            `json:"type"`
+	Reason         string            `json:"reason"`
+	Message        string            `json:"message"`
+	FirstTimestamp string            `json:"firstTimestamp"`
+	Source         map[string]string `json:"source"`
 }
 
-// Run sends the queued Events until ctx ends.
-func (c *Client) Run(ctx context.Context) error {
-	defer c.http.CloseIdleConnections()
+// eventCount is the part of an Event that a repeat changes.
+type eventCount struct {
+	Count         int    `json:"count"`
+	LastTimestamp string `json:"lastTimestamp"`
+}
+
+func (c *Client) newEvent(key eventKey, now time.Time) event {
+	// The prefix leaves room for the suffix within the 253 characters of a name.
+	prefix := strings.TrimRight(key.about.Name[:min(len(key.about.Name), 200)], ".-")
+	namespace := cmp.Or(key.about.Namespace, "default") // where a node's Events are kept
+	return event{
+		Object:     Object{Meta{Namespace: namespace, Name: fmt.Sprintf("%s.%016x", prefix, rand.Uint64())}},
+		APIVersion: "v1", Kind: "Event", Type: "Warning", InvolvedObject: key.about, Reason: key.reason, Message: key.message,
+		eventCount: eventCount{Count: 1}, FirstTimestamp: now.UTC().Format(time.RFC3339),
+		Source: map[string]string{"component": "imds-proxy", "host": c.node},
+	}
+}
+
+// SendEvents sends the queued Events until ctx ends.
+func (c *Client) SendEvents(ctx context.Context) error {
 	warn := rate.Sometimes{Interval: 10 * time.Minute}
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
-		case s := <-c.events.pending:
-			if err := c.sendEvent(ctx, s); err != nil && ctx.Err() == nil {
+		case e := <-c.events.pending:
+			if err := c.sendEvent(ctx, e); err != nil && ctx.Err() == nil {
+				about := e.InvolvedObject
 				warn.Do(func() {
-					c.log.Warn("cannot record an Event", zap.String(strings.ToLower(s.about.Kind), path.Join(s.about.Namespace, s.about.Name)), zap.Error(err))
+					c.log.Warn("cannot record an Event", zap.String(strings.ToLower(about.Kind), path.Join(about.Namespace, about.Name)), zap.Error(err))
 				})
 			}
 		}
 	}
 }
 
-type eventCount struct {
-	Count         int    `json:"count"`
-	LastTimestamp string `json:"lastTimestamp"`
-}
-
-type event struct {
-	Object
-	eventCount
-	APIVersion     string          `json:"apiVersion"`
-	Kind           string          `json:"kind"`
-	InvolvedObject objectReference `json:"involvedObject"`
-	Type           string          `json:"type"`
-	Reason         string          `json:"reason"`
-	Message        string          `json:"message"`
-	FirstTimestamp string          `json:"firstTimestamp"`
-	Source         struct {
-		Component string `json:"component"`
-		Host      string `json:"host"`
-	} `json:"source"`
-}
-
-func (c *Client) sendEvent(ctx context.Context, s *series) error {
-	c.events.mu.Lock()
-	count := eventCount{Count: s.count, LastTimestamp: s.queued.UTC().Format(time.RFC3339)}
-	c.events.mu.Unlock()
-
-	namespace := cmp.Or(s.about.Namespace, "default") // where a node's Events are kept
-	path := "/api/v1/namespaces/" + namespace + "/events"
-	if s.created {
-		// The server deletes an Event after an hour, and it must then be created again.
-		_, err := sendJSON(ctx, c.rest.Patch(types.MergePatchType).AbsPath(path, s.name).MaxRetries(0), count)
+func (c *Client) sendEvent(ctx context.Context, e event) error {
+	path := "/api/v1/namespaces/" + e.Metadata.Namespace + "/events"
+	if e.Count > 1 {
+		// The Event may not exist, because it never arrived, or the server deleted it after an hour.
+		_, err := sendJSON(ctx, c.rest.Patch(types.MergePatchType).AbsPath(path, e.Metadata.Name).MaxRetries(0), e.eventCount)
 		if !IsNotFound(err) {
 			return err
 		}
 	}
-	e := event{
-		Object: Object{Meta{Namespace: namespace, Name: s.name}}, eventCount: count,
-		APIVersion: "v1", Kind: "Event", Type: "Warning", Reason: s.reason, Message: s.message,
-		InvolvedObject: s.about,
-		FirstTimestamp: s.first.UTC().Format(time.RFC3339),
-	}
-	e.Source.Component, e.Source.Host = "imds-proxy", c.node
 	_, err := sendJSON(ctx, c.rest.Post().AbsPath(path).SetHeader("Content-Type", "application/json").MaxRetries(0), e)
-	// Even after an error the Event may exist. The next patch finds out.
-	s.created = true
 	return err
 }

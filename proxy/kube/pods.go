@@ -38,7 +38,7 @@ type wirePod struct {
 // storedPod is one version of an unfinished pod of this node. The store's lock guards it.
 type storedPod struct {
 	Entry
-	// own is the pod without what its dependencies add.
+	// own holds the fields that come from the pod's own object, and none from its dependencies.
 	own policy.Pod
 	// sandboxUID is the UID by which the container runtime knows the pod.
 	sandboxUID   string
@@ -48,7 +48,7 @@ type storedPod struct {
 
 // keptPod cuts a pod down as soon as it is decoded, so that a whole list of pods is
 // never in memory with its annotations and environments. A finished pod is not kept.
-func (c *StoreConfig) keptPod(wire wirePod) (*storedPod, bool) {
+func keptPod(wire wirePod) (*storedPod, bool) {
 	if wire.Status.Phase == "Succeeded" || wire.Status.Phase == "Failed" {
 		return nil, false
 	}
@@ -58,7 +58,7 @@ func (c *StoreConfig) keptPod(wire wirePod) (*storedPod, bool) {
 		own: policy.Pod{
 			Namespace: meta.Namespace, Name: meta.Name, UID: meta.UID,
 			ServiceAccount: wire.Spec.ServiceAccountName,
-			Labels:         meta.Labels, Annotations: c.keptAnnotations(meta.Annotations),
+			Labels:         meta.Labels, Annotations: keptAnnotations(meta.Annotations),
 			HostNetwork: wire.Spec.HostNetwork, RuntimeClass: wire.Spec.RuntimeClassName,
 		},
 		sandboxUID:  meta.UID,
@@ -66,7 +66,7 @@ func (c *StoreConfig) keptPod(wire wirePod) (*storedPod, bool) {
 	}
 	for _, container := range wire.Spec.Containers {
 		for _, env := range container.Env {
-			if c.KeepVariable(env.Name) && !slices.Contains(p.own.TokenVariables, env.Name) {
+			if policy.IsTokenVariable(env.Name) && !slices.Contains(p.own.TokenVariables, env.Name) {
 				p.own.TokenVariables = append(p.own.TokenVariables, env.Name)
 			}
 		}
@@ -80,10 +80,10 @@ func (c *StoreConfig) keptPod(wire wirePod) (*storedPod, bool) {
 }
 
 // keptAnnotations drops all but the annotations that name or allow an identity.
-func (c *StoreConfig) keptAnnotations(all map[string]string) map[string]string {
+func keptAnnotations(all map[string]string) map[string]string {
 	var kept map[string]string
 	for key, value := range all {
-		if c.KeepAnnotation(key) {
+		if policy.ReadsAnnotation(key) {
 			if kept == nil {
 				kept = map[string]string{}
 			}

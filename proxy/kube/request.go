@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -127,30 +128,21 @@ func readList[T any](ctx context.Context, request *rest.Request, got func(T)) (l
 var errNotAList = errors.New("the reply is not a whole list")
 
 func decodeList[T any](decoder *json.Decoder, got func(T)) (meta listMeta, err error) {
-	if token, err := decoder.Token(); err != nil || token != json.Delim('{') {
-		return meta, errors.Join(errNotAList, err)
-	}
 	hasItems := false
-	for decoder.More() {
-		key, err := decoder.Token()
-		if err != nil {
-			return meta, err
-		}
-		switch key {
+	_, err = decoder.Token() // the opening brace
+	for err == nil && decoder.More() {
+		var key json.Token
+		switch key, err = decoder.Token(); key {
 		case "metadata":
 			err = decoder.Decode(&meta)
 		case "items":
-			hasItems = true
-			err = decodeItems(decoder, got)
+			hasItems, err = true, decodeItems(decoder, got)
 		default:
-			err = decoder.Decode(new(json.RawMessage))
-		}
-		if err != nil {
-			return meta, err
+			err = cmp.Or(err, decoder.Decode(new(json.RawMessage)))
 		}
 	}
 	// A reply that was cut short must not pass for a shorter list.
-	if _, err := decoder.Token(); err != nil || !hasItems {
+	if closing, _ := decoder.Token(); err != nil || closing != json.Delim('}') || !hasItems {
 		return meta, errors.Join(errNotAList, err)
 	}
 	return meta, nil

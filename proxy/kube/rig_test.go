@@ -1,11 +1,8 @@
 package kube
 
 import (
-	"strings"
 	"testing"
 	"testing/synctest"
-
-	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
@@ -26,11 +23,7 @@ type rig struct {
 func withRig(t *testing.T, prepare func(*rig), test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, api: apiserver.New()}
-		r.Store, _ = NewStore(StoreConfig{
-			Client: clientOf(t, r.api), AzureBindings: true, Logger: zap.NewNop(),
-			KeepAnnotation: func(key string) bool { return strings.HasPrefix(key, "iam.amazonaws.com/") },
-			KeepVariable:   func(name string) bool { return name == "TOKEN_FILE" },
-		})
+		r.Store = NewStore(clientOf(t, r.api), true)
 		if prepare != nil {
 			prepare(r)
 		}

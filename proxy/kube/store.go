@@ -3,7 +3,6 @@ package kube
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -18,16 +17,6 @@ import (
 // reopenInterval bounds what unknown callers can cost the API server.
 const reopenInterval = 10 * time.Second
 
-// StoreConfig holds a Store's settings.
-type StoreConfig struct {
-	Client *Client
-	// AzureBindings turns on the watches of aad-pod-identity's objects.
-	AzureBindings bool
-	// KeepAnnotation and KeepVariable pick what a decision may depend on.
-	KeepAnnotation, KeepVariable func(name string) bool
-	Logger                       *zap.Logger
-}
-
 // Store follows the pods of one node and their dependencies: their namespaces,
 // service accounts and aad-pod-identity objects.
 type Store struct {
@@ -35,7 +24,9 @@ type Store struct {
 	// listed or has failed. Synced is reached once everything has been listed.
 	Tried, Synced *lifecycle.Milestone
 
-	cfg     StoreConfig
+	client            *Client
+	withAzureBindings bool
+
 	changed lifecycle.Broadcast
 	watches sync.WaitGroup
 	// reopen asks the pod watch to reconnect, as often as reopenLimit allows.
@@ -48,24 +39,22 @@ type Store struct {
 	dependencies map[dependencyKey]*dependency
 }
 
-// NewStore validates the settings. It calls nothing over the network.
-func NewStore(cfg StoreConfig) (*Store, error) {
-	if cfg.Client.NodeName() == "" {
-		return nil, errors.New("--callers kubernetes needs the node's name; set --node-name, in a pod from the field spec.nodeName")
-	}
+// NewStore makes a store of the client's node. It calls nothing over the network.
+// withAzureBindings turns on the watches of aad-pod-identity's objects.
+func NewStore(client *Client, withAzureBindings bool) *Store {
 	return &Store{
-		Tried: lifecycle.NewMilestone(), Synced: lifecycle.NewMilestone(), cfg: cfg,
+		Tried: lifecycle.NewMilestone(), Synced: lifecycle.NewMilestone(), client: client, withAzureBindings: withAzureBindings,
 		reopen: make(chan struct{}), reopenLimit: rate.NewLimiter(rate.Every(reopenInterval), 1),
 		pods: map[objectName]*storedPod{}, dependencies: map[dependencyKey]*dependency{},
-	}, nil
+	}
 }
 
 // Run keeps the watches open until ctx ends. It can be called only once.
 func (s *Store) Run(ctx context.Context) error {
 	pods := watch[wirePod, *storedPod]{
-		client: s.cfg.Client, path: "/api/v1/pods", field: "spec.nodeName", value: s.cfg.Client.NodeName(),
+		client: s.client, path: "/api/v1/pods", field: "spec.nodeName", value: s.client.node,
 		reopen:  s.reopen,
-		keep:    s.cfg.keptPod,
+		keep:    keptPod,
 		changed: func(pods map[objectName]*storedPod) { s.setPods(ctx, pods) },
 		report:  func(err error) { s.report(&s.podWatch, err) },
 	}
@@ -116,24 +105,20 @@ func (s *Store) Running() []*policy.Pod {
 	return s.selectPods(func(p *storedPod) bool { return p.Running && !p.terminating && !p.own.HostNetwork })
 }
 
-// Pods returns the unfinished pods that lack nothing, by namespace and name.
-func (s *Store) Pods() []*policy.Pod {
-	all := s.selectPods(func(*storedPod) bool { return true })
-	slices.SortFunc(all, func(a, b *policy.Pod) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
-	})
-	return all
-}
+// Pods returns the unfinished pods whose dependencies are all known, by namespace and name.
+func (s *Store) Pods() []*policy.Pod { return s.selectPods(func(*storedPod) bool { return true }) }
 
-func (s *Store) selectPods(wanted func(*storedPod) bool) []*policy.Pod {
+func (s *Store) selectPods(wanted func(*storedPod) bool) (selected []*policy.Pod) {
 	s.mu.RLock()
-	defer s.mu.RUnlock()
-	selected := make([]*policy.Pod, 0, len(s.pods))
 	for _, p := range s.pods {
 		if p.Pod != nil && wanted(p) {
 			selected = append(selected, p.Pod)
 		}
 	}
+	s.mu.RUnlock()
+	slices.SortFunc(selected, func(a, b *policy.Pod) int {
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+	})
 	return selected
 }
 
@@ -179,10 +164,10 @@ func (s *Store) report(state *watchState, err error) {
 
 	switch {
 	case before.err == nil && after.err != nil:
-		s.cfg.Logger.Warn("cannot watch the Kubernetes API server; known pods are still served, and new ones are told to retry",
-			zap.String("server", s.cfg.Client.Server()), zap.Error(err))
+		s.client.log.Warn("cannot watch the Kubernetes API server; known pods are still served, and new ones are told to retry",
+			zap.String("server", s.client.Server()), zap.Error(err))
 	case before.err != nil && after.err == nil:
-		s.cfg.Logger.Info("watching the Kubernetes API server again", zap.Duration("after", time.Since(before.since)))
+		s.client.log.Info("watching the Kubernetes API server again", zap.Duration("after", time.Since(before.since)))
 	}
 }
 

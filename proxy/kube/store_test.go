@@ -61,8 +61,8 @@ func TestOnlyIdentityAnnotationsAreKeptAndHugeOnesAreCut(t *testing.T) {
 		given := maps.Clone(want)
 		given["iam.amazonaws.com.example/role"], given[roleKey] = "c", strings.Repeat("x", 200<<10)
 		want[roleKey] = strings.Repeat("x", 16<<10+1)
-		pod := r.wantPod(r.api.PutPod(apiserver.Pod{Name: "api", Annotations: given, Env: []string{"PATH", "TOKEN_FILE"}}))
-		if !maps.Equal(pod.Annotations, want) || !slices.Equal(pod.TokenVariables, []string{"TOKEN_FILE"}) {
+		pod := r.wantPod(r.api.PutPod(apiserver.Pod{Name: "api", Annotations: given, Env: []string{"PATH", "AWS_WEB_IDENTITY_TOKEN_FILE"}}))
+		if !maps.Equal(pod.Annotations, want) || !slices.Equal(pod.TokenVariables, []string{"AWS_WEB_IDENTITY_TOKEN_FILE"}) {
 			t.Errorf("kept %.40q; token file %v", pod.Annotations, pod.TokenVariables)
 		}
 	})

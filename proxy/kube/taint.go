@@ -36,15 +36,11 @@ func (c *Client) LiftTaint(ctx context.Context, key string) error {
 			break
 		}
 	}
-	switch {
-	case err == nil:
-		return nil
-	case apierrors.IsForbidden(err):
-		return fmt.Errorf("lift the taint %s: %w; the proxy needs get and patch on its node, so set the chart value startupTaint.enabled=true", key, err)
-	case apierrors.IsNotFound(err):
-		return fmt.Errorf("lift the taint %s: %w; check --node-name", key, err)
+	if err != nil {
+		return fmt.Errorf("lift the taint %s from node %s: %w; check --node-name, and that the proxy may get and patch "+
+			"its node, which the chart value startupTaint.enabled=true allows", key, c.node, err)
 	}
-	return fmt.Errorf("lift the taint %s from node %s: %w", key, c.node, err)
+	return nil
 }
 
 func (c *Client) liftTaintOnce(ctx context.Context, key string) error {

@@ -13,15 +13,12 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 const (
 	// ShortestToken is the shortest life that the API server grants.
 	ShortestToken = 10 * time.Minute
-
-	// The chart's values that govern TokenRequest.
-	mintValue      = "serviceAccountTokens.enabled=true"
-	audiencesValue = "serviceAccountTokens.audiences"
 
 	// tokenAttempts is how many pods are tried, since the watch may be behind on deletions.
 	tokenAttempts = 3
@@ -45,7 +42,7 @@ func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience s
 	err := fmt.Errorf("no pod on this node uses the service account %s/%s", namespace, serviceAccount)
 	for _, pod := range pods[:min(len(pods), tokenAttempts)] {
 		var token string
-		if token, err = s.cfg.Client.Token(ctx, pod, audience, lifetime); !errors.Is(err, errPodGone) {
+		if token, err = s.client.Token(ctx, pod, audience, lifetime); !errors.Is(err, errPodGone) {
 			return token, err
 		}
 	}
@@ -56,19 +53,13 @@ func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience s
 func (s *Store) podsOf(namespace, serviceAccount string) []providers.Caller {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	var staying, terminating []providers.Caller
+	byTerminating := map[bool][]providers.Caller{}
 	for _, p := range s.pods {
-		if p.own.Namespace != namespace || p.own.ServiceAccount != serviceAccount {
-			continue
-		}
-		pod := providers.Caller{Namespace: namespace, Pod: p.own.Name, UID: p.own.UID, ServiceAccount: serviceAccount}
-		if p.terminating {
-			terminating = append(terminating, pod)
-		} else {
-			staying = append(staying, pod)
+		if p.own.Namespace == namespace && p.own.ServiceAccount == serviceAccount {
+			byTerminating[p.terminating] = append(byTerminating[p.terminating], policy.Caller{Pod: &p.own}.Identity())
 		}
 	}
-	return append(staying, terminating...)
+	return append(byTerminating[false], byTerminating[true]...)
 }
 
 type objectReference struct {
@@ -136,9 +127,9 @@ func tokenError(pod providers.Caller, err error) error {
 	case apierrors.IsNotFound(err), apierrors.IsConflict(err):
 		return fmt.Errorf("bind a token of the service account %s: %w", account, errPodGone)
 	case strings.Contains(status.ErrStatus.Message, "ValidatingAdmissionPolicy"):
-		return refusal.WithFix("the chart's admission policy allows tokens only for the audiences in the value %s", audiencesValue)
+		return refusal.WithFix("the chart's admission policy allows tokens only for the audiences in the value serviceAccountTokens.audiences")
 	case apierrors.IsForbidden(err):
-		return refusal.WithFix("set the chart value %s to let the proxy mint tokens", mintValue)
+		return refusal.WithFix("set the chart value serviceAccountTokens.enabled=true to let the proxy mint tokens")
 	case apierrors.IsInvalid(err), apierrors.IsBadRequest(err):
 		return refusal
 	}

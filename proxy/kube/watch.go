@@ -47,8 +47,9 @@ var (
 
 type objectName struct{ namespace, name string }
 
-// watch keeps a copy of the objects at a path. It decodes each object into a Wire,
-// which embeds Object, and keeps only a Kept. Its functions are called one at a time.
+// watch keeps a copy of the objects at a path. Wire is the type into which an object is
+// decoded, and Kept is the part of the object that stays in memory. The functions keep,
+// changed and report are called one at a time.
 //
 // It is not client-go's Reflector, which links 400 KB more, cannot be told to
 // reconnect, and resumes after a refused connection without a new list.
@@ -72,8 +73,6 @@ type watch[Wire interface{ meta() Meta }, Kept any] struct {
 	objects map[objectName]Kept
 	// version is the resource version of objects.
 	version string
-	// unreachable is set while the server gives no answer of any kind.
-	unreachable bool
 }
 
 // run outlasts every failure, and returns when ctx ends.
@@ -99,13 +98,15 @@ func (w *watch[Wire, Kept]) run(ctx context.Context) {
 			w.report(nil)
 			delay = jitter(missingCRDInterval)
 		default:
-			var status apierrors.APIStatus
-			w.unreachable = !errors.As(err, &status)
 			w.report(fmt.Errorf("watch %s: %w", w.path, err))
 			retryAfter, _ := apierrors.SuggestsClientDelay(err)
 			delay += min(time.Duration(retryAfter)*time.Second, watchBackoff.Max)
 		}
-		w.sleep(ctx, delay)
+		select {
+		case <-ctx.Done():
+		case <-time.After(delay):
+		case <-w.reopen:
+		}
 	}
 }
 
@@ -158,10 +159,6 @@ func (w *watch[Wire, Kept]) stream(ctx context.Context, gotEvent func()) error {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	defer body.Close()
-	if w.unreachable {
-		w.unreachable = false
-		w.client.reachable.Notify()
-	}
 	w.report(nil)
 	if w.reopen != nil {
 		go func() {
@@ -237,22 +234,6 @@ func (w *watch[Wire, Kept]) request() *rest.Request {
 		request.Param("resourceVersion", w.version)
 	}
 	return request
-}
-
-// sleep ends early on a request to reopen, or once another watch has reached the server again.
-func (w *watch[Wire, Kept]) sleep(ctx context.Context, delay time.Duration) {
-	var reachable <-chan struct{}
-	if w.unreachable {
-		reachable = w.client.reachable.Next()
-	}
-	select {
-	case <-ctx.Done():
-	case <-time.After(delay):
-	case <-w.reopen:
-	case <-reachable:
-		w.unreachable = false
-		lifecycle.Sleep(ctx, rand.N(time.Second))
-	}
 }
 
 func isExpired(err error) bool { return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) }

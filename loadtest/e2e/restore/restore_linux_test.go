@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"go.uber.org/zap"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
@@ -26,6 +25,7 @@ func TestMain(m *testing.M) {
 }
 
 const (
+	roleKey = "iam.amazonaws.com/role"
 	shop    = "/api/v1/namespaces/shop"
 	podSpec = `"spec": {"nodeName": "node-1", "containers": [{"name": "main", "image": "none"}]}`
 )
@@ -40,7 +40,7 @@ func TestEveryWatchGoesBackWithARestoredEtcd(t *testing.T) {
 	}
 	setAll := func(value string) {
 		for _, path := range []string{shop, shop + "/serviceaccounts/default", shop + "/pods/api"} {
-			c.Patch(path, fmt.Sprintf(`{"metadata": {"annotations": {"role": %q}}}`, value))
+			c.Patch(path, fmt.Sprintf(`{"metadata": {"annotations": {%q: %q}}}`, roleKey, value))
 		}
 		c.Patch(shop+"/configmaps/policy", fmt.Sprintf(`{"data": {"policy.yaml": %q}}`, value))
 	}
@@ -79,11 +79,7 @@ func startWatches(t *testing.T, c *node.Cluster) func(want ...string) func() err
 	if err != nil {
 		t.Fatal(err)
 	}
-	keep := func(string) bool { return true }
-	store, err := kube.NewStore(kube.StoreConfig{Client: client, KeepAnnotation: keep, KeepVariable: keep, Logger: zap.NewNop()})
-	if err != nil {
-		t.Fatal(err)
-	}
+	store := kube.NewStore(client, false)
 	var policy atomic.Value
 	go func() { _ = store.Run(t.Context()) }()
 	go func() {
@@ -97,7 +93,7 @@ func startWatches(t *testing.T, c *node.Cluster) func(want ...string) func() err
 			got := []string{fmt.Sprint("policy ", policy.Load())}
 			for _, pod := range store.Pods() {
 				got = append(got, fmt.Sprintf("%s: %s %s %s", pod.Name,
-					pod.Annotations["role"], pod.NamespaceAnnotations["role"], pod.ServiceAccountAnnotations["role"]))
+					pod.Annotations[roleKey], pod.NamespaceAnnotations[roleKey], pod.ServiceAccountAnnotations[roleKey]))
 			}
 			if health := store.Health(); !slices.Equal(got, want) || health != (kube.Health{}) {
 				return fmt.Errorf("the watches hold %q, with the health %+v; want %q", got, health, want)
