@@ -8,7 +8,7 @@
 // listen in a pod late, the pod is served when it sends its SYN again.
 package fence
 
-//go:generate ../../.ci/bpf2go guard bpf/guard.c
+//go:generate ../../.ci/compile-bpf bpf/guard.c guard_bpfel.o
 
 import (
 	"fmt"

@@ -1,6 +1,8 @@
 package fence
 
 import (
+	"bytes"
+	_ "embed"
 	"errors"
 	"fmt"
 	"os"
@@ -29,11 +31,15 @@ var (
 		"run with --uplink-guard=false on this network")
 )
 
+//go:embed guard_bpfel.o
+var guardObject []byte
+
 // guard is this process's copy of the uplink guard.
 type guard struct {
 	log *zap.Logger
-	guardObjects
-	id ebpf.ProgramID
+	// loaded has the program of bpf/guard.c, and its variables.
+	loaded *ebpf.Collection
+	id     ebpf.ProgramID
 	// failed, once set, is why this process can have no guard.
 	failed  error
 	uplinks []netlink.Link
@@ -61,25 +67,28 @@ func (g *guard) loadProgram() error {
 	if _, err := link.QueryPrograms(link.QueryOptions{Target: loopbackIndex, Attach: ebpf.AttachTCXEgress}); errors.Is(err, unix.EINVAL) {
 		return errors.New("the kernel has no tcx, which came with Linux 6.6")
 	}
-	spec, err := loadGuard()
+	spec, err := ebpf.LoadCollectionSpecFromReader(bytes.NewReader(guardObject))
 	if err != nil {
 		return err
 	}
-	var closed []guardService
+	// This is struct service in bpf/guard.c.
+	type service struct {
+		Address [16]byte
+		Port    uint32
+	}
+	var closed []service
 	for _, s := range services() {
-		service := guardService{Port: uint32(s.Port())}
-		service.Address.Bytes = s.Addr().As16()
-		closed = append(closed, service)
+		closed = append(closed, service{s.Addr().As16(), uint32(s.Port())})
 	}
 	if err := spec.Variables["services"].Set(closed); err != nil {
 		return err
 	}
-	if err := spec.LoadAndAssign(&g.guardObjects, nil); errors.Is(err, unix.EPERM) {
+	if g.loaded, err = ebpf.NewCollection(spec); errors.Is(err, unix.EPERM) {
 		return errCapability // the library blames the memlock limit, which no kernel with tcx applies
 	} else if err != nil {
 		return err
 	}
-	info, err := g.GuardUplink.Info()
+	info, err := g.loaded.Programs[programName].Info()
 	if err == nil {
 		g.id, _ = info.ID() // every kernel with tcx gives one
 	}
@@ -154,7 +163,7 @@ func (g *guard) putFirst(index int) (position int, err error) {
 }
 
 func (g *guard) attach(index int, where link.Anchor) error {
-	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: g.GuardUplink, Anchor: where})
+	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: g.loaded.Programs[programName], Anchor: where})
 }
 
 // attachBehindOld attaches the program right behind the old process's guard. The old
@@ -190,7 +199,7 @@ func (g *guard) attachBehindOld() error {
 
 // checkNodeAccess takes the guard off for good if it drops the node's own connections.
 func (g *guard) checkNodeAccess() error {
-	if !g.dropsNode() {
+	if !g.dropsNodesOwnRequest() {
 		return nil
 	}
 	g.status.Store(nil)
@@ -205,12 +214,12 @@ func (g *guard) report() *report.UplinkGuard {
 		return nil
 	}
 	counted := *status
-	counted.Counters = &report.UplinkCounters{Node: count(g.NodeConnections), Dropped: count(g.DroppedPackets)}
+	counted.Counters = &report.UplinkCounters{Node: g.count("node_connections"), Dropped: g.count("dropped_packets")}
 	return &counted
 }
 
-func count(counter *ebpf.Variable) (n uint64) {
-	_ = counter.Get(&n) // cannot fail: the counter is mapped into this process's memory
+func (g *guard) count(counter string) (n uint64) {
+	_ = g.loaded.Variables[counter].Get(&n) // cannot fail: the counter is mapped into this process's memory
 	return n
 }
 

@@ -24,7 +24,7 @@ func loadWith(capabilities ...int) (err error) {
 		if err = unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]); err == nil {
 			g := &guard{}
 			if err = g.load(); err == nil {
-				g.Close()
+				g.loaded.Close()
 			}
 		}
 	}()

@@ -13,9 +13,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var familyNames = map[nftables.TableFamily]string{
-	inet: "inet", bridge: "bridge", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
-	nftables.TableFamilyARP: "arp", nftables.TableFamilyNetdev: "netdev",
+// FamilyName spells a family as nft does.
+func FamilyName(family nftables.TableFamily) string {
+	return map[nftables.TableFamily]string{
+		inet: "inet", bridge: "bridge", nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6",
+		nftables.TableFamilyARP: "arp", nftables.TableFamilyNetdev: "netdev",
+	}[family]
 }
 
 // installed is what the kernel holds under TableName.
@@ -114,7 +117,7 @@ func (got installed) wanted() []chain {
 // differences says how the tables in the kernel differ from the wanted tables.
 func (got installed) differences() (differences []string) {
 	add := func(family nftables.TableFamily, format string, args ...any) {
-		differences = append(differences, fmt.Sprintf("table %s %s: ", familyNames[family], TableName)+fmt.Sprintf(format, args...))
+		differences = append(differences, fmt.Sprintf("table %s %s: ", FamilyName(family), TableName)+fmt.Sprintf(format, args...))
 	}
 	want := got.wanted()
 	for _, t := range got.tables {
@@ -166,7 +169,7 @@ func inspectTables() (*Report, error) {
 			if i := slices.IndexFunc(want.rules, found.same); i >= 0 {
 				meaning = want.rules[i].meaning
 			}
-			r.Rules = append(r.Rules, Rule{familyNames[c.family], c.name, meaning, found.packets})
+			r.Rules = append(r.Rules, Rule{FamilyName(c.family), c.name, meaning, found.packets})
 		}
 	}
 	return r, nil

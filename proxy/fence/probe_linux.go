@@ -19,23 +19,24 @@ import (
 // probeTimeout only has to let the first packet leave the node, which may take an ARP exchange.
 const probeTimeout = 100 * time.Millisecond
 
-// dropsNode dials the real service, and reports whether the guard mistook that
-// connection for a pod's. Whether the service answers does not matter.
+// dropsNodesOwnRequest dials the real service, and reports whether the guard mistook
+// that connection for a pod's. Whether the service answers does not matter.
 //
 // The guard recognises the probe by a secret sequence number. If it went by anything
 // that a pod could guess, such as a port, the pod could get the guard taken off.
-func (g *guard) dropsNode() bool {
+func (g *guard) dropsNodesOwnRequest() bool {
 	var secret [4]byte
-	_, _ = rand.Read(secret[:]) // never fails
-	seq := binary.NativeEndian.Uint32(secret[:]) | 1
-	if g.ProbeSeq.Set(seq) != nil {
+	_, _ = rand.Read(secret[:])                      // never fails
+	seq := binary.NativeEndian.Uint32(secret[:]) | 1 // zero means that no probe is under way
+	probeSeq := g.loaded.Variables["probe_seq"]
+	if probeSeq.Set(seq) != nil {
 		return false
 	}
 	// The guard must stop counting before the sockets close. A packet that still waits
 	// for ARP then has no socket in the node, and the guard is right to drop it.
 	ctx, hangUp := context.WithCancel(context.Background())
 	end := sync.OnceFunc(func() {
-		_ = g.ProbeSeq.Set(uint32(0)) // the same write has just succeeded
+		_ = probeSeq.Set(uint32(0)) // the same write has just succeeded
 		hangUp()
 	})
 	defer time.AfterFunc(probeTimeout, end).Stop()
@@ -50,7 +51,7 @@ func (g *guard) dropsNode() bool {
 	}
 	probes.Wait()
 	end()
-	return count(g.DroppedProbes) > 0
+	return g.count("dropped_probes") > 0
 }
 
 // startAt chooses a socket's first sequence number, which takes CAP_NET_ADMIN.

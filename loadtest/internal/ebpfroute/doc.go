@@ -3,4 +3,4 @@
 // reach the uplink without passing netfilter.
 package ebpfroute
 
-//go:generate ../../../.ci/bpf2go route route.c
+//go:generate ../../../.ci/compile-bpf ./route.c route_bpfel.o

@@ -1,6 +1,8 @@
 package ebpfroute
 
 import (
+	"bytes"
+	_ "embed"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -10,17 +12,28 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
+//go:embed route_bpfel.o
+var object []byte
+
+func load() (*ebpf.Collection, error) {
+	spec, err := ebpf.LoadCollectionSpecFromReader(bytes.NewReader(object))
+	if err != nil {
+		return nil, err
+	}
+	return ebpf.NewCollection(spec)
+}
+
 // Router holds the programs of one node. Call its methods in the node's
 // network namespace. The programs stay on a link until the link is deleted.
 type Router struct {
-	objects routeObjects
+	objects *ebpf.Collection
 	uplink  int
 }
 
 // Available says why this process cannot route in eBPF, if it cannot. It attaches nothing.
 func Available() error {
-	var objects routeObjects
-	if err := loadRouteObjects(&objects, nil); err != nil {
+	objects, err := load()
+	if err != nil {
 		return fmt.Errorf("eBPF programs cannot be loaded, which takes root outside a user namespace: %w", err)
 	}
 	defer objects.Close()
@@ -34,51 +47,55 @@ func Available() error {
 // New puts the programs on the uplink, after any that are there. Pods are
 // masqueraded to the node's addresses.
 func New(uplink int, ipv4, ipv6 netip.Addr) (*Router, error) {
-	r := &Router{uplink: uplink}
-	if err := loadRouteObjects(&r.objects, nil); err != nil {
+	objects, err := load()
+	if err != nil {
 		return nil, err
 	}
+	r := &Router{objects, uplink}
 	node := struct {
 		Uplink     uint32
 		IPv4, IPv6 [16]byte
 	}{uint32(uplink), ipv4.As16(), ipv6.As16()}
-	err := r.objects.Nodes.Put(uint32(0), node)
+	err = r.objects.Maps["nodes"].Put(uint32(0), node)
 	for _, service := range []string{"169.254.169.254", "fd00:ec2::254", "168.63.129.16"} {
-		err = errors.Join(err, r.objects.Services.Put(netip.MustParseAddr(service).As16(), uint32(1)))
+		err = errors.Join(err, r.objects.Maps["services"].Put(netip.MustParseAddr(service).As16(), uint32(1)))
 	}
 	return r, errors.Join(err,
-		attach(uplink, r.objects.ToUplink, ebpf.AttachTCXEgress),
-		attach(uplink, r.objects.FromUplink, ebpf.AttachTCXIngress))
+		attach(uplink, r.objects.Programs["to_uplink"], ebpf.AttachTCXEgress),
+		attach(uplink, r.objects.Programs["from_uplink"], ebpf.AttachTCXIngress))
 }
 
 // AddPod routes the pod behind a veth or netkit link. It may send only from its addresses.
 func (r *Router) AddPod(hostLink netlink.Link, addresses ...netip.Addr) error {
 	index := hostLink.Attrs().Index
 	for _, addr := range addresses {
-		if err := r.objects.Pods.Put(addr.As16(), uint32(index)); err != nil {
+		if err := r.objects.Maps["pods"].Put(addr.As16(), uint32(index)); err != nil {
 			return err
 		}
 	}
 	if hostLink.Type() == "netkit" {
-		return attach(index, r.objects.FromPod, ebpf.AttachNetkitPeer)
+		return attach(index, r.objects.Programs["from_pod"], ebpf.AttachNetkitPeer)
 	}
-	return attach(index, r.objects.FromPod, ebpf.AttachTCXIngress)
+	return attach(index, r.objects.Programs["from_pod"], ebpf.AttachTCXIngress)
 }
 
 // SkipSourceCheck lets the pod behind a link send from any address, as on AKS.
 func (r *Router) SkipSourceCheck(hostLink netlink.Link) error {
-	return r.objects.Unchecked.Put(uint32(hostLink.Attrs().Index), uint32(1))
+	return r.objects.Maps["unchecked"].Put(uint32(hostLink.Attrs().Index), uint32(1))
 }
 
 // LeaveUplink takes the programs off the uplink.
 func (r *Router) LeaveUplink() error {
 	return errors.Join(
-		link.RawDetachProgram(link.RawDetachProgramOptions{Target: r.uplink, Program: r.objects.ToUplink, Attach: ebpf.AttachTCXEgress}),
-		link.RawDetachProgram(link.RawDetachProgramOptions{Target: r.uplink, Program: r.objects.FromUplink, Attach: ebpf.AttachTCXIngress}))
+		link.RawDetachProgram(link.RawDetachProgramOptions{Target: r.uplink, Program: r.objects.Programs["to_uplink"], Attach: ebpf.AttachTCXEgress}),
+		link.RawDetachProgram(link.RawDetachProgramOptions{Target: r.uplink, Program: r.objects.Programs["from_uplink"], Attach: ebpf.AttachTCXIngress}))
 }
 
 // Close releases the descriptors.
-func (r *Router) Close() error { return r.objects.Close() }
+func (r *Router) Close() error {
+	r.objects.Close()
+	return nil
+}
 
 func attach(index int, program *ebpf.Program, at ebpf.AttachType) error {
 	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Program: program, Attach: at, Anchor: link.Tail()})
