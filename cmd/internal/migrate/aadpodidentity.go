@@ -18,29 +18,16 @@ import (
 )
 
 var (
-	nmiProgram = aadProgram("nmi")
-	micProgram = aadProgram("mic")
-)
-
-func aadProgram(name string) program {
-	return program{
-		name:     name,
-		runsIn:   func(c *container) bool { return c.is(name) },
-		switches: []string{"forceNamespaced", "block-instance-metadata", "metadata-header-required", "logtostderr"},
-		fates: map[string][]string{
-			notNeeded: {
-				"node", "nmi-listen-address", "nmi-port", "http-probe-port", "MICNamespace", "retry-attempts-for-created", "retry-attempts-for-assigned",
-				"find-identity-retry-interval", "set-retry-after-header", "ipt-update-interval-sec", "enable-conntrack-deletion", "allow-network-plugin-kubenet",
-				"kubelet-config", "enableScaleFeatures", "enableProfile", "kubeconfig", "cloudconfig", "syncRetryDuration", "clientQps", "createDeleteBatch",
-				"leader-election-instance", "leader-election-namespace", "leader-election-name", "leader-election-duration", "immutable-user-msis",
-				"update-user-msi-max-retry", "update-user-msi-retry-interval", "identity-assignment-reconcile-interval",
-			},
-			"not carried over; pass --upstream in extraArgs if it is not 169.254.169.254:80": {"metadata-ip", "metadata-port"},
-			seeLog:     {"v", "log-format", "logtostderr"},
-			seeMetrics: {"prometheus-port"},
-		},
+	nmiProgram   = program{executable: "nmi", notNeeded: aadNotNeeded}
+	micProgram   = program{executable: "mic", notNeeded: aadNotNeeded}
+	aadNotNeeded = []string{
+		"node", "nmi-listen-address", "nmi-port", "http-probe-port", "MICNamespace", "retry-attempts-for-created", "retry-attempts-for-assigned",
+		"find-identity-retry-interval", "set-retry-after-header", "ipt-update-interval-sec", "enable-conntrack-deletion", "allow-network-plugin-kubenet",
+		"kubelet-config", "enableScaleFeatures", "enableProfile", "kubeconfig", "cloudconfig", "syncRetryDuration", "clientQps", "createDeleteBatch",
+		"leader-election-instance", "leader-election-namespace", "leader-election-name", "leader-election-duration", "immutable-user-msis",
+		"update-user-msi-max-retry", "update-user-msi-retry-interval", "identity-assignment-reconcile-interval",
 	}
-}
+)
 
 type azureException struct {
 	kube.Object

@@ -2,7 +2,6 @@ package migrate
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"path"
 	"regexp"
@@ -17,14 +16,13 @@ import (
 
 // program is one of an old tool's executables.
 type program struct {
-	name string
-	// runsIn reports whether a container runs it.
-	runsIn func(*container) bool
-	// switches are the flags that take no value.
-	switches []string
-	// fates lists the flags that migrate does not read, under the text that the report gives for them.
-	fates map[string][]string
+	// executable is also the name of the image. subcommand may be empty.
+	executable, subcommand string
+	// notNeeded lists the flags that have no meaning for imds-proxy.
+	notNeeded []string
 }
+
+func (p program) String() string { return strings.TrimSpace(p.executable + " " + p.subcommand) }
 
 // component is a program as it runs in the cluster. If it was not found,
 // place is empty and every flag has its default.
@@ -34,7 +32,7 @@ type component struct {
 	place     string
 	namespace string
 	container container
-	flags     map[string]string
+	flags     map[string]flagValue
 	// read holds the flags that migrate has taken into account.
 	read map[string]bool
 	// nodes holds the nodes on which it runs.
@@ -57,7 +55,7 @@ func (m *migration) find(wanted program, namespace string) *component {
 			continue
 		}
 		in := container(p.Spec.Containers[i])
-		flags := in.flags(wanted.switches)
+		flags := in.flags()
 		if found.place == "" {
 			found.namespace = p.Namespace()
 			found.place, found.container, found.flags = p.Name(), in, flags
@@ -78,28 +76,31 @@ func (c *component) runs(p *pod) bool {
 }
 
 // indexIn returns the index of the pod's container that runs the program, or -1.
-func (wanted *program) indexIn(p *pod) int {
-	return slices.IndexFunc(p.Spec.Containers, func(c inventory.Container) bool { return wanted.runsIn((*container)(&c)) })
+func (p program) indexIn(in *pod) int {
+	return slices.IndexFunc(in.Spec.Containers, func(c inventory.Container) bool { return container(c).runs(p) })
 }
 
 // container adds methods that read an old tool's image and command line.
 type container inventory.Container
 
 // imageName returns the image's name without its registry and path, and the image's tag.
-func (c *container) imageName() (name, tag string) {
+func (c container) imageName() (name, tag string) {
 	image, _, _ := strings.Cut(c.Image, "@")
 	name, tag, _ = strings.Cut(path.Base(image), ":")
 	return name, tag
 }
 
-// is reports whether the image or the executable has this name.
-func (c *container) is(name string) bool {
+// runs goes by the name of the image or the executable.
+func (c container) runs(p program) bool {
 	image, _ := c.imageName()
-	return image == name || strings.HasSuffix(image, "-"+name) || len(c.Command) > 0 && path.Base(c.Command[0]) == name
+	named := image == p.executable || strings.HasSuffix(image, "-"+p.executable) || len(c.Command) > 0 && path.Base(c.Command[0]) == p.executable
+	return named && (p.subcommand == "" || slices.ContainsFunc(c.words(), func(word string) bool {
+		return !strings.HasPrefix(word, "-") && path.Base(word) == p.subcommand
+	}))
 }
 
 // olderThan is false if the image's tag is not a version.
-func (c *container) olderThan(other string) bool {
+func (c container) olderThan(other string) bool {
 	_, tag := c.imageName()
 	own, err := version.ParseGeneric(tag)
 	return err == nil && own.LessThan(version.MustParseGeneric(other))
@@ -108,7 +109,7 @@ func (c *container) olderThan(other string) bool {
 var variableUse = regexp.MustCompile(`\$[({]?\w+[)}]?`)
 
 // variable returns false if the variable is missing, or takes its value from another object.
-func (c *container) variable(name string) (string, bool) {
+func (c container) variable(name string) (string, bool) {
 	for _, variable := range c.Env {
 		if variable.Name == name {
 			return variable.Value, variable.ValueFrom == nil
@@ -119,7 +120,7 @@ func (c *container) variable(name string) (string, bool) {
 
 // words returns the command line. It splits a shell's script into words, and fills in
 // the variables whose values the manifest gives.
-func (c *container) words() []string {
+func (c container) words() []string {
 	words := slices.Concat(c.Command, c.Args)
 	if len(words) > 2 && strings.HasSuffix(words[0], "sh") {
 		words = strings.Fields(strings.NewReplacer("\\\n", " ", `"`, "", "'", "").Replace(strings.Join(words[2:], " ")))
@@ -136,72 +137,66 @@ func (c *container) words() []string {
 }
 
 // flags parses the command line. pflag cannot, because it must know every flag in advance.
-func (c *container) flags(switches []string) map[string]string {
-	flags := map[string]string{}
+func (c container) flags() map[string]flagValue {
+	flags := map[string]flagValue{}
 	words := c.words()
 	for i, word := range words {
 		if !strings.HasPrefix(word, "-") {
 			continue
 		}
 		name, value, hasValue := strings.Cut(strings.TrimLeft(word, "-"), "=")
-		positive, negated := strings.CutPrefix(name, "no-")
-		switch {
+		switch positive, negated := strings.CutPrefix(name, "no-"); {
 		case hasValue:
+			flags[name] = flagValue{asText: value, asSwitch: value}
 		case negated:
-			name, value = positive, "false"
-		case slices.Contains(switches, name) || i+1 == len(words) || strings.HasPrefix(words[i+1], "-"):
-			value = "true"
+			flags[positive] = flagValue{asSwitch: "false"}
+		case i+1 == len(words) || strings.HasPrefix(words[i+1], "-"):
+			flags[name] = flagValue{asSwitch: "true"}
 		default:
-			value = words[i+1]
+			flags[name] = flagValue{asText: words[i+1], asSwitch: "true"}
 		}
-		flags[name] = value
 	}
 	return flags
 }
 
-// flag returns a flag's value, and marks the flag as taken into account. If the value is in
-// a ConfigMap or a Secret, it returns the default, and the report says that the flag was not carried over.
+// A flagValue holds both readings of a flag, because only a flag that is not a switch takes the next word as its value.
+type flagValue struct{ asText, asSwitch string }
+
+// flag returns the value of a flag that is not a switch.
 func (c *component) flag(name, byDefault string) string {
-	value, set := c.flags[name]
-	if !set || variableUse.MatchString(value) {
+	return c.use(name, c.flags[name].asText, byDefault)
+}
+
+func (c *component) enabled(name string, byDefault bool) bool {
+	// With an invalid value, the tool would not have started.
+	on, _ := strconv.ParseBool(c.use(name, c.flags[name].asSwitch, strconv.FormatBool(byDefault)))
+	return on
+}
+
+// use marks a flag as taken into account. If its value is in a ConfigMap or a Secret,
+// use returns the default, and the report says that the flag was not carried over.
+func (c *component) use(name, value, byDefault string) string {
+	if _, set := c.flags[name]; !set || variableUse.MatchString(value) {
 		return byDefault
 	}
 	c.read[name] = true
 	return value
 }
 
-func (c *component) enabled(name string, byDefault bool) bool {
-	on, _ := strconv.ParseBool(c.flag(name, strconv.FormatBool(byDefault))) // with an invalid value, the tool would not have started
-	return on
-}
-
 // describe says what became of every flag. It leaves out the values, which may be secret.
 func (c *component) describe() Component {
-	described := Component{Name: c.name, Place: c.place, Image: c.container.Image, Flags: []Flag{}}
+	described := Component{Name: c.String(), Place: c.place, Image: c.container.Image, Flags: []Flag{}}
 	for _, name := range slices.Sorted(maps.Keys(c.flags)) {
-		described.Flags = append(described.Flags, Flag{Name: name, Fate: c.fate(name)})
+		fate := "NOT CARRIED OVER: see docs/chart-values.md for the nearest setting"
+		switch variable := variableUse.FindString(c.flags[name].asText); {
+		case c.read[name]:
+			fate = "taken into account"
+		case slices.Contains(c.notNeeded, name):
+			fate = "not needed"
+		case variable != "":
+			fate = "NOT CARRIED OVER: the manifest does not give the value of " + variable
+		}
+		described.Flags = append(described.Flags, Flag{Name: name, Fate: fate})
 	}
 	return described
-}
-
-const (
-	carriedOver = "taken into account"
-	notNeeded   = "not needed"
-	seeLog      = "not carried over; see the chart values log.level and log.format"
-	seeMetrics  = "not carried over; see the chart value metrics.port"
-)
-
-func (c *component) fate(flag string) string {
-	if c.read[flag] {
-		return carriedOver
-	}
-	for fate, flags := range c.fates {
-		if slices.Contains(flags, flag) {
-			return fate
-		}
-	}
-	if use := variableUse.FindString(c.flags[flag]); use != "" {
-		return fmt.Sprintf("NOT CARRIED OVER: the manifest does not give the value of %s", use)
-	}
-	return "NOT CARRIED OVER: unknown to migrate"
 }

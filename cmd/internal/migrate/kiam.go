@@ -1,43 +1,22 @@
 package migrate
 
 import (
-	"path"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 var (
-	kiamAgent  = kiamProgram("agent")
-	kiamServer = kiamProgram("server")
-)
-
-func kiamProgram(subcommand string) program {
-	return program{
-		name: "kiam " + subcommand,
-		runsIn: func(c *container) bool {
-			return c.is(Kiam) && slices.ContainsFunc(c.words(), func(word string) bool {
-				return !strings.HasPrefix(word, "-") && path.Base(word) == subcommand
-			})
-		},
-		switches: []string{"iptables", "iptables-remove", "json-log", "allow-ip-query", "role-base-arn-autodetect", "disable-strict-namespace-regexp"},
-		fates: map[string][]string{
-			notNeeded: {
-				"iptables", "iptables-remove", "port", "host", "host-interface", "kubeconfig", "sync", "fetchers", "prefetch-buffer-size", "allow-ip-query",
-				"bind", "cert", "key", "ca", "server-address", "server-address-refresh", "gateway-timeout-creation", "pprof-listen-addr",
-				"tls-min-version", "tls-cipher-suites", "role-base-arn-autodetect", "grpc-keepalive-time-duration", "grpc-keepalive-timeout-duration",
-				"grpc-keepalive-permit-without-stream", "grpc-max-connection-idle-duration", "grpc-max-connection-age-duration", "grpc-max-connection-age-grace-duration",
-			},
-			"not carried over; sessions last an hour and are renewed":                    {"session-duration", "session-refresh"},
-			"not carried over; sessions are named NAMESPACE@SERVICEACCOUNT":              {"session"},
-			"not carried over; the node's region is used, unless aws.stsEndpoint is set": {"region"},
-			seeLog:     {"level", "json-log"},
-			seeMetrics: {"prometheus-listen-addr", "prometheus-sync-interval", "statsd", "statsd-prefix", "statsd-interval"},
-		},
+	kiamAgent     = program{Kiam, "agent", kiamNotNeeded}
+	kiamServer    = program{Kiam, "server", kiamNotNeeded}
+	kiamNotNeeded = []string{
+		"iptables", "iptables-remove", "port", "host", "host-interface", "kubeconfig", "sync", "fetchers", "prefetch-buffer-size", "allow-ip-query",
+		"bind", "cert", "key", "ca", "server-address", "server-address-refresh", "gateway-timeout-creation", "pprof-listen-addr",
+		"tls-min-version", "tls-cipher-suites", "role-base-arn-autodetect", "grpc-keepalive-time-duration", "grpc-keepalive-timeout-duration",
+		"grpc-keepalive-permit-without-stream", "grpc-max-connection-idle-duration", "grpc-max-connection-age-duration", "grpc-max-connection-age-grace-duration",
 	}
-}
+)
 
 // kiam holds the flags that decide a pod's role.
 type kiam struct {

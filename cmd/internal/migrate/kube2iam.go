@@ -8,25 +8,10 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-var kube2iamProgram = program{
-	name:   Kube2iam,
-	runsIn: func(c *container) bool { return c.is(Kube2iam) },
-	switches: []string{
-		"auto-discover-base-arn", "auto-discover-default-role", "namespace-restrictions", "iptables", "insecure",
-		"debug", "verbose", "use-regional-sts-endpoint", "resolve-duplicate-cache-ips",
-	},
-	fates: map[string][]string{
-		notNeeded: {
-			"iptables", "node", "app-port", "host-ip", "host-interface", "kubeconfig", "api-server", "api-token", "insecure", "use-regional-sts-endpoint",
-			"iam-role-error-ttl", "cache-resync-period", "resolve-duplicate-cache-ips", "backoff-max-interval", "backoff-max-elapsed-time",
-		},
-		"not carried over; sessions last an hour and are renewed":                     {"iam-role-session-ttl"},
-		"not carried over; pass --upstream in extraArgs if it is not 169.254.169.254": {"metadata-addr"},
-		"replaced by imds-proxy explain and status":                                   {"debug"},
-		seeLog:     {"log-level", "log-format", "verbose"},
-		seeMetrics: {"metrics-port"},
-	},
-}
+var kube2iamProgram = program{executable: Kube2iam, notNeeded: []string{
+	"iptables", "node", "app-port", "host-ip", "host-interface", "kubeconfig", "api-server", "api-token", "insecure", "use-regional-sts-endpoint",
+	"iam-role-error-ttl", "cache-resync-period", "resolve-duplicate-cache-ips", "backoff-max-interval", "backoff-max-elapsed-time",
+}}
 
 // kube2iam holds the flags that decide a pod's role.
 type kube2iam struct {

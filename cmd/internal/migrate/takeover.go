@@ -65,12 +65,12 @@ func (m *migration) describe(tool *oldTool) {
 	}
 	for _, c := range tool.components {
 		if c.place == "" {
-			m.note("%s was not found, so its default flags were assumed.", c.name)
+			m.note("%s was not found, so its default flags were assumed.", c.program)
 			continue
 		}
 		m.report.Components = append(m.report.Components, c.describe())
 		if c.unlike != "" {
-			m.note("%s also runs as %s, with other flags or in another namespace. Only %s was followed: check that it is the right one.", c.name, c.unlike, c.place)
+			m.note("%s also runs as %s, with other flags or in another namespace. Only %s was followed: check that it is the right one.", c.program, c.unlike, c.place)
 		}
 	}
 	if m.report.Values.TokenlessCredentials {
@@ -255,7 +255,7 @@ func (t *takeover) reportDifferences(rules *policy.Policy) {
 		if node := p.Spec.NodeName; node != "" && len(agent.nodes) > 0 && !agent.nodes[node] && !after.node {
 			today = podIdentity{node: true}
 			reasons = append(reasons, fmt.Sprintf("%s does not run on node %s, so the pod reaches the real metadata service unless a hop limit stops it; "+
-				"give it a rule, or keep imds-proxy off that node with the chart value nodeSelector", agent.name, node))
+				"give it a rule, or keep imds-proxy off that node with the chart value nodeSelector", agent.program, node))
 		} else if !after.same(today) {
 			reasons = append(reasons, whyDifferent(today, grant))
 		}
