@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -85,18 +84,14 @@ func (n *node) homeNode() providers.Node {
 
 // checkCredentialService returns the worst finding among the clouds, with the other findings as evidence.
 func checkCredentialService(n *node) finding {
-	var findings []finding
-	for _, s := range n.credentialServices() {
-		findings = append(findings, s.judge(n.AllClouds.Named(s.cloud).Advice))
-	}
+	findings := inParallel(n.credentialClouds(), n.callCredentialService)
 	switch {
 	case len(findings) == 0 && n.Provider.Upstream == nil:
 		return notChecked("the node is in no cloud, and no running proxy federates with one")
 	case len(findings) == 0:
 		return notChecked("the node's cloud is not known")
 	}
-	order := []report.Result{report.Failure, report.Warning, report.OK}
-	slices.SortStableFunc(findings, func(a, b finding) int { return slices.Index(order, a.Result) - slices.Index(order, b.Result) })
+	slices.SortStableFunc(findings, report.WorstFirst)
 	worst := findings[0]
 	for _, other := range findings[1:] {
 		worst = worst.WithEvidence(other.Summary).WithFix(other.Fix...)
@@ -104,56 +99,40 @@ func checkCredentialService(n *node) finding {
 	return worst
 }
 
-// credentialService is the outcome of a request to the service that issues a cloud's credentials, such as STS.
-type credentialService struct {
-	cloud     providers.CloudName
-	federated bool
-	reply     httpReply
-	err       error
+// credentialClouds describes the node in each cloud that has a service, such as STS, that issues credentials.
+func (n *node) credentialClouds() []providers.Node {
+	clouds := []providers.Node{n.homeNode()}
+	if n.Proxy != nil {
+		clouds = append(clouds, n.Proxy.Federated...)
+	}
+	return slices.DeleteFunc(clouds, func(in providers.Node) bool { return in.CredentialService == "" })
 }
 
-// callCredentialServices sends each cloud's service an empty request, to see whether it can be reached.
-func (n *node) callCredentialServices() []credentialService {
-	home := n.homeNode()
-	var federated []providers.Node
-	if n.Proxy != nil && n.Proxy.Node != nil {
-		federated = n.Proxy.Federated
-	}
-	nodes := slices.DeleteFunc(append([]providers.Node{home}, federated...), func(at providers.Node) bool { return at.CredentialService == "" })
-	services := make([]credentialService, len(nodes))
-	var group sync.WaitGroup
-	for i, at := range nodes {
-		group.Go(func() {
-			reply, err := n.get(at.CredentialService, true)
-			services[i] = credentialService{at.Cloud, at.Cloud != home.Cloud, reply, err}
-		})
-	}
-	group.Wait()
-	return services
-}
-
-func (s credentialService) judge(advice providers.Advice) finding {
-	name, harm, result, fix := cmp.Or(advice.Service, string(s.cloud)), "pods get no new credentials", report.Failure, advice.Fix
-	if advice.WithoutService != "" && !s.federated {
+// callCredentialService sends a cloud's service an empty request, to see whether it can be reached.
+func (n *node) callCredentialService(in providers.Node) finding {
+	advice := n.AllClouds.Named(in.Cloud).Advice
+	name, harm, result, fix := cmp.Or(advice.Service, string(in.Cloud)), "pods get no new credentials", report.Failure, advice.Fix
+	if advice.WithoutService != "" && in.Cloud == n.homeNode().Cloud {
 		harm, result = advice.WithoutService, report.Warning
 	}
-	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](s.err); untrusted {
+	reply, err := n.get(in.CredentialService, true)
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
 		fix = "Check the clock. If a proxy inspects TLS, mount its certificate and set SSL_CERT_FILE."
 	}
-	switch status := s.reply.status; {
-	case s.err != nil:
-		return found(result, "%s at %s cannot be reached, so %s", name, s.reply.url, harm).WithEvidence(s.err.Error()).WithFix("# " + fix)
-	case status >= http.StatusInternalServerError || status == http.StatusProxyAuthRequired:
-		return warning("%s at %s answers with status %d", name, s.reply.url, status).WithFix("imds-proxy status")
+	switch {
+	case err != nil:
+		return found(result, "%s at %s cannot be reached, so %s", name, reply.url, harm).WithEvidence(err.Error()).WithFix("# " + fix)
+	case reply.status >= http.StatusInternalServerError || reply.status == http.StatusProxyAuthRequired:
+		return warning("%s at %s answers with status %d", name, reply.url, reply.status).WithFix("imds-proxy status")
 	}
-	return passed("%s answers at %s", name, s.reply.url)
+	return passed("%s answers at %s", name, reply.url)
 }
 
 func checkClock(n *node) finding {
 	// The metadata service is only the second choice, because its clock is that of the VM's host.
 	var reply httpReply
-	if services := n.credentialServices(); len(services) > 0 {
-		reply = services[0].reply
+	if clouds := n.credentialClouds(); len(clouds) > 0 {
+		reply, _ = n.get(clouds[0].CredentialService, true) // the credential-service check reports the error
 	}
 	if reply.skew == nil {
 		c, _ := n.cloud()

@@ -17,6 +17,11 @@ import (
 
 const staticCallers = "callers are static"
 
+var fixClusterIP = []string{
+	"# To reach the API server without its ClusterIP, take its address from 'kubectl get endpointslice kubernetes':",
+	helmSet(`apiServer.host="$HOST"`, `apiServer.port="$PORT"`),
+}
+
 func checkAPIServer(n *node) finding {
 	c, err := n.cluster()
 	var watch []string
@@ -31,7 +36,7 @@ func checkAPIServer(n *node) finding {
 			WithFix("# The chart's ClusterRole grants what is needed:", "kubectl describe clusterrolebinding imds-proxy")
 	case c.client != nil && err != nil:
 		return failure("%s cannot be used, so new pods are not recognised", c.client.Server()).
-			WithEvidence(err.Error()).WithEvidence(watch...).WithFix(fixClusterIP()...)
+			WithEvidence(err.Error()).WithEvidence(watch...).WithFix(fixClusterIP...)
 	case watch != nil:
 		return failure("the proxy is not watching the API server, so new pods are not recognised").WithEvidence(watch...).WithFix("imds-proxy status")
 	}
@@ -56,7 +61,7 @@ func checkClusterIP(n *node) finding {
 	if _, err := n.cluster(); err == nil {
 		return warning("the API server's ClusterIP, %s, is unreachable; the proxy does not use it", address).WithEvidence(dialErr.Error()).WithFix(causes)
 	}
-	return failure("the API server's ClusterIP, %s, is unreachable", address).WithEvidence(dialErr.Error()).WithFix(causes).WithFix(fixClusterIP()...)
+	return failure("the API server's ClusterIP, %s, is unreachable", address).WithEvidence(dialErr.Error()).WithFix(causes).WithFix(fixClusterIP...)
 }
 
 func (n *node) clusterIP() (string, error) {
@@ -68,21 +73,8 @@ func (n *node) clusterIP() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
-	defer cancel()
-	service, err := kube.Get[struct {
-		Spec struct {
-			ClusterIP string `json:"clusterIP"`
-		} `json:"spec"`
-	}](ctx, c.client, "/api/v1/namespaces/default/services/kubernetes")
+	service, err := kube.Get[struct{ Spec struct{ ClusterIP string } }](n.ctx, c.client, "/api/v1/namespaces/default/services/kubernetes")
 	return service.Spec.ClusterIP, err
-}
-
-func fixClusterIP() []string {
-	return []string{
-		"# To reach the API server without its ClusterIP, take its address from 'kubectl get endpointslice kubernetes':",
-		helmSet(`apiServer.host="$HOST"`, `apiServer.port="$PORT"`),
-	}
 }
 
 // cluster is a client of the API server, with the server's first answer.
@@ -95,13 +87,22 @@ type cluster struct {
 type clusterPod struct {
 	kube.Object
 	Spec struct {
-		HostNetwork        bool   `json:"hostNetwork"`
-		ServiceAccountName string `json:"serviceAccountName"`
-		RuntimeClassName   string `json:"runtimeClassName"`
-	} `json:"spec"`
-	Status struct {
-		Phase string `json:"phase"`
-	} `json:"status"`
+		HostNetwork        bool
+		ServiceAccountName string
+		RuntimeClassName   string
+	}
+	Status struct{ Phase string }
+}
+
+func (p clusterPod) String() string { return p.Metadata.Namespace + "/" + p.Metadata.Name }
+
+// whyPodsUnknown returns nil if the API server has listed the node's pods.
+func (n *node) whyPodsUnknown() error {
+	_, err := n.cluster()
+	if err == nil && n.NodeName == "" {
+		return errors.New("the node's name is not known; pass --node-name")
+	}
+	return err
 }
 
 func (n *node) askCluster() (c cluster, err error) {

@@ -42,7 +42,7 @@ func TestEveryHopLimitIsFoundInFewRequests(t *testing.T) {
 	for limit := 1; limit <= 255; limit++ {
 		requests := 0
 		got, err := measureHopLimit(func(minTTL int) (bool, error) { requests++; return limit >= minTTL, nil })
-		if most := map[int]int{1: 1, 2: 2}[limit]; err != nil || got != limit || requests > 10 || most > 0 && requests > most {
+		if err != nil || got != limit || requests > 8 {
 			t.Errorf("limit %d: got %d, %v, in %d requests", limit, got, err, requests)
 		}
 	}

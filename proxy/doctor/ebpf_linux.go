@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -19,18 +20,14 @@ import (
 // checkEBPF asks whether pods' packets can skip netfilter, and with it the fence's tables,
 // on a node that has no uplink guard to stop them. Pods are served either way.
 func checkEBPF(n *node) finding {
-	plane, err := n.findDataPlane()
-	if err != nil {
-		return notChecked("%v", err)
-	}
 	state, err := n.fence()
 	if err != nil {
 		return notChecked("%v", err)
 	}
-	guarded := len(guardProblems(state)) == 0
-	switch {
-	case plane.name == "" && plane.unread != nil && !guarded:
-		return notChecked("%v", plane.unread)
+	plane, err := findDataPlane()
+	switch guarded := len(guardProblems(state)) == 0; {
+	case err != nil && !guarded:
+		return notChecked("%v", err)
 	case plane.name == "":
 		return passed("no sign of an eBPF data plane")
 	case guarded:
@@ -57,7 +54,7 @@ func checkEBPF(n *node) finding {
 func (n *node) ciliumMasqueradesInNetfilter() bool {
 	fw, _ := n.firewall() // rules that cannot be read are no evidence
 	masquerades := func(r rule) bool { return bytes.Contains(r.comment, []byte("cilium masquerade non-cluster")) }
-	return len(fw.tablesWithRule("nat", "CILIUM_POST_nat", masquerades)) > 0
+	return slices.ContainsFunc(fw.chains, func(c chain) bool { return c.name == ciliumChain && slices.ContainsFunc(c.rules, masquerades) })
 }
 
 // dataPlane is what the kernel shows of a network plugin that runs eBPF. The plugin's
@@ -68,36 +65,43 @@ type dataPlane struct {
 	evidence string
 	// canRoute is false if only pods' links have programs, as with a network policy engine.
 	canRoute bool
-	// unread is why links' programs could not be listed.
-	unread error
 }
 
-func (n *node) findDataPlane() (dataPlane, error) {
-	node, err := n.network()
+func findDataPlane() (dataPlane, error) {
 	switch {
-	case err != nil:
-		return dataPlane{}, err
-	case node.has("cilium_host"):
+	case linkNamed("cilium_host") != nil:
 		return dataPlane{name: "Cilium", evidence: "the link cilium_host exists", canRoute: true}, nil
-	case node.has("bpfin.cali"):
+	case linkNamed("bpfin.cali") != nil:
 		return dataPlane{name: "Calico's eBPF data plane", evidence: "the link bpfin.cali exists", canRoute: true}, nil
 	}
-	var plane dataPlane
-	runsProgram := func(l netlink.Link) bool {
-		has, err := hasIngressProgram(l)
-		if err != nil {
-			plane.unread = fmt.Errorf("list the eBPF programs of %s, which takes the capabilities BPF and NET_ADMIN: %w", l.Attrs().Name, err)
+	// A dump is interrupted when a pod comes or goes, and is good enough all the same.
+	links, err := netlink.LinkList()
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return dataPlane{}, fmt.Errorf("list the node's links: %w", err)
+	}
+	routes, _ := netlink.RouteGet(providers.MetadataAddrs()[0].AsSlice()) // a node may have no such route
+	var podLink, uplink string
+	for _, l := range links {
+		isUplink := len(routes) > 0 && routes[0].LinkIndex == l.Attrs().Index
+		if !isUplink && (podLink != "" || l.Type() != "veth" && l.Type() != "netkit") {
+			continue
 		}
-		return has
+		switch runsProgram, err := hasIngressProgram(l); {
+		case err != nil:
+			return dataPlane{}, fmt.Errorf("list the eBPF programs of %s, which takes the capabilities BPF and NET_ADMIN: %w", l.Attrs().Name, err)
+		case runsProgram && isUplink:
+			uplink = l.Attrs().Name
+		case runsProgram:
+			podLink = l.Attrs().Name
+		}
 	}
-	i := slices.IndexFunc(node.podLinks, runsProgram)
-	if i < 0 {
-		return plane, nil
+	if podLink == "" {
+		return dataPlane{}, nil
 	}
-	plane.name, plane.evidence = "the network plugin", fmt.Sprintf("an eBPF program takes the packets of the pod on %s", node.podLinks[i].Attrs().Name)
 	// A plugin that sends past netfilter has to take the replies in itself.
-	if plane.canRoute = node.uplink != nil && runsProgram(node.uplink); plane.canRoute {
-		plane.evidence += ", and another those that arrive on " + node.uplink.Attrs().Name
+	plane := dataPlane{name: "the network plugin", evidence: "an eBPF program takes the packets of the pod on " + podLink, canRoute: uplink != ""}
+	if plane.canRoute {
+		plane.evidence += ", and another those that arrive on " + uplink
 	}
 	return plane, nil
 }

@@ -83,8 +83,8 @@ func (n *node) whyMissing(part string) []string {
 	return nil
 }
 
-// isClosed reports whether pods are kept from the real metadata service.
-func (n *node) isClosed() bool {
+// isFenced reports whether pods are kept from the real metadata service.
+func (n *node) isFenced() bool {
 	state, err := n.fence()
 	return err == nil && (state.Installed || len(guardProblems(state)) == 0) || !n.Intercept && n.Proxy != nil
 }

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -13,67 +12,50 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// legacyFamily is what differs between legacy iptables for IPv4 and for IPv6.
-type legacyFamily struct {
-	family nftables.TableFamily
-	// tableList is the file that names the tables in use.
-	tableList                 string
-	socketDomain, socketLevel int
-	// These locate the fields of struct ipt_entry or ip6t_entry. Both start with the
-	// source and the destination address.
-	addrSize, invertedAt, offsetsAt, entrySize int
-}
-
-var legacyFamilies = []legacyFamily{
-	{nftables.TableFamilyIPv4, "/proc/net/ip_tables_names", unix.AF_INET, unix.SOL_IP, 4, 83, 88, 112},
-	{nftables.TableFamilyIPv6, "/proc/net/ip6_tables_names", unix.AF_INET6, unix.SOL_IPV6, 16, 132, 140, 168},
-}
+// These come from linux/netfilter_ipv4/ip_tables.h. Only the IPv4 tables are read,
+// because the old tools write no others.
+const (
+	// The socket options.
+	getInfo, getEntries = 64, 65
+	// The layout of struct ipt_entry, which is one rule. Its matches and its target follow it.
+	destinationAt, invertFlagsAt, nextOffsetAt, entryHeaderSize = 4, 83, 90, 112
+	invertDestination                                           = 0x10
+	// A match or a target starts with its size and its name.
+	extensionHeaderSize = 32
+)
 
 // legacyInfo is struct ipt_getinfo.
 type legacyInfo struct {
 	Name       [32]byte
 	ValidHooks uint32
-	Start, End [len(builtinChains)]uint32
-	Entries    uint32
-	Size       uint32
-}
-
-// legacyTable is a table in the kernel's own layout: one entry after another, with jumps as offsets.
-type legacyTable struct {
-	legacyFamily
-	blob []byte
-	// chainAt maps the offset of each chain's first entry to the chain's name.
-	chainAt map[int]string
+	// Start and End hold the offsets of each built-in chain, by hook number.
+	Start, End    [5]uint32
+	Entries, Size uint32
 }
 
 // readLegacyTables reads only the tables in use, because asking for another table would create it.
-func readLegacyTables(limit uint32) (tables []*table, unread []string) {
-	for _, f := range legacyFamilies {
-		names, _ := os.ReadFile(f.tableList) // absent where legacy iptables was never loaded
-		for name := range strings.FieldsSeq(string(names)) {
-			info, blob, err := f.fetch(name, limit)
-			if t := f.parse(name, info, blob); err != nil {
-				unread = append(unread, fmt.Sprintf("%s: %v", t, err))
-			} else {
-				tables = append(tables, t)
-			}
+func readLegacyTables(limit uint32) (chains []chain, unread []string) {
+	names, _ := os.ReadFile("/proc/net/ip_tables_names") // absent where legacy iptables was never loaded
+	for table := range strings.FieldsSeq(string(names)) {
+		if info, entries, err := fetchLegacyTable(table, limit); err != nil {
+			unread = append(unread, fmt.Sprintf("iptables-legacy table %s: %v", table, err))
+		} else {
+			chains = append(chains, parseLegacyTable(table, info, entries)...)
 		}
 	}
-	return tables, unread
+	return chains, unread
 }
 
-// fetch uses a TCP socket where iptables uses a raw socket, and so needs no capability but NET_ADMIN.
-func (f legacyFamily) fetch(name string, limit uint32) (info legacyInfo, blob []byte, err error) {
-	// The socket options of linux/netfilter_ipv4/ip_tables.h, which IPv6 shares.
-	const getInfo, getEntries = 64, 65
-	fd, err := unix.Socket(f.socketDomain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+// fetchLegacyTable uses a TCP socket where iptables uses a raw socket, and so needs no capability but NET_ADMIN.
+func fetchLegacyTable(table string, limit uint32) (info legacyInfo, entries []byte, err error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return info, nil, err
 	}
 	defer unix.Close(fd)
-	copy(info.Name[:len(info.Name)-1], name)
+	copy(info.Name[:len(info.Name)-1], table)
 	for range 3 {
-		if err = getsockopt(fd, f.socketLevel, getInfo, unsafe.Pointer(&info), unsafe.Sizeof(info)); err != nil {
+		if err = getsockopt(fd, unix.SOL_IP, getInfo, unsafe.Pointer(&info), unsafe.Sizeof(info)); err != nil {
 			break
 		}
 		if info.Size > limit {
@@ -84,7 +66,7 @@ func (f legacyFamily) fetch(name string, limit uint32) (info legacyInfo, blob []
 		request := make([]byte, header+int(info.Size))
 		copy(request, info.Name[:])
 		binary.NativeEndian.PutUint32(request[len(info.Name):], info.Size)
-		err = getsockopt(fd, f.socketLevel, getEntries, unsafe.Pointer(&request[0]), uintptr(len(request)))
+		err = getsockopt(fd, unix.SOL_IP, getEntries, unsafe.Pointer(&request[0]), uintptr(len(request)))
 		// EAGAIN means that the table was replaced between the two calls.
 		if !errors.Is(err, unix.EAGAIN) {
 			return info, request[header:], err
@@ -103,87 +85,50 @@ func getsockopt(fd, level, option int, value unsafe.Pointer, size uintptr) error
 	return nil
 }
 
-// parse finds where the table's chains start.
-func (f legacyFamily) parse(name string, info legacyInfo, blob []byte) *table {
-	l := &legacyTable{f, blob, map[int]string{}}
-	t := &table{family: f.family, name: name, legacy: l}
-	for number, chain := range builtinChains {
-		if info.ValidHooks&(1<<number) != 0 {
-			l.chainAt[int(info.Start[number])] = chain
-			t.hooks = append(t.hooks, hook{chain, uint64(number), name == "nat"})
+// parseLegacyTable returns the table's chains that belong in a firewall. A table is one
+// entry after another, and it is read up to the first entry that is malformed.
+func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []chain) {
+	keepsRules := false
+	startChain := func(name string, wanted bool) {
+		if keepsRules = wanted && name != kubeProxyChain; wanted {
+			chains = append(chains, chain{legacy: true, family: nftables.TableFamilyIPv4, table: table, name: name})
 		}
 	}
-	// A user's chain follows an entry that holds the chain's name.
-	for offset, entry := range l.entries {
-		if entry.target.name == "ERROR" {
-			l.chainAt[offset+entry.size] = unix.ByteSliceToString(entry.target.info)
+	// The built-in chains come first, in the order of their hooks.
+	startChain("PREROUTING", table == "nat")
+	for offset := 0; offset+entryHeaderSize <= len(entries); {
+		size := int(binary.NativeEndian.Uint16(entries[offset+nextOffsetAt:]))
+		if size < entryHeaderSize || offset+size > len(entries) {
+			break
 		}
-	}
-	return t
-}
-
-// rules also returns the entries that end the chain, such as its policy. They
-// come last, and neither jump nor redirect, so no check takes notice of them.
-func (l *legacyTable) rules(chain string) (rules []rule) {
-	const invertDestination = 0x10
-	var current string
-	for offset, entry := range l.entries {
-		if current = cmp.Or(l.chainAt[offset], current); current != chain {
-			continue
-		}
-		destination := entry.head[l.addrSize:][:l.addrSize]
-		r := rule{matchesMetadata: isMetadataAddr(destination) && entry.head[l.invertedAt]&invertDestination == 0}
-		for match, rest := cutExtension(entry.matches); match != nil; match, rest = cutExtension(rest) {
-			r.addExtension(match.name, match.info)
-		}
-		r.addExtension(entry.target.name, entry.target.info)
-		// The standard target has no name, and holds a verdict or the offset of a chain.
-		if entry.target.name == "" && len(entry.target.info) >= 4 {
-			r.jumpsTo = l.chainAt[int(int32(binary.NativeEndian.Uint32(entry.target.info)))]
-		}
-		rules = append(rules, r)
-	}
-	return rules
-}
-
-type legacyEntry struct {
-	head, matches []byte
-	target        *extension
-	size          int
-}
-
-// entries yields each entry with its offset, up to the first entry that is malformed.
-func (l *legacyTable) entries(yield func(offset int, entry legacyEntry) bool) {
-	for offset := 0; offset+l.entrySize <= len(l.blob); {
-		data := l.blob[offset:]
-		targetAt := int(binary.NativeEndian.Uint16(data[l.offsetsAt:]))
-		size := int(binary.NativeEndian.Uint16(data[l.offsetsAt+2:]))
-		if targetAt < l.entrySize || size < targetAt || size > len(data) {
-			return
-		}
-		target, _ := cutExtension(data[targetAt:size])
-		if target == nil || !yield(offset, legacyEntry{data[:l.entrySize], data[l.entrySize:targetAt], target, size}) {
-			return
+		switch r, nextChain := decodeLegacyEntry(entries[offset : offset+size]); {
+		case nextChain != "":
+			startChain(nextChain, isWantedChain(nextChain))
+		case offset == int(info.End[unix.NF_INET_PRE_ROUTING]):
+			keepsRules = false
+		case keepsRules:
+			last := &chains[len(chains)-1]
+			last.rules = append(last.rules, r)
 		}
 		offset += size
 	}
+	return chains
 }
 
-// An extension is a struct xt_entry_match or xt_entry_target.
-type extension struct {
-	name string
-	info []byte
-}
-
-// cutExtension returns nil if data does not start with a whole extension.
-func cutExtension(data []byte) (first *extension, rest []byte) {
-	const header = 32
-	if len(data) < header {
-		return nil, nil
+// decodeLegacyEntry returns a rule or, if the entry only marks the start of a user's chain, that chain's name.
+func decodeLegacyEntry(entry []byte) (r rule, nextChain string) {
+	r.matchesMetadata = isMetadataAddr(entry[destinationAt:][:4]) && entry[invertFlagsAt]&invertDestination == 0
+	for rest := entry[entryHeaderSize:]; len(rest) >= extensionHeaderSize; {
+		size := int(binary.NativeEndian.Uint16(rest))
+		if size < extensionHeaderSize || size > len(rest) {
+			break
+		}
+		name, info := unix.ByteSliceToString(rest[2:extensionHeaderSize-1]), rest[extensionHeaderSize:size]
+		if name == "ERROR" {
+			return rule{}, unix.ByteSliceToString(info)
+		}
+		r.addExtension(name, info)
+		rest = rest[size:]
 	}
-	size := int(binary.NativeEndian.Uint16(data))
-	if size < header || size > len(data) {
-		return nil, nil
-	}
-	return &extension{unix.ByteSliceToString(data[2 : header-1]), data[header:size]}, data[size:]
+	return r, ""
 }

@@ -13,33 +13,29 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 )
 
-// builtinChains are iptables' names for its base chains, by hook number.
-var builtinChains = [...]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
+// These are the chains that the checks look for by name.
+const (
+	aadChain    = "aad-metadata"
+	ciliumChain = "CILIUM_POST_nat"
+	// kube-proxy writes this chain in iptables mode, but not in IPVS mode. It can be
+	// long, and only its presence matters, so its rules are not read.
+	kubeProxyChain = "KUBE-EXTERNAL-SERVICES"
+)
 
-// familyNames has the families that doctor reads, as nft spells them.
-var familyNames = map[nftables.TableFamily]string{nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6", nftables.TableFamilyINet: "inet"}
-
-// firewall is the node's active tables other than the fence's, whichever tool wrote them.
+// firewall holds the chains that are named above, and the NAT chains that see arriving packets.
+// It leaves out all other chains, because kube-proxy writes thousands.
 type firewall struct {
-	tables []*table
+	chains []chain
 	// unread says which legacy iptables tables could not be read, and why.
 	unread []string
 }
 
-// A table belongs to nftables or to legacy iptables.
-type table struct {
-	family nftables.TableFamily
-	name   string
-	hooks  []hook
-	// legacy is nil for an nftables table.
-	legacy *legacyTable
-}
-
-// A hook is a base chain, to which the kernel hands packets.
-type hook struct {
-	chain  string
-	number uint64
-	nat    bool
+// A chain belongs to nftables or to legacy iptables.
+type chain struct {
+	legacy      bool
+	family      nftables.TableFamily
+	table, name string
+	rules       []rule
 }
 
 // A rule holds only what the checks ask about a firewall rule.
@@ -48,7 +44,6 @@ type rule struct {
 	handle uint64
 	// comment contains the rule's comment, among other bytes.
 	comment []byte
-	jumpsTo string
 	// matchesMetadata is whether the rule tests for the metadata address.
 	matchesMetadata bool
 	// redirects is whether the rule translates addresses.
@@ -57,62 +52,34 @@ type rule struct {
 
 // readFirewall leaves a legacy table unread if it has more than legacyLimit bytes.
 func readFirewall(legacyLimit uint32) (firewall, error) {
-	tables, err := readNftables()
+	chains, err := readNftables()
 	if err != nil {
 		return firewall{}, fmt.Errorf("list the nftables chains: %w; run as root with CAP_NET_ADMIN", err)
 	}
 	legacy, unread := readLegacyTables(legacyLimit)
-	return firewall{append(tables, legacy...), unread}, nil
+	return firewall{append(chains, legacy...), unread}, nil
 }
 
-// readNftables returns the tables that are not dormant and have a base chain.
-func readNftables() (tables []*table, err error) {
-	err = fence.Dump(unix.NFT_MSG_GETTABLE, nftables.TableFamilyUnspecified, nil, func(family nftables.TableFamily, attrs fence.Attributes) {
-		name, flags := attrs.Get(unix.NFTA_TABLE_NAME).Text(), attrs.Get(unix.NFTA_TABLE_FLAGS).Number()
-		if familyNames[family] != "" && name != fence.TableName && flags&unix.NFT_TABLE_F_DORMANT == 0 {
-			tables = append(tables, &table{family: family, name: name})
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
+func isWantedChain(name string) bool {
+	return name == aadChain || name == ciliumChain || name == kubeProxyChain
+}
+
+func readNftables() (chains []chain, err error) {
 	err = fence.Dump(unix.NFT_MSG_GETCHAIN, nftables.TableFamilyUnspecified, nil, func(family nftables.TableFamily, attrs fence.Attributes) {
-		number := attrs.Get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM)
-		if number == nil || number.Number() > unix.NF_INET_POST_ROUTING {
-			return
-		}
-		for _, t := range tables {
-			if t.family == family && t.name == attrs.Get(unix.NFTA_CHAIN_TABLE).Text() {
-				t.hooks = append(t.hooks, hook{attrs.Get(unix.NFTA_CHAIN_NAME).Text(), number.Number(), attrs.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat"})
-			}
+		name, hook := attrs.Get(unix.NFTA_CHAIN_NAME).Text(), attrs.Get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).Number()
+		if isWantedChain(name) || attrs.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat" && hook == unix.NF_INET_PRE_ROUTING {
+			chains = append(chains, chain{family: family, table: attrs.Get(unix.NFTA_CHAIN_TABLE).Text(), name: name})
 		}
 	})
-	return slices.DeleteFunc(tables, func(t *table) bool { return len(t.hooks) == 0 }), err
-}
-
-// tablesWithRule returns the tables of that name in which a rule of the chain passes the test.
-func (f firewall) tablesWithRule(name, chain string, test func(rule) bool) (tables []*table) {
-	for _, t := range f.tables {
-		if t.name != name {
-			continue
-		}
-		if rules, err := t.rules(chain); err == nil && slices.ContainsFunc(rules, test) {
-			tables = append(tables, t)
+	for i, c := range chains {
+		if err == nil && c.name != kubeProxyChain {
+			filters := map[int]string{unix.NFTA_RULE_TABLE: c.table, unix.NFTA_RULE_CHAIN: c.name}
+			err = fence.Dump(unix.NFT_MSG_GETRULE, c.family, filters, func(_ nftables.TableFamily, attrs fence.Attributes) {
+				chains[i].rules = append(chains[i].rules, decodeRule(attrs))
+			})
 		}
 	}
-	return tables
-}
-
-// rules lists a chain's rules in order. An absent chain has none.
-func (t *table) rules(chain string) (rules []rule, err error) {
-	if t.legacy != nil {
-		return t.legacy.rules(chain), nil
-	}
-	filters := map[int]string{unix.NFTA_RULE_TABLE: t.name, unix.NFTA_RULE_CHAIN: chain}
-	err = fence.Dump(unix.NFT_MSG_GETRULE, t.family, filters, func(_ nftables.TableFamily, attrs fence.Attributes) {
-		rules = append(rules, decodeRule(attrs))
-	})
-	return rules, err
+	return chains, err
 }
 
 func decodeRule(attrs fence.Attributes) rule {
@@ -123,8 +90,6 @@ func decodeRule(attrs fence.Attributes) rule {
 			if data.Get(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ && isMetadataAddr(data.Get(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE)) {
 				r.matchesMetadata = true
 			}
-		case "immediate":
-			r.jumpsTo = data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).Text()
 		case "nat", "redir":
 			r.redirects = true
 		case "match", "target": // the two number their attributes alike
@@ -148,25 +113,17 @@ func isMetadataAddr(value []byte) bool {
 	return slices.ContainsFunc(providers.MetadataAddrs(), func(addr netip.Addr) bool { return bytes.Equal(value, addr.AsSlice()) })
 }
 
-// command is the program that manages the table.
-func (t *table) command() string {
-	program := "iptables"
-	if t.family == nftables.TableFamilyIPv6 {
-		program = "ip6tables"
-	}
-	switch {
-	case t.legacy != nil:
-		return program + "-legacy"
-	case t.family != nftables.TableFamilyINet && slices.Contains([]string{"filter", "nat", "mangle", "raw", "security"}, t.name) &&
-		!slices.ContainsFunc(t.hooks, func(h hook) bool { return h.chain != builtinChains[h.number] }):
-		return program + "-nft"
+// backend is the suffix of the iptables program that can see the chain.
+func (c chain) backend() string {
+	if c.legacy {
+		return "legacy"
 	}
 	return "nft"
 }
 
-func (t *table) String() string {
-	if t.command() == "nft" {
-		return fmt.Sprintf("nftables table %s %s", familyNames[t.family], t.name)
+func (c chain) String() string {
+	if c.legacy {
+		return fmt.Sprintf("chain %s of iptables-legacy table %s", c.name, c.table)
 	}
-	return fmt.Sprintf("%s table %s", t.command(), t.name)
+	return fmt.Sprintf("chain %s of nftables table %s %s", c.name, fence.FamilyName(c.family), c.table)
 }

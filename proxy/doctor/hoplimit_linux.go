@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"sort"
 	"time"
 	"unsafe"
 
@@ -38,9 +39,9 @@ func checkHopLimit(n *node) finding {
 	const install = "# Install imds-proxy, which needs no more than hop limit 1."
 	var f finding
 	switch open := limit > 1 || tokenless; {
-	case n.isClosed() && !open:
+	case n.isFenced() && !open:
 		f = passed("hop limit 1: pods cannot use the real service, and the proxy needs no more")
-	case n.isClosed():
+	case n.isFenced():
 		f = passed("hop limit %d: pods could get the node's role if the rules were absent, as early in a boot", limit).WithFix(
 			"# To close that gap:",
 			`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-tokens required --http-put-response-hop-limit 1`)
@@ -52,26 +53,16 @@ func checkHopLimit(n *node) finding {
 	return f.WithEvidence(evidence...)
 }
 
-// measureHopLimit finds the highest minimum TTL at which a token still arrives.
-// It tries the usual limits first, since each try is a request.
-func measureHopLimit(arrives func(minTTL int) (bool, error)) (int, error) {
-	low, high := 1, 255
-	for low < high {
-		try := (low + high + 1) / 2
-		if low < 3 {
-			try = low + 1
+// measureHopLimit finds the highest minimum TTL at which a token still arrives, in eight requests.
+func measureHopLimit(arrives func(minTTL int) (bool, error)) (limit int, err error) {
+	limit = 1 + sort.Search(254, func(i int) bool {
+		var arrived bool
+		if err == nil {
+			arrived, err = arrives(i + 2)
 		}
-		ok, err := arrives(try)
-		switch {
-		case err != nil:
-			return 0, err
-		case ok:
-			low = try
-		default:
-			high = try - 1
-		}
-	}
-	return low, nil
+		return !arrived
+	})
+	return limit, err
 }
 
 // tokenArrives asks for a token on a socket that discards packets below a TTL.

@@ -14,83 +14,57 @@ const kubeProxyURL = "http://127.0.0.1:10249"
 
 // checkKubeProxy finds the mode that kube-proxy really runs in, whatever it was told.
 func checkKubeProxy(n *node) finding {
-	marks, reported := n.kubeProxyMarks(), n.askKubeProxyMode()
-	var evidence, modes []string
-	running := modeMark{mode: reported}
-	if reported != "" {
-		evidence = append(evidence, fmt.Sprintf("%s/proxyMode says %s", kubeProxyURL, reported))
+	inKernel, evidence, err := n.kubeProxyModesInKernel()
+	var running string
+	if reply, err := n.get(kubeProxyURL+"/proxyMode", false); err == nil && reply.status == http.StatusOK && len(reply.body) < 32 {
+		running = strings.TrimSpace(string(reply.body)) + " mode"
+		evidence = append(evidence, fmt.Sprintf("%s/proxyMode says %s", kubeProxyURL, running))
 	}
-	for _, m := range marks {
-		evidence, modes = append(evidence, m.evidence), append(modes, m.String())
+	if len(inKernel) == 1 && running != "" && strings.HasPrefix(inKernel[0], running) {
+		running = inKernel[0]
 	}
-	current := slices.DeleteFunc(slices.Clone(marks), func(m modeMark) bool { return reported != "" && m.mode != reported })
-	if len(current) == 1 {
-		running = current[0]
-	}
-	const harmless = "interception works beside any mode"
+	rules := strings.Join(inKernel, " and ")
+	cleanup := []string{"# Stale rules do not harm imds-proxy, but can break Services. Reboot the node, or stop kube-proxy and run:", "kube-proxy --cleanup"}
 	var f finding
 	switch flag := kubeProxyFlag(); {
+	case len(evidence) == 0 && err != nil:
+		f = notChecked("%v", err)
 	case len(evidence) == 0:
-		if _, err := n.firewall(); err != nil {
-			return notChecked("%v", err)
-		}
-		return passed("no kube-proxy runs here")
-	case len(marks) > 1 || len(current) < len(marks):
-		lead := "it left rules"
-		if reported != "" {
-			lead = fmt.Sprintf("it runs in %s, but the kernel holds rules", running)
-		}
-		f = warning("%s of %s; %s", lead, strings.Join(modes, " and "), harmless).
-			WithFix("# Stale rules can break Services. Reboot the node, or stop kube-proxy and run:", "kube-proxy --cleanup")
-	case flag != "" && flag != running.mode:
-		f = warning("it runs in %s, though its flags say --proxy-mode=%s; %s", running, flag, harmless).
+		f = passed("no kube-proxy runs here")
+	case running == "" && len(inKernel) > 1:
+		f = warning("it left rules of %s", rules).WithFix(cleanup...)
+	case running == "":
+		f = passed("its rules are those of %s", rules).WithEvidence(kubeProxyURL + " does not answer")
+	case rules != "" && rules != running:
+		f = warning("it runs in %s, but the kernel holds rules of %s", running, rules).WithFix(cleanup...)
+	case !strings.HasPrefix(running, flag):
+		f = warning("it runs in %s, though its flags say --proxy-mode=%s; imds-proxy works with either", running, flag).
 			WithFix("# With --config, kube-proxy ignores its flags. The mode is in that file:", "kubectl -n kube-system edit configmap kube-proxy")
-	case reported == "":
-		f = passed("its rules are those of %s; %s", running, harmless).WithEvidence(kubeProxyURL + " does not answer")
 	default:
-		f = passed("it runs in %s; %s", running, harmless)
+		f = passed("it runs in %s; imds-proxy works with any mode", running)
 	}
 	return f.WithEvidence(evidence...)
 }
 
-// A modeMark is a sign in the kernel that kube-proxy has run in some mode.
-type modeMark struct{ mode, backend, evidence string }
-
-func (m modeMark) String() string {
-	if m.backend == "" {
-		return m.mode + " mode"
-	}
-	return fmt.Sprintf("%s mode (%s back end)", m.mode, m.backend)
-}
-
-// askKubeProxyMode returns the mode that kube-proxy's own port reports, or "".
-func (n *node) askKubeProxyMode() string {
-	reply, err := n.get(kubeProxyURL+"/proxyMode", false)
-	if err != nil || reply.status != http.StatusOK || len(reply.body) >= 32 {
-		return ""
-	}
-	return strings.TrimSpace(string(reply.body))
-}
-
-func (n *node) kubeProxyMarks() (marks []modeMark) {
-	// A fact that cannot be read leaves no mark.
-	links, _ := n.network()
-	fw, _ := n.firewall()
-	if links.has("kube-ipvs0") {
-		marks = append(marks, modeMark{mode: "ipvs", evidence: "the link kube-ipvs0 exists"})
-	}
-	if i := slices.IndexFunc(fw.tables, func(t *table) bool { return t.name == "kube-proxy" }); i >= 0 {
-		marks = append(marks, modeMark{mode: "nftables", evidence: fmt.Sprintf("%s exists", fw.tables[i])})
-	}
-	// IPVS mode has KUBE-SERVICES too, but not this chain.
-	for _, t := range fw.tablesWithRule("filter", "INPUT", func(r rule) bool { return r.jumpsTo == "KUBE-EXTERNAL-SERVICES" }) {
-		_, backend, _ := strings.Cut(t.command(), "-")
-		mark := modeMark{"iptables", backend, fmt.Sprintf("%s jumps to KUBE-EXTERNAL-SERVICES", t)}
-		if !slices.ContainsFunc(marks, func(m modeMark) bool { return m.mode == mark.mode && m.backend == mark.backend }) {
-			marks = append(marks, mark)
+// kubeProxyModesInKernel describes each mode that has rules in the kernel. A description starts with the mode's name.
+func (n *node) kubeProxyModesInKernel() (modes, evidence []string, err error) {
+	add := func(mode, sign string) {
+		if !slices.Contains(modes, mode) {
+			modes, evidence = append(modes, mode), append(evidence, sign+" exists")
 		}
 	}
-	return marks
+	if linkNamed("kube-ipvs0") != nil {
+		add("ipvs mode", "the link kube-ipvs0")
+	}
+	fw, err := n.firewall()
+	for _, c := range fw.chains {
+		if c.table == "kube-proxy" {
+			add("nftables mode", c.String())
+		} else if c.name == kubeProxyChain {
+			add(fmt.Sprintf("iptables mode (%s back end)", c.backend()), c.String())
+		}
+	}
+	return modes, evidence, err
 }
 
 // kubeProxyFlag returns kube-proxy's --proxy-mode. Inside a pod it cannot see that process, and returns "".

@@ -1,44 +1,36 @@
 package doctor
 
 import (
-	"bufio"
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/google/nftables"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/fence"
 )
 
-// aadChain is where aad-pod-identity keeps its rule.
-const aadChain = "aad-metadata"
-
-// A leftover is another tool's rule that redirects the metadata address.
-type leftover struct {
-	table *table
-	chain string
-	// number is the rule's position in the chain, from 1.
-	number int
-	handle uint64
-}
-
+// checkLeftovers looks for the rules and ports of kube2iam, kiam and aad-pod-identity.
 func checkLeftovers(n *node) finding {
 	fw, err := n.firewall()
 	if err != nil {
 		return notChecked("%v", err)
 	}
-	rules, err := findLeftovers(fw)
-	if err != nil {
-		return notChecked("%v", err)
+	var rules, fix []string
+	for _, c := range fw.chains {
+		tool := "as kube2iam and kiam do"
+		if c.name == aadChain {
+			tool = "for aad-pod-identity"
+		}
+		// Deleting from the end keeps the other rules' numbers.
+		for i, r := range slices.Backward(c.rules) {
+			if r.matchesMetadata && r.redirects {
+				rules = append(rules, fmt.Sprintf("rule %d in %s redirects it, %s", i+1, c, tool))
+				fix = append(fix, deleteCommand(c, i))
+			}
+		}
 	}
-	var evidence, fix []string
-	// Deleting from the end keeps the other rules' numbers.
-	for _, l := range slices.Backward(rules) {
-		evidence, fix = append(evidence, l.String()), append(fix, l.deletion())
-	}
-	listening := oldToolsListening()
+	listening := n.oldToolsListening()
 	state, _ := n.fence() // the rules check reports the error
 	const nothingFound = "no rule or port of kube2iam, kiam or aad-pod-identity"
 	var f finding
@@ -50,7 +42,7 @@ func checkLeftovers(n *node) finding {
 	case len(rules) == 0:
 		f = warning("an older metadata proxy may still run, and pods can call its port directly").WithFix("# If it is one, remove its DaemonSet.")
 	case !n.Intercept:
-		return passed("a rule that is not ours redirects the metadata address, as --intercept none needs").WithEvidence(evidence...)
+		return passed("a rule that is not ours redirects the metadata address, as --intercept none needs").WithEvidence(rules...)
 	case state != nil && state.Installed:
 		f = warning("an older rule redirects the metadata address; the fence comes first, but that rule takes over if the fence is removed")
 	case len(listening) > 0:
@@ -58,76 +50,25 @@ func checkLeftovers(n *node) finding {
 	default:
 		f = warning("an older rule redirects the metadata address, and nothing listens on the usual ports: pods are probably refused")
 	}
-	return f.WithEvidence(evidence...).WithEvidence(listening...).WithFix(fix...)
+	return f.WithEvidence(rules...).WithEvidence(listening...).WithFix(fix...)
 }
 
-// findLeftovers reads only the chains that the older tools write to. The other
-// chains hold kube-proxy's thousands of rules.
-func findLeftovers(fw firewall) (leftovers []leftover, err error) {
-	for _, t := range fw.tables {
-		for _, hook := range t.hooks {
-			if !hook.nat || hook.number != unix.NF_INET_PRE_ROUTING {
-				continue
-			}
-			for chains := []string{hook.chain}; len(chains) > 0; chains = chains[1:] {
-				rules, err := t.rules(chains[0])
-				if err != nil {
-					return nil, fmt.Errorf("read %s: %w", t, err)
-				}
-				for i, r := range rules {
-					if r.jumpsTo == aadChain && !slices.Contains(chains, aadChain) {
-						chains = append(chains, aadChain)
-					} else if r.matchesMetadata && r.redirects {
-						leftovers = append(leftovers, leftover{t, chains[0], i + 1, r.handle})
-					}
-				}
-			}
+// deleteCommand returns the command that deletes the rule at an index. It uses iptables
+// for a chain that iptables made, because the node may not have nft.
+func deleteCommand(c chain, index int) string {
+	if c.family == nftables.TableFamilyIPv4 && c.table == "nat" && (c.name == "PREROUTING" || c.name == aadChain) {
+		return fmt.Sprintf("iptables-%s -t nat -D %s %d", c.backend(), c.name, index+1)
+	}
+	return fmt.Sprintf("nft delete rule %s %s %s handle %d", fence.FamilyName(c.family), providers.ShellQuote(c.table), providers.ShellQuote(c.name), c.rules[index].handle)
+}
+
+// oldToolsListening tries the old tools' default ports. It sends them no data.
+func (n *node) oldToolsListening() (evidence []string) {
+	for _, tool := range []struct{ port, name string }{{"8181", "kube2iam and kiam"}, {"3100", "kiam"}, {"2579", "aad-pod-identity"}} {
+		if conn, err := n.dial("127.0.0.1:" + tool.port); err == nil {
+			conn.Close()
+			evidence = append(evidence, fmt.Sprintf("a process listens on port %s, the usual port of %s", tool.port, tool.name))
 		}
-	}
-	return leftovers, nil
-}
-
-func (l leftover) String() string {
-	tool := "as kube2iam and kiam do"
-	if l.chain == aadChain {
-		tool = "for aad-pod-identity"
-	}
-	return fmt.Sprintf("%s, rule %d of chain %s, redirects it %s", l.table, l.number, l.chain, tool)
-}
-
-func (l leftover) deletion() string {
-	if command := l.table.command(); command != "nft" {
-		return fmt.Sprintf("%s -t %s -D %s %d", command, l.table.name, providers.ShellQuote(l.chain), l.number)
-	}
-	return fmt.Sprintf("nft delete rule %s %s %s handle %d", familyNames[l.table.family], providers.ShellQuote(l.table.name), providers.ShellQuote(l.chain), l.handle)
-}
-
-// oldToolsListening looks for the older tools' default ports, without connecting to them.
-func oldToolsListening() (evidence []string) {
-	// /proc gives ports in hexadecimal.
-	ports := map[string]string{
-		"1FF5": "8181, as kube2iam and kiam do",
-		"0C1C": "3100, as kiam does",
-		"0A13": "2579, as aad-pod-identity does",
-	}
-	for _, name := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
-		file, err := os.Open(name)
-		if err != nil {
-			continue
-		}
-		lines := bufio.NewScanner(file)
-		// Past the heading, listening sockets (state 0A) come first.
-		for lines.Scan(); lines.Scan(); {
-			fields := strings.Fields(lines.Text())
-			if len(fields) < 4 || fields[3] != "0A" {
-				break
-			}
-			if _, port, _ := strings.Cut(fields[1], ":"); ports[port] != "" {
-				evidence = append(evidence, "a process listens on port "+ports[port])
-				delete(ports, port)
-			}
-		}
-		file.Close()
 	}
 	return evidence
 }

@@ -2,18 +2,14 @@ package doctor
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 )
 
@@ -23,23 +19,30 @@ type node struct {
 	Config
 	ctx context.Context
 
-	fence              func() (*fence.Report, error)
-	firewall           func() (firewall, error)
-	network            func() (network, error)
-	cloud              func() (cloud, error)
-	credentialServices func() []credentialService
-	cluster            func() (cluster, error)
+	fence    func() (*fence.Report, error)
+	firewall func() (firewall, error)
+	cloud    func() (cloud, error)
+	cluster  func() (cluster, error)
 }
 
 func newNode(ctx context.Context, cfg Config, legacyLimit uint32) *node {
 	n := &node{Config: cfg, ctx: ctx}
 	n.fence = sync.OnceValues(fence.Inspect)
 	n.firewall = sync.OnceValues(func() (firewall, error) { return readFirewall(legacyLimit) })
-	n.network = sync.OnceValues(readNetwork)
 	n.cloud = sync.OnceValues(n.findCloud)
-	n.credentialServices = sync.OnceValue(n.callCredentialServices)
 	n.cluster = sync.OnceValues(n.askCluster)
 	return n
+}
+
+// inParallel checks all items at once, so that one slow item does not use up the time of the others.
+func inParallel[T any](items []T, check func(T) finding) []finding {
+	findings := make([]finding, len(items))
+	var checks sync.WaitGroup
+	for i, item := range items {
+		checks.Go(func() { findings[i] = check(item) })
+	}
+	checks.Wait()
+	return findings
 }
 
 func (n *node) dial(address string) (net.Conn, error) {
@@ -80,47 +83,8 @@ func (n *node) get(url string, useProxy bool) (httpReply, error) {
 	return reply, nil
 }
 
-// network is the node's links.
-type network struct {
-	links map[string]netlink.Link
-	// uplink is the link that leads to the metadata service. It is nil on a node with no such route.
-	uplink netlink.Link
-	// podLinks are the other links that may lead to pods.
-	podLinks []netlink.Link
-}
-
-func (n network) has(link string) bool { return n.links[link] != nil }
-
-func readNetwork() (network, error) {
-	// A dump is interrupted when a pod comes or goes, and is good enough all the same.
-	links, err := netlink.LinkList()
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return network{}, fmt.Errorf("list the node's links: %w", err)
-	}
-	routes, _ := netlink.RouteGet(providers.MetadataAddrs()[0].AsSlice())
-	n := network{links: map[string]netlink.Link{}}
-	for _, link := range links {
-		n.links[link.Attrs().Name] = link
-		switch {
-		case len(routes) > 0 && routes[0].LinkIndex == link.Attrs().Index:
-			n.uplink = link
-		case link.Type() == "veth" || link.Type() == "netkit":
-			n.podLinks = append(n.podLinks, link)
-		}
-	}
-	return n, nil
-}
-
-// subnets returns the networks of a link's addresses, and none if there is no such link.
-func (n network) subnets(link string) (subnets []netip.Prefix) {
-	if !n.has(link) {
-		return nil
-	}
-	addrs, _ := netlink.AddrList(n.links[link], netlink.FAMILY_ALL) // the link may have gone
-	for _, addr := range addrs {
-		if !addr.IP.IsLinkLocalUnicast() {
-			subnets = append(subnets, prefixesIn(addr.IPNet.String())...)
-		}
-	}
-	return subnets
+// linkNamed returns nil if the node has no such link.
+func linkNamed(name string) netlink.Link {
+	link, _ := netlink.LinkByName(name)
+	return link
 }

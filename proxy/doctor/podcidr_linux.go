@@ -1,8 +1,7 @@
 package doctor
 
 import (
-	"context"
-	"encoding/json"
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -10,6 +9,9 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 )
@@ -34,12 +36,10 @@ func checkPodCIDR(n *node) finding {
 	if n.StaticCallers {
 		return notChecked(staticCallers)
 	}
-	links, err := n.network()
-	if err != nil {
-		return notChecked("%v", err)
-	}
-	bridge := podRange{"the subnet of the pods' bridge", append(links.subnets("cni0"), links.subnets("cbr0")...)}
-	flannel, clusterCIDR, assigned := n.flannelNetwork(), n.kubeProxyCIDR(), n.assignedCIDR()
+	bridge := podRange{"the subnet of the pods' bridge", bridgeSubnets()}
+	flannel := podRange{"flannel's network", n.flannelNetworks()}
+	assigned := podRange{"the node's pod CIDR", n.assignedCIDRs()}
+	clusterCIDR := podRange{"kube-proxy's clusterCIDR", n.kubeProxyCIDRs()}
 
 	// Plugins without a bridge are left out, since most keep address pools of their own.
 	var agreed, mismatches []string
@@ -75,66 +75,46 @@ func prefixesIn(text string) (prefixes []netip.Prefix) {
 	return prefixes
 }
 
-func (n *node) assignedCIDR() podRange {
-	assigned := podRange{source: "the node's pod CIDR"}
+// bridgeSubnets returns the networks of the addresses on the pods' bridge.
+func bridgeSubnets() []netip.Prefix {
+	bridge := cmp.Or(linkNamed("cni0"), linkNamed("cbr0"))
+	if bridge == nil {
+		return nil
+	}
+	addrs, _ := netlink.AddrList(bridge, netlink.FAMILY_ALL) // the link may have gone
+	addrs = slices.DeleteFunc(addrs, func(addr netlink.Addr) bool { return addr.IP.IsLinkLocalUnicast() })
+	return prefixesIn(fmt.Sprint(addrs))
+}
+
+func (n *node) assignedCIDRs() []netip.Prefix {
 	c, err := n.cluster()
 	if err != nil || n.NodeName == "" {
-		return assigned
+		return nil
 	}
-	ctx, cancel := context.WithTimeout(n.ctx, callTimeout)
-	defer cancel()
 	// A node that cannot be read gives no range.
 	object, _ := kube.Get[struct {
-		Spec struct {
-			PodCIDRs []string `json:"podCIDRs"`
-		} `json:"spec"`
-	}](ctx, c.client, "/api/v1/nodes/"+n.NodeName)
-	assigned.ranges = prefixesIn(strings.Join(object.Spec.PodCIDRs, " "))
-	return assigned
+		Spec struct{ PodCIDRs []netip.Prefix }
+	}](n.ctx, c.client, "/api/v1/nodes/"+n.NodeName)
+	return object.Spec.PodCIDRs
 }
 
-func (n *node) kubeProxyCIDR() podRange {
-	c := podRange{source: "kube-proxy's clusterCIDR"}
+func (n *node) kubeProxyCIDRs() []netip.Prefix {
 	// The field's name, case and type vary between releases.
 	reply, _ := n.get(kubeProxyURL+"/configz", false)
-	c.ranges = prefixesIn(string(regexp.MustCompile(`(?i)"clusterCIDRs?":\s*(\[[^\]]*\]|"[^"]*")`).Find(reply.body)))
-	return c
+	return prefixesIn(string(regexp.MustCompile(`(?i)"clusterCIDRs?":\s*(\[[^\]]*\]|"[^"]*")`).Find(reply.body)))
 }
 
-// flannelNetwork reads flannel's own file. A pod does not have that file, so there it
-// reads the newest of the settings that flannel's CNI plugin saves beside the CNI cache.
-func (n *node) flannelNetwork() podRange {
-	c := podRange{source: "flannel's network"}
-	if env, err := os.ReadFile("/run/flannel/subnet.env"); err == nil {
-		for line := range strings.Lines(string(env)) {
-			if name, value, _ := strings.Cut(line, "="); strings.HasSuffix(name, "_NETWORK") {
-				c.ranges = append(c.ranges, prefixesIn(value)...)
-			}
-		}
-		return c
-	}
-	dir := filepath.Join(n.CNICacheDir, "flannel")
-	entries, _ := os.ReadDir(dir) // absent without flannel
-	var newest os.FileInfo
-	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && (newest == nil || info.ModTime().After(newest.ModTime())) {
-			newest = info
+// flannelNetworks reads the routes in the newest of the settings that flannel's CNI plugin
+// saves for each pod, beside the CNI cache. The proxy's pod cannot see flannel's own file.
+func (n *node) flannelNetworks() []netip.Prefix {
+	files, _ := filepath.Glob(filepath.Join(n.CNICacheDir, "flannel", "*"))
+	var newest time.Time
+	var settings []byte
+	for _, file := range files {
+		if info, err := os.Stat(file); err == nil && info.ModTime().After(newest) {
+			newest = info.ModTime()
+			settings, _ = os.ReadFile(file) // the pod may have gone
 		}
 	}
-	if newest == nil {
-		return c
-	}
-	var saved struct {
-		IPAM struct {
-			Routes []struct {
-				Dst string `json:"dst"`
-			} `json:"routes"`
-		} `json:"ipam"`
-	}
-	if data, err := os.ReadFile(filepath.Join(dir, newest.Name())); err == nil && json.Unmarshal(data, &saved) == nil {
-		for _, route := range saved.IPAM.Routes {
-			c.ranges = append(c.ranges, prefixesIn(route.Dst)...)
-		}
-	}
-	return c
+	return prefixesIn(string(regexp.MustCompile(`"routes":\s*\[[^\]]*`).Find(settings)))
 }

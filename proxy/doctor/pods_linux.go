@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
@@ -18,6 +17,21 @@ import (
 )
 
 const noListeners = "with --intercept none the proxy enters no pod"
+
+var (
+	fixEntering = []string{
+		"# The proxy needs the capabilities SYS_ADMIN and NET_ADMIN, which the chart and the systemd unit give it.",
+		"# It also needs the kernel's nft_tproxy. On the node:", "modprobe nft_tproxy",
+	}
+	fixNetnsDir = []string{
+		"# On the node, find the folder in which the runtime mounts network namespaces, and set it (--netns-dir without the chart):",
+		"findmnt -t nsfs", helmSet(`netnsDir="$DIR"`),
+	}
+	fixCNICacheDir = []string{
+		"# On the node, find the directory that holds the runtime's results/, and set it:",
+		"find /var/lib /var/run/ /var/snap -maxdepth 7 -type d -path '*cni*' -name results", helmSet(`cniCacheDir="$DIR"`),
+	}
+)
 
 // checkPodNetwork says whether the proxy listens in every pod or, with no proxy, whether it could.
 func checkPodNetwork(n *node) finding {
@@ -38,10 +52,10 @@ func checkPodNetwork(n *node) finding {
 		f = f.WithEvidence(fmt.Sprintf("%s: %s", pod.Pod, pod.Reason))
 	}
 	if status.Fault != "" || podnet.CheckKernel() != nil {
-		f = f.WithFix(fixEntering()...)
+		f = f.WithFix(fixEntering...)
 	}
 	if len(status.Unserved) > 0 || status.Entered == 0 {
-		f = f.WithFix("# If a reason above is a missing namespace or record, the runtime keeps them elsewhere.").WithFix(fixNetnsDir()...).WithFix(fixCNICacheDir()...)
+		f = f.WithFix("# If a reason above is a missing namespace or record, the runtime keeps them elsewhere.").WithFix(fixNetnsDir...).WithFix(fixCNICacheDir...)
 	}
 	return f
 }
@@ -52,7 +66,7 @@ func (n *node) couldEnterPods() finding {
 	case errors.Is(err, fs.ErrPermission):
 		return notChecked("no proxy that enters pods is running, and doctor may not try; run as root with CAP_SYS_ADMIN").WithEvidence(err.Error())
 	case err != nil:
-		return failure("this kernel will not let the proxy listen in pods").WithEvidence(err.Error()).WithFix(fixEntering()...)
+		return failure("this kernel will not let the proxy listen in pods").WithEvidence(err.Error()).WithFix(fixEntering...)
 	}
 	folders, mounted, running := strings.Join(n.NetnsDirs, " or "), podnet.Mounted(n.NetnsDirs), n.runningPods()
 	switch {
@@ -60,7 +74,7 @@ func (n *node) couldEnterPods() finding {
 		return passed("the kernel will do, and the proxy would find %s in %s", report.Count(len(mounted), "network namespace"), folders)
 	case len(running) > 0:
 		return failure("the node has %s, but no network namespace is mounted in %s", report.Count(len(running), "running pod"), folders).
-			WithEvidence("the runtime mounts them elsewhere or, like cri-dockerd, is not supported").WithFix(fixNetnsDir()...)
+			WithEvidence("the runtime mounts them elsewhere or, like cri-dockerd, is not supported").WithFix(fixNetnsDir...)
 	}
 	return notChecked("the kernel will do, but no network namespace is mounted in %s, and no pod is known to run", folders)
 }
@@ -71,20 +85,6 @@ func (n *node) podNetwork() *report.PodNetworkStatus {
 		return nil
 	}
 	return n.Proxy.PodNetwork
-}
-
-func fixEntering() []string {
-	return []string{
-		"# The proxy needs the capabilities SYS_ADMIN and NET_ADMIN, which the chart and the systemd unit give it.",
-		"# It also needs the kernel's nft_tproxy. On the node:", "modprobe nft_tproxy",
-	}
-}
-
-func fixNetnsDir() []string {
-	return []string{
-		"# On the node, find the folder in which the runtime mounts network namespaces, and set it (--netns-dir without the chart):",
-		"findmnt -t nsfs", helmSet(`netnsDir="$DIR"`),
-	}
 }
 
 // checkPodRequest has the proxy send a request to the metadata address from inside a
@@ -102,37 +102,36 @@ func checkPodRequest(n *node) finding {
 	pods := slices.DeleteFunc(slices.Clone(n.Proxy.Pods), func(pod report.PodStatus) bool {
 		return pod.HostNetwork || !pod.Addr.IsValid() || looksSandboxed(pod.RuntimeClass)
 	})
-	pods = pods[:min(len(pods), sample)]
-	explanations, errs := make([]*report.Explanation, len(pods)), make([]error, len(pods))
-	var group sync.WaitGroup
-	for i, pod := range pods {
-		group.Go(func() { explanations[i], errs[i] = n.Explain(n.ctx, pod.String()) })
+	findings := inParallel(pods[:min(len(pods), sample)], n.requestFrom)
+	slices.SortStableFunc(findings, report.WorstFirst)
+	if len(findings) == 0 {
+		return notChecked("the proxy knows no running pod to ask from")
 	}
-	group.Wait()
+	worst, best := findings[0], findings[len(findings)-1]
+	if worst.Result != report.Failure {
+		return best
+	}
+	for _, other := range findings[1:] {
+		worst = worst.WithEvidence(other.Summary)
+	}
+	if best.Result == report.OK {
+		worst.Result = report.Warning
+	}
+	return worst
+}
 
-	var reached, lost, unasked, fix []string
-	for i, pod := range pods {
-		switch {
-		case errs[i] != nil:
-			unasked = append(unasked, fmt.Sprintf("%s: %v", pod, errs[i]))
-		case explanations[i].Reach == nil: // the pod has gone, or pod-network names it
-		case explanations[i].Reach.Reached:
-			reached = append(reached, pod.String())
-		default:
-			lost = append(lost, fmt.Sprintf("%s: %s", pod, explanations[i].Reach.Detail))
-			fix = append(fix, "imds-proxy explain "+providers.ShellQuote(pod.String()))
-		}
+func (n *node) requestFrom(pod report.PodStatus) finding {
+	switch explanation, err := n.Explain(n.ctx, pod.String()); {
+	case err != nil:
+		return notChecked("the proxy cannot ask from %s: %v", pod, err)
+	case explanation.Reach == nil: // the pod has gone, or pod-network names it
+		return notChecked("the proxy has not entered %s", pod)
+	case !explanation.Reach.Reached:
+		return failure("a request from inside %s does not reach the proxy", pod).WithEvidence(explanation.Reach.Detail).WithFix(
+			"# Look in the pod for a firewall, a tunnel or an address of its own that takes the request. To ask again:",
+			"imds-proxy explain "+providers.ShellQuote(pod.String()))
 	}
-	const causes = "# Look in the pod for a firewall, a tunnel or an address of its own that takes the request. To ask again:"
-	switch {
-	case len(lost) > 0 && len(reached) == 0:
-		return failure("a request from inside a pod does not reach the proxy").WithEvidence(lost...).WithFix(causes).WithFix(fix...)
-	case len(lost) > 0:
-		return warning("a request from inside %s reaches the proxy, but not from every pod", reached[0]).WithEvidence(lost...).WithFix(causes).WithFix(fix...)
-	case len(reached) > 0:
-		return passed("a request from inside %s reaches the proxy", reached[0])
-	}
-	return notChecked("the proxy knows no running pod to ask from").WithEvidence(unasked...)
+	return passed("a request from inside %s reaches the proxy", pod)
 }
 
 func checkCNICache(n *node) finding {
@@ -141,7 +140,7 @@ func checkCNICache(n *node) finding {
 	case n.StaticCallers:
 		return notChecked(staticCallers)
 	case n.Proxy != nil && n.Proxy.Callers.CacheFault != "":
-		return failure("the proxy cannot read the CNI cache, so it recognises no pod").WithEvidence(n.Proxy.Callers.CacheFault).WithFix(fixCNICacheDir()...)
+		return failure("the proxy cannot read the CNI cache, so it recognises no pod").WithEvidence(n.Proxy.Callers.CacheFault).WithFix(fixCNICacheDir...)
 	}
 	records, err := os.ReadDir(results)
 	running := n.runningPods()
@@ -162,7 +161,7 @@ func checkCNICache(n *node) finding {
 	if err != nil {
 		f = f.WithEvidence(err.Error())
 	}
-	return f.WithFix(fixCNICacheDir()...)
+	return f.WithFix(fixCNICacheDir...)
 }
 
 // recordNamesAny reports whether a record has the UID of one of the pods.
@@ -176,11 +175,4 @@ func (n *node) recordNamesAny(dir string, record fs.DirEntry, pods []clusterPod)
 		// The runtime knows a static pod by the hash of its manifest.
 		return bytes.Contains(data, []byte(`"`+cmp.Or(pod.Metadata.Annotations[mirrorPod], pod.Metadata.UID)+`"`))
 	})
-}
-
-func fixCNICacheDir() []string {
-	return []string{
-		"# On the node, find the directory that holds the runtime's results/, and set it:",
-		"find /var/lib /var/run/ /var/snap -maxdepth 7 -type d -path '*cni*' -name results", helmSet(`cniCacheDir="$DIR"`),
-	}
 }

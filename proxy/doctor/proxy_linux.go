@@ -11,7 +11,7 @@ const findProxy = "kubectl -n kube-system get pods -o wide | grep imds-proxy   #
 
 func checkProxy(n *node) finding {
 	switch {
-	case n.Proxy == nil && !n.isClosed():
+	case n.Proxy == nil && !n.isFenced():
 		return notChecked("%v", n.ProxyError)
 	case n.Proxy == nil && errors.Is(n.ProxyError, report.ErrNotRunning):
 		return failure("the fence is in place and no proxy is running, so pods get nothing").WithEvidence(n.ProxyError.Error()).WithFix(
@@ -28,7 +28,7 @@ func checkPolicy(n *node) finding {
 	if n.Proxy == nil {
 		return notChecked("no proxy is running; 'imds-proxy check FILE' checks a policy")
 	}
-	const fix = "# Correct the policy; the proxy loads it by itself. 'imds-proxy check FILE' finds such faults beforehand."
+	const fix = "# Correct the policy; the proxy loads it by itself. 'imds-proxy check FILE' finds such errors beforehand."
 	policy := n.Proxy.Policy
 	problems := strings.Split(strings.TrimSpace(policy.Rejected), "\n")
 	switch {
@@ -38,7 +38,7 @@ func checkPolicy(n *node) finding {
 		return failure("the newest policy from %s was rejected: an earlier one is in force, until the proxy restarts", policy.Source).
 			WithEvidence(problems...).WithFix(fix)
 	case policy.Broken != "":
-		return failure("files that %s includes have faults, so the pods that they touch are refused", policy.Source).
+		return failure("files that %s includes have errors, so the pods that they touch are refused", policy.Source).
 			WithEvidence(strings.Split(strings.TrimSpace(policy.Broken), "\n")...).WithFix(fix)
 	case policy.Hash == "":
 		return notChecked("the policy from %s has not been read yet", policy.Source)

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -25,47 +24,42 @@ const (
 type check struct {
 	name string
 	run  func(*node) finding
-	// interception marks a check that only reads the kernel, and whose failure
-	// means that pods may reach the real metadata service.
-	interception bool
 }
 
-func checks() []check {
-	return []check{
-		{"upstream", checkUpstream, false},
-		{"hop-limit", checkHopLimit, false},
-		{"rules", checkRules, true},
-		{"uplink-guard", checkUplinkGuard, true},
-		{"proxy", checkProxy, false},
-		{"pod-network", checkPodNetwork, false},
-		{"pod-request", checkPodRequest, false},
-		{"runtime-class", checkRuntimeClass, false},
-		{"policy", checkPolicy, false},
-		{"kube-proxy", checkKubeProxy, false},
-		{"leftover-rules", checkLeftovers, false},
-		{"ebpf", checkEBPF, true},
-		{"cni-cache", checkCNICache, false},
-		{"pod-cidr", checkPodCIDR, false},
-		{"api-server", checkAPIServer, false},
-		{"audience", checkAudience, false},
-		{"issuer", checkIssuer, false},
-		{"cluster-ip", checkClusterIP, false},
-		{"credential-service", checkCredentialService, false},
-		{"clock", checkClock, false},
-		{"host-network", checkHostNetwork, false},
-	}
+var checks = []check{
+	{"upstream", checkUpstream},
+	{"hop-limit", checkHopLimit},
+	{"rules", checkRules},
+	{"uplink-guard", checkUplinkGuard},
+	{"proxy", checkProxy},
+	{"pod-network", checkPodNetwork},
+	{"pod-request", checkPodRequest},
+	{"runtime-class", checkRuntimeClass},
+	{"policy", checkPolicy},
+	{"kube-proxy", checkKubeProxy},
+	{"leftover-rules", checkLeftovers},
+	{"ebpf", checkEBPF},
+	{"cni-cache", checkCNICache},
+	{"pod-cidr", checkPodCIDR},
+	{"api-server", checkAPIServer},
+	{"audience", checkAudience},
+	{"issuer", checkIssuer},
+	{"cluster-ip", checkClusterIP},
+	{"credential-service", checkCredentialService},
+	{"clock", checkClock},
+	{"host-network", checkHostNetwork},
 }
 
 // Run runs every check. It returns within a few seconds, whatever is broken.
 func Run(ctx context.Context, cfg Config) []report.Finding {
-	return run(ctx, cfg, doctorLegacyLimit, checks())
+	return run(ctx, cfg, doctorLegacyLimit, checks)
 }
 
-// Interception runs the checks of the fence: rules, uplink-guard and ebpf. They send
-// no packet, and are cheap enough to repeat every few minutes. They need only
-// cfg.Intercept and cfg.Proxy.Intercept.
+// Interception runs the checks whose failure means that pods may reach the real metadata
+// service. They send no packet, and are cheap enough to repeat every few minutes.
+// They need only cfg.Intercept and cfg.Proxy.Intercept.
 func Interception(ctx context.Context, cfg Config) []report.Finding {
-	return run(ctx, cfg, proxyLegacyLimit, slices.DeleteFunc(checks(), func(c check) bool { return !c.interception }))
+	return run(ctx, cfg, proxyLegacyLimit, []check{{"rules", checkRules}, {"uplink-guard", checkUplinkGuard}, {"ebpf", checkEBPF}})
 }
 
 func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []report.Finding {
@@ -106,7 +100,7 @@ func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []re
 func (c check) runSafely(n *node) (f finding) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			f = notChecked("the check broke, which is a fault in imds-proxy: %v", cause)
+			f = notChecked("the check broke, which is a bug in imds-proxy: %v", cause)
 		}
 	}()
 	return c.run(n)

@@ -76,13 +76,23 @@ func checkIssuer(n *node) finding {
 		}
 	}
 	switch {
-	case !s.isPrivate():
-		return n.comparePublished(s, ifWrong, ifUnreachable)
-	case uploadsOnly:
+	case s.isPrivate() && uploadsOnly:
 		return notChecked("the issuer %s is private, so the cloud must have an upload of the key %s", s.issuer, s.keyID)
+	case s.isPrivate():
+		return found(ifUnreachable, "the issuer %s is no public https URL, so no cloud can fetch its keys", s.issuer).
+			WithFix("# Put a public --service-account-issuer first on kube-apiserver: docs/anywhere.md#publish-the-issuer")
 	}
-	return found(ifUnreachable, "the issuer %s is no public https URL, so no cloud can fetch its keys", s.issuer).
-		WithFix("# Put a public --service-account-issuer first on kube-apiserver: docs/anywhere.md#publish-the-issuer")
+	republish := []string{
+		"# Publish these files at the issuer's URL, and at kube-apiserver's --service-account-jwks-uri: docs/anywhere.md#publish-the-issuer",
+		"kubectl get --raw " + discoveryPath + " > openid-configuration", "kubectl get --raw /openid/v1/jwks > jwks",
+	}
+	switch err := n.comparePublished(s); {
+	case errors.Is(err, errUnreachable):
+		return found(ifUnreachable, "%v", err).WithFix(republish...)
+	case err != nil:
+		return found(ifWrong, "%v", err).WithFix(republish...)
+	}
+	return passed("%s publishes the key %s, which signs the cluster's tokens", s.issuer, s.keyID)
 }
 
 // freshSigner mints a token, because the proxy's own token may be older than a change of issuer or key.
@@ -115,58 +125,43 @@ func (s signer) isPrivate() bool {
 	return err != nil || at.Scheme != "https" || strings.HasPrefix(at.Hostname()+".", "kubernetes.default.")
 }
 
-// comparePublished compares the issuer's published files with the signer. Its result is ifWrong
-// if a cloud would refuse the files, and ifUnreachable if perhaps only this node cannot fetch them.
-func (n *node) comparePublished(s signer, ifWrong, ifUnreachable report.Result) finding {
+// errUnreachable marks a problem that perhaps only this node has.
+var errUnreachable = errors.New("this node cannot fetch a file that the clouds need to fetch without credentials")
+
+// comparePublished says why a cloud would refuse the signer's tokens, given the issuer's published files.
+func (n *node) comparePublished(s signer) error {
 	discoveryURL := strings.TrimSuffix(s.issuer, "/") + discoveryPath
-	republish := []string{"kubectl get --raw " + discoveryPath + " > openid-configuration", "# Publish it at " + discoveryURL}
-	discovery, problem := fetchPublished[struct {
-		Issuer  string `json:"issuer"`
+	discovery, err := fetchPublished[struct {
+		Issuer  string
 		KeysURL string `json:"jwks_uri"`
-	}](n, discoveryURL, ifWrong, ifUnreachable)
-	switch {
-	case problem != nil:
-		return problem.WithFix(republish...)
-	case discovery.Issuer != s.issuer:
-		return found(ifWrong, "tokens have the issuer %q, but %s has %q", s.issuer, discoveryURL, discovery.Issuer).WithFix(republish...)
-	case !strings.HasPrefix(discovery.KeysURL, "https://"):
-		return found(ifWrong, "the jwks_uri of %s is %q, which is no https URL", discoveryURL, discovery.KeysURL).
-			WithFix("# Set kube-apiserver's --service-account-jwks-uri, and then:").WithFix(republish...)
-	}
-
-	republish = []string{
-		"kubectl get --raw /openid/v1/jwks > jwks",
-		"# Publish it at " + discovery.KeysURL + ", which is kube-apiserver's --service-account-jwks-uri and must be public.",
-	}
-	type key struct {
-		ID string `json:"kid"`
-	}
-	set, problem := fetchPublished[struct {
-		Keys []key `json:"keys"`
-	}](n, discovery.KeysURL, ifWrong, ifUnreachable)
-	switch {
-	case problem != nil:
-		return problem.WithFix(republish...)
-	case !slices.Contains(set.Keys, key{s.keyID}):
-		// Kubernetes derives a key's id from the key.
-		return found(ifWrong, "tokens are signed with the key %s, which %s lacks", s.keyID, discovery.KeysURL).
-			WithEvidence(fmt.Sprintf("it has %d other keys", len(set.Keys))).WithFix(republish...)
-	}
-	return passed("%s publishes the key %s, which signs the cluster's tokens", s.issuer, s.keyID)
-}
-
-func fetchPublished[T any](n *node, url string, ifWrong, ifUnreachable report.Result) (file T, problem *finding) {
-	reply, err := n.get(url, true)
+	}](n, discoveryURL)
 	switch {
 	case err != nil:
-		return file, new(found(ifUnreachable, "%s cannot be fetched from this node; the clouds must be able to", url).WithEvidence(err.Error()))
-	case reply.status == http.StatusNotFound:
-		return file, new(found(ifWrong, "nothing is published at %s", url))
-	case reply.status != http.StatusOK:
-		return file, new(found(ifUnreachable, "%s answers this node with status %d; the clouds need 200, without credentials", url, reply.status))
+		return err
+	case discovery.Issuer != s.issuer:
+		return fmt.Errorf("tokens have the issuer %q, but %s has %q", s.issuer, discoveryURL, discovery.Issuer)
+	case !strings.HasPrefix(discovery.KeysURL, "https://"):
+		return fmt.Errorf("the jwks_uri of %s is %q, which is no https URL", discoveryURL, discovery.KeysURL)
 	}
-	if err := json.Unmarshal(reply.body, &file); err != nil {
-		return file, new(found(ifWrong, "%s is not the JSON that the API server gives", url).WithEvidence(err.Error()))
+	// Kubernetes derives a key's id from the key, so comparing the ids is enough.
+	type key struct{ KID string }
+	set, err := fetchPublished[struct{ Keys []key }](n, discovery.KeysURL)
+	if err == nil && !slices.Contains(set.Keys, key{s.keyID}) {
+		return fmt.Errorf("tokens are signed with the key %s, which %s lacks", s.keyID, discovery.KeysURL)
+	}
+	return err
+}
+
+func fetchPublished[T any](n *node, url string) (file T, _ error) {
+	switch reply, err := n.get(url, true); {
+	case err != nil:
+		return file, fmt.Errorf("%w: %s: %w", errUnreachable, url, err)
+	case reply.status == http.StatusNotFound:
+		return file, fmt.Errorf("nothing is published at %s", url)
+	case reply.status != http.StatusOK:
+		return file, fmt.Errorf("%w: %s answers with status %d", errUnreachable, url, reply.status)
+	case json.Unmarshal(reply.body, &file) != nil:
+		return file, fmt.Errorf("%s is not the JSON that the API server gives", url)
 	}
 	return file, nil
 }

@@ -11,30 +11,17 @@ import (
 )
 
 func checkRuntimeClass(n *node) finding {
+	if err := n.whyPodsUnknown(); err != nil {
+		return notChecked("%v", err)
+	}
 	var evidence []string
 	result := report.OK
-	add := func(pod, class string) {
-		if class != "" {
+	for _, pod := range n.runningPods() {
+		if class := pod.Spec.RuntimeClassName; class != "" {
 			evidence = append(evidence, fmt.Sprintf("%s has the RuntimeClass %s", pod, class))
 		}
-		if looksSandboxed(class) {
+		if looksSandboxed(pod.Spec.RuntimeClassName) {
 			result = report.Warning
-		}
-	}
-	switch _, err := n.cluster(); {
-	case n.StaticCallers:
-		return notChecked(staticCallers)
-	case n.podNetwork() != nil && n.Proxy.Ready:
-		for _, pod := range n.Proxy.Pods {
-			if !pod.HostNetwork {
-				add(pod.String(), pod.RuntimeClass)
-			}
-		}
-	case err != nil || n.NodeName == "":
-		return notChecked("neither a proxy nor the API server lists the node's pods")
-	default:
-		for _, pod := range n.runningPods() {
-			add(pod.Metadata.Namespace+"/"+pod.Metadata.Name, pod.Spec.RuntimeClassName)
 		}
 	}
 	if len(evidence) == 0 {
@@ -51,13 +38,9 @@ func looksSandboxed(class string) bool {
 }
 
 func checkHostNetwork(n *node) finding {
-	if n.StaticCallers {
-		return notChecked(staticCallers)
-	}
-	c, err := n.cluster()
 	var named []string
-	switch {
-	case n.Proxy != nil && n.Proxy.Ready:
+	switch err := n.whyPodsUnknown(); {
+	case n.Proxy != nil && n.Proxy.Ready && !n.StaticCallers:
 		for _, pod := range n.Proxy.Pods {
 			identities := slices.DeleteFunc(pod.Identities(), func(name string) bool { return name == string(providers.ViaNode) })
 			if cloud := pod.MainCloud(); pod.HostNetwork && len(identities) > 0 && !cloud.HasTokenFile {
@@ -65,14 +48,13 @@ func checkHostNetwork(n *node) finding {
 			}
 		}
 	case err != nil:
-		return notChecked("neither a proxy nor the API server lists the node's pods")
-	case n.NodeName == "":
-		return notChecked("the node's name is not known; pass --node-name")
+		return notChecked("%v", err)
 	default:
+		c, _ := n.cluster()
 		for _, pod := range c.pods {
 			identity := cmp.Or(pod.Metadata.Annotations["iam.amazonaws.com/role"], pod.Metadata.Labels["aadpodidbinding"])
 			if finished := pod.Status.Phase == "Succeeded" || pod.Status.Phase == "Failed"; pod.Spec.HostNetwork && identity != "" && !finished {
-				named = append(named, fmt.Sprintf("%s/%s names %.200q", pod.Metadata.Namespace, pod.Metadata.Name, identity))
+				named = append(named, fmt.Sprintf("%s names %.200q", pod, identity))
 			}
 		}
 	}

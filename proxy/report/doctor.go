@@ -28,6 +28,12 @@ type Finding struct {
 	Fix []string `json:"fix,omitempty"`
 }
 
+// WorstFirst is for sorting findings by their results.
+func WorstFirst(a, b Finding) int {
+	order := []Result{Failure, Warning, NotChecked, OK}
+	return slices.Index(order, a.Result) - slices.Index(order, b.Result)
+}
+
 // WithEvidence returns a copy with more lines of evidence.
 func (f Finding) WithEvidence(lines ...string) Finding {
 	f.Evidence = slices.Concat(f.Evidence, lines)
