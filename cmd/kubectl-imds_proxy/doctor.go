@@ -8,7 +8,6 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
@@ -42,8 +41,6 @@ type sharedFinding struct {
 	report.Finding
 	Nodes []string `json:"nodes"`
 }
-
-var worstFirst = []report.Result{report.Failure, report.Warning, report.NotChecked, report.OK}
 
 func askDoctor(ctx context.Context, f *fleet, _ []string) (result, error) {
 	type checkup struct {
@@ -80,9 +77,7 @@ func askDoctor(ctx context.Context, f *fleet, _ []string) (result, error) {
 	for _, g := range findings {
 		d.Checks = append(d.Checks, sharedFinding{g.Value, g.Nodes})
 	}
-	slices.SortStableFunc(d.Checks, func(a, b sharedFinding) int {
-		return cmp.Compare(slices.Index(worstFirst, a.Result), slices.Index(worstFirst, b.Result))
-	})
+	slices.SortStableFunc(d.Checks, func(a, b sharedFinding) int { return report.WorstFirst(a.Finding, b.Finding) })
 	return d, nil
 }
 
@@ -102,7 +97,7 @@ func (d *doctorReport) Err() (err error) {
 
 // Print writes each finding once. Of the checks that passed on every node, it gives only the names.
 func (d *doctorReport) Print(w io.Writer) {
-	p := report.NewPage(w, time.Now())
+	p := report.NewPage(w)
 	d.printCoverage(p)
 	d.printRollout(p)
 	var passed []string
@@ -111,7 +106,7 @@ func (d *doctorReport) Print(w io.Writer) {
 			passed = append(passed, finding.Check)
 		}
 	}
-	p.RowIf("Passed", "", strings.Join(passed, ", "))
+	p.Row("Passed", cmp.Or(strings.Join(passed, ", "), "no check on every node"))
 	p.Flush()
 	for _, finding := range d.Checks {
 		if finding.Result == report.OK {

@@ -55,7 +55,7 @@ func fiveHundredNodes(t *testing.T) *cluster {
 		case node < "n014":
 			status.Version = "v1"
 		case node == "n014":
-			status.Policy = report.PolicyStatus{Hash: "bbbb", Rejected: "policy.yaml:3: unknown key"}
+			status.Policy = report.PolicyStatus{Hash: "bbbb", Rejected: "policy.yaml:3: unknown key", Broken: "team.yaml:1: no version"}
 			status.Pods = append(status.Pods, holder("payments", "api-0", "team/Payments"))
 		case node < "n020":
 			finding = report.Finding{Check: "hop-limit", Result: report.Failure, Summary: "i-0" + node + " has hop limit 2", Fix: []string{"# lower it"}}
@@ -81,7 +81,7 @@ func TestFiveHundredNodesSomeOfThemSilent(t *testing.T) {
 		failure string
 		want    []string
 	}{
-		{[]string{"status"}, incomplete, slices.Concat(spread, []string{"policy rejected: policy.yaml:3: unknown key (1 node: n014)"})},
+		{[]string{"status"}, incomplete, slices.Concat(spread, []string{"policy REJECTED: policy.yaml:3: unknown key (1 node: n014)", "included file broken: team.yaml:1"})},
 		{[]string{"doctor"}, "failed: hop-limit", slices.Concat(spread, []string{"Passed clock failure hop-limit i-0n015 has hop limit 2 - on 5 nodes: n015, n016", "# lower it"})},
 		{[]string{"identities"}, incomplete, slices.Concat(common, []string{`team/Payments payments api rule "r" 1 api-0`, `role/web shop api rule "r" 489 web-n011`})},
 	} {

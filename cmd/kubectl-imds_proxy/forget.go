@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
@@ -59,7 +58,7 @@ func askForget(ctx context.Context, f *fleet, args []string) (result, error) {
 
 // Print says what was dropped, and which nodes may still have it.
 func (r *forgetReport) Print(w io.Writer) {
-	p := report.NewPage(w, time.Now())
+	p := report.NewPage(w)
 	defer p.Flush()
 	if r.Credentials == 0 {
 		p.Row("Dropped", "nothing: no node that answered had credentials for "+r.Identity+"; 'kubectl imds-proxy identities' lists the names")

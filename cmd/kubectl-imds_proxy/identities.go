@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
@@ -103,7 +102,7 @@ func isNameOf(wanted, identity string) bool {
 
 // Print writes a line for each holder.
 func (list *identitiesReport) Print(w io.Writer) {
-	p := report.NewPage(w, time.Now())
+	p := report.NewPage(w)
 	defer p.Flush()
 	if len(list.Holders) == 0 {
 		p.Row("No running pod has such an identity.")

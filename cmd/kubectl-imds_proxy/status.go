@@ -6,8 +6,6 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
@@ -77,26 +75,12 @@ func (f *fleet) statuses(ctx context.Context) ([]answer[report.Status], coverage
 func lacksClouds(pod report.PodStatus) bool { return len(pod.Clouds) == 0 }
 
 func (s *statusReport) addProblems(n *node, status *report.Status) {
-	add := func(label, cause string) {
-		if cause != "" {
-			s.Problems.add(label+generalize(n, cause), n, label+": "+oneLine(cause))
-		}
+	for _, problem := range status.Problems() {
+		s.Problems.add(generalize(n, problem), n, oneLine(problem))
 	}
-	if !status.Ready {
-		add("not ready", "waiting for "+strings.Join(status.Waiting, ", "))
-	}
-	add("policy rejected", status.Policy.Rejected)
-	add("CNI cache unreadable", status.Callers.CacheFault)
-	if status.PodNetwork != nil {
-		add("no pod can be served", status.PodNetwork.Fault)
-	}
-	add("API server not watched", status.Callers.Fault)
-	add("fence broken", status.Intercept.Fault)
-	for _, part := range status.Intercept.MissingParts {
-		add("missing guard "+part.Name, part.Reason)
-	}
+	add := func(label, cause string) { s.Problems.add(label+generalize(n, cause), n, label+": "+oneLine(cause)) }
 	for _, upstream := range status.Upstreams {
-		if !upstream.Healthy {
+		if !upstream.Healthy && upstream.LastError != "" {
 			add(string(upstream.Service)+" failing", upstream.LastError)
 		}
 	}
@@ -111,7 +95,7 @@ func (s *statusReport) addProblems(n *node, status *report.Status) {
 
 // Print writes the summary. For a single node it adds that node's whole report.
 func (s *statusReport) Print(w io.Writer) {
-	p := report.NewPage(w, time.Now())
+	p := report.NewPage(w)
 	s.printCoverage(p)
 	s.printRollout(p)
 	p.Row("Pods", fmt.Sprintf("%d, of which %d have an identity", s.Pods, s.PodsWithIdentity))

@@ -13,7 +13,7 @@ package fence
 import (
 	"fmt"
 	"io"
-	"text/tabwriter"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -80,21 +80,20 @@ func (r *Report) Closes() bool {
 
 // Print writes the report for a person to read.
 func (r *Report) Print(w io.Writer) {
+	p := report.NewPage(w)
+	defer p.Flush()
 	if len(r.Rules) > 0 {
-		columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(columns, "TABLE\tCHAIN\tPACKETS\tRULE")
-		for _, rule := range r.Rules {
-			fmt.Fprintf(columns, "%s\t%s\t%d\t%s\n", rule.Table, rule.Chain, rule.Packets, rule.Meaning)
-		}
-		columns.Flush()
+		p.Row("TABLE", "CHAIN", "PACKETS", "RULE")
 	}
-	for _, fault := range r.Faults {
-		fmt.Fprintf(w, "Changed: %s\n", fault)
+	for _, rule := range r.Rules {
+		p.Row(rule.Table, rule.Chain, fmt.Sprint(rule.Packets), rule.Meaning)
 	}
+	changes := r.Faults
 	if r.Uplink != nil {
-		fmt.Fprintf(w, "\nThe %s drops what skips netfilter.\n", r.Uplink)
-		for _, fault := range r.Uplink.Faults {
-			fmt.Fprintf(w, "Changed: %s\n", fault)
-		}
+		p.Heading(fmt.Sprintf("The %s drops what skips netfilter.", r.Uplink))
+		changes = slices.Concat(changes, r.Uplink.Faults)
+	}
+	for _, change := range changes {
+		p.Row("Changed: " + change)
 	}
 }

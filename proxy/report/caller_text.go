@@ -6,17 +6,16 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// missesShown is how many rules a long list shows that do not match.
-const missesShown = 5
+// longList is the number of rules past which explain leaves out those for other namespaces.
+const longList = 6
 
 // Print writes the explanation as text: first what the caller gets, then why.
 func (e *Explanation) Print(w io.Writer) {
-	p := NewPage(w, time.Now())
+	p := NewPage(w)
 	defer p.Flush()
 	if e.Known {
 		e.printAnswer(p)
@@ -31,23 +30,23 @@ func (e *Explanation) Print(w io.Writer) {
 	if e.Known {
 		p.Section("Rules", ruleLines(e.Rules))
 	}
-	p.Section("Refusals", refusalLines(p, e))
+	p.Section("Refusals", refusalLines(e.Refusals))
 }
 
 // Print writes who the caller is, what it gets, and its refusals.
 func (who *WhoAmI) Print(w io.Writer) {
 	e := &Explanation{Known: true, PodStatus: who.PodStatus, Grant: who.Grant, Refusals: who.Refusals}
-	p := NewPage(w, time.Now())
+	p := NewPage(w)
 	defer p.Flush()
 	p.Row("Caller", callerLine(e))
 	e.printAnswer(p)
-	p.Section("Refusals", refusalLines(p, e))
+	p.Section("Refusals", refusalLines(e.Refusals))
 }
 
 func (e *Explanation) printAnswer(p *Page) {
 	p.Section("Identity", identityLines(e))
 	p.Section("Overridden", e.Overridden)
-	p.Section("Credentials", credentialLines(p, e))
+	p.Section("Credentials", credentialLines(e))
 	p.Section("Also allowed", allowanceLines(e.Grant))
 }
 
@@ -61,34 +60,20 @@ func callerLine(e *Explanation) string {
 	return fmt.Sprintf("pod %s, service account %s, UID %s", e, e.ServiceAccount, e.UID)
 }
 
-// ruleLines lists the rules that were tried. Of a long list it keeps the rules
-// that match, and the first few near misses.
+// ruleLines lists the rules that were tried.
 func ruleLines(steps []RuleStep) (lines []string) {
-	matched, misses := false, 0
 	for _, step := range steps {
-		if !step.Matched {
-			if len(steps) > missesShown+1 && (misses == missesShown || !step.nearMiss()) {
-				continue
-			}
-			misses++
+		if len(steps) <= longList || !strings.HasPrefix(step.Outcome, "namespace ") {
+			lines = append(lines, step.Rule+": "+step.Outcome)
 		}
-		lines = append(lines, step.Rule+": "+step.Outcome)
-		matched = matched || step.Matched
 	}
 	if omitted := len(steps) - len(lines); omitted > 0 {
 		lines = append(lines, fmt.Sprintf("(%d more did not match; -o json lists them)", omitted))
 	}
-	if !matched {
+	if !slices.ContainsFunc(steps, func(step RuleStep) bool { return step.Matched }) {
 		lines = append(lines, "no rule matches")
 	}
 	return lines
-}
-
-// nearMiss reports whether the rule is for the pod's namespace, and so was probably meant
-// for the pod. The policy tests the namespace first, so any later mismatch shows that.
-func (s RuleStep) nearMiss() bool {
-	return slices.ContainsFunc([]string{"service account ", "the pod's labels ", "the namespace's labels ", "it is included "},
-		func(start string) bool { return strings.HasPrefix(s.Outcome, start) })
 }
 
 func identityLines(e *Explanation) (lines []string) {
@@ -144,7 +129,7 @@ func allowanceLines(grant *providers.Grant) (lines []string) {
 	return slices.Concat(lines, grant.AllowPaths, grant.RelayPaths)
 }
 
-func credentialLines(p *Page, e *Explanation) (lines []string) {
+func credentialLines(e *Explanation) (lines []string) {
 	for _, c := range e.Credentials {
 		name := c.Identity
 		if c.Resource != "" {
@@ -152,16 +137,16 @@ func credentialLines(p *Page, e *Explanation) (lines []string) {
 		}
 		switch {
 		case c.Cached && c.Renews.IsZero():
-			lines = append(lines, fmt.Sprintf("%s: fetched %s, expires %s", name, p.When(c.Fetched), p.When(c.Expires)))
+			lines = append(lines, fmt.Sprintf("%s: fetched %s, expires %s", name, when(c.Fetched), when(c.Expires)))
 		case c.Cached:
-			lines = append(lines, fmt.Sprintf("%s: fetched %s, renewal due %s, expires %s", name, p.When(c.Fetched), p.When(c.Renews), p.When(c.Expires)))
+			lines = append(lines, fmt.Sprintf("%s: fetched %s, renewal due %s, expires %s", name, when(c.Fetched), when(c.Renews), when(c.Expires)))
 		case c.Failure != nil:
 			lines = append(lines, name+": NONE")
 		default:
 			lines = append(lines, name+": not fetched yet")
 		}
 		if c.Failure != nil {
-			lines = append(lines, causeAndFix("failed "+p.When(c.FailedAt)+": ", c.Failure)...)
+			lines = append(lines, causeAndFix("failed "+when(c.FailedAt)+": ", c.Failure)...)
 		}
 	}
 	if len(lines) == 0 && len(e.Identities()) > 0 && !e.HostNetwork {
@@ -170,22 +155,10 @@ func credentialLines(p *Page, e *Explanation) (lines []string) {
 	return lines
 }
 
-func refusalLines(p *Page, e *Explanation) (lines []string) {
-	// A cause that an earlier section gave is not repeated.
-	said := map[string]bool{}
-	if refusal := e.MainCloud().Refusal; refusal != nil && len(e.Identities()) == 0 {
-		said[refusal.Message] = true
-	}
-	for _, c := range e.Credentials {
-		if c.Failure != nil {
-			said[c.Failure.Message] = true
-		}
-	}
-	for _, r := range e.Refusals {
-		lines = append(lines, fmt.Sprintf("%s, %s, last %s: %s", r.Reason, Count(r.Count, "time"), p.When(r.Last), cmp.Or(r.Request, "a connection")))
-		if !said[r.Message] {
-			lines = append(lines, causeAndFix("  ", &r.Refusal)...)
-		}
+func refusalLines(refusals []Refused) (lines []string) {
+	for _, r := range refusals {
+		lines = append(lines, fmt.Sprintf("%s, %s, last %s: %s", r.Reason, Count(r.Count, "time"), when(r.Last), cmp.Or(r.Request, "a connection")))
+		lines = append(lines, causeAndFix("  ", &r.Refusal)...)
 	}
 	if len(lines) == 0 {
 		return []string{"none"}

@@ -9,15 +9,10 @@ import (
 )
 
 // Page lays a report out in columns. Cells are escaped, so that their text cannot break the layout.
-type Page struct {
-	columns *tabwriter.Writer
-	now     time.Time
-}
+type Page struct{ columns *tabwriter.Writer }
 
-// NewPage returns a page that gives times as their distance from now.
-func NewPage(w io.Writer, now time.Time) *Page {
-	return &Page{columns: tabwriter.NewWriter(w, 0, 0, 2, ' ', 0), now: now}
-}
+// NewPage returns an empty page.
+func NewPage(w io.Writer) *Page { return &Page{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
 
 // Row writes one line.
 func (p *Page) Row(cells ...string) {
@@ -26,13 +21,6 @@ func (p *Page) Row(cells ...string) {
 		escaped[i] = EscapeLine(cell)
 	}
 	fmt.Fprintln(p.columns, strings.Join(escaped, "\t"))
-}
-
-// RowIf writes a row only if there is text for it.
-func (p *Page) RowIf(label, prefix, text string) {
-	if text != "" {
-		p.Row(label, prefix+text)
-	}
 }
 
 // Heading starts a new table.
@@ -52,9 +40,9 @@ func (p *Page) Section(label string, lines []string) {
 // Flush writes the page. Reports are laid out in memory, where no write fails.
 func (p *Page) Flush() { _ = p.columns.Flush() }
 
-// When describes a time, such as "5s ago".
-func (p *Page) When(at time.Time) string {
-	distance := at.Sub(p.now).Round(time.Second)
+// when describes a time, such as "5s ago".
+func when(at time.Time) string {
+	distance := time.Until(at).Round(time.Second)
 	if distance > 0 {
 		return "in " + distance.String()
 	}

@@ -11,55 +11,40 @@ import (
 
 // Print writes the status as text.
 func (s *Status) Print(w io.Writer) {
-	p := NewPage(w, time.Now())
+	p := NewPage(w)
 	defer p.Flush()
 	state := "ready"
 	if !s.Ready {
-		state = "NOT READY: waiting for " + strings.Join(s.Waiting, ", ")
+		state = "NOT READY"
 	}
-	p.Row("Proxy", fmt.Sprintf("%s; version %s, started %s", state, s.Version, p.When(s.Started)))
+	p.Row("Proxy", fmt.Sprintf("%s; version %s, started %s", state, s.Version, when(s.Started)))
 	if s.Node != nil {
 		p.Row("Node", fmt.Sprintf("%s, %s, account %s", s.Node.Cloud, s.Node.Region, s.Node.Account))
 	}
-
 	if s.Policy.Hash == "" {
 		p.Row("Policy", s.Policy.Source+": not loaded")
 	} else {
-		p.Row("Policy", fmt.Sprintf("%s: %s, hash %s, loaded %s", s.Policy.Source, Count(s.Policy.Rules, "rule"), s.Policy.Hash, p.When(s.Policy.Loaded)))
+		p.Row("Policy", fmt.Sprintf("%s: %s, hash %s, loaded %s", s.Policy.Source, Count(s.Policy.Rules, "rule"), s.Policy.Hash, when(s.Policy.Loaded)))
 	}
-	for line := range strings.Lines(s.Policy.Rejected) {
-		p.Row("", "REJECTED: "+strings.TrimSpace(line))
-	}
-	for line := range strings.Lines(s.Policy.Broken) {
-		p.Row("", "BROKEN INCLUDE: "+strings.TrimSpace(line))
-	}
-
 	p.Row("Callers", s.Callers.Mode)
-	p.RowIf("", "CNI CACHE UNREADABLE: ", s.Callers.CacheFault)
-	p.RowIf("", "API SERVER NOT WATCHED since "+p.When(s.Callers.FaultSince)+": ", s.Callers.Fault)
-
-	if n := s.PodNetwork; n != nil {
-		p.Row("Namespaces", strconv.Itoa(n.Entered)+" entered")
-		p.RowIf("", "BROKEN: ", n.Fault)
-		for _, pod := range n.Unserved {
+	if network := s.PodNetwork; network != nil {
+		p.Row("Namespaces", strconv.Itoa(network.Entered)+" entered")
+		for _, pod := range network.Unserved {
 			p.Row("", fmt.Sprintf("NOT SERVED: %s: %s", pod.Pod, pod.Reason))
 		}
 	}
-
 	switch {
 	case s.Intercept.Intact:
 		p.Row("Interception", "rules in place")
 	case s.Intercept.Fault != "":
-		p.Row("Interception", "BROKEN: "+s.Intercept.Fault)
+		p.Row("Interception", "BROKEN")
 	default:
 		p.Row("Interception", "off")
 	}
 	if guard := s.Intercept.Uplink; guard != nil {
 		p.Row("", guard.String())
 	}
-	for _, part := range s.Intercept.MissingParts {
-		p.Row("", fmt.Sprintf("missing guard %s: %s", part.Name, part.Reason))
-	}
+	p.Section("PROBLEMS", s.Problems())
 
 	p.Heading("UPSTREAM", "STATE", "CALLS", "FAILURES", "LAST FAILURE")
 	for _, u := range s.Upstreams {
@@ -68,7 +53,7 @@ func (s *Status) Print(w io.Writer) {
 			health = "healthy"
 		}
 		if u.LastError != "" {
-			failure = p.When(u.LastFailure) + ": " + u.LastError
+			failure = when(u.LastFailure) + ": " + u.LastError
 		}
 		p.Row(string(u.Service), health, strconv.Itoa(u.Calls), strconv.Itoa(u.Failures), failure)
 	}
@@ -82,6 +67,28 @@ func (s *Status) Print(w io.Writer) {
 	for _, setting := range s.Settings {
 		p.Row(setting.Name, setting.Source, cmp.Or(setting.Value, "-"))
 	}
+}
+
+// Problems lists what is wrong with the proxy as a whole, one line for each problem.
+func (s *Status) Problems() (problems []string) {
+	add := func(label, causes string) {
+		for cause := range strings.Lines(causes) {
+			problems = append(problems, label+": "+strings.TrimSpace(cause))
+		}
+	}
+	add("not ready, waiting for", strings.Join(s.Waiting, ", "))
+	add("policy REJECTED", s.Policy.Rejected)
+	add("included file broken", s.Policy.Broken)
+	add("CNI cache unreadable", s.Callers.CacheFault)
+	add("API server not watched since "+s.Callers.FaultSince.Format(time.RFC3339), s.Callers.Fault)
+	if s.PodNetwork != nil {
+		add("no pod can be served", s.PodNetwork.Fault)
+	}
+	add("fence broken", s.Intercept.Fault)
+	for _, part := range s.Intercept.MissingParts {
+		add("missing guard "+part.Name, part.Reason)
+	}
+	return problems
 }
 
 func identityOf(pod PodStatus) string {

@@ -65,7 +65,6 @@ type Volume struct {
 // Container is the part of a container that is read.
 type Container struct {
 	Name, Image     string
-	ImagePullPolicy string
 	Command, Args   []string
 	SecurityContext struct{ Privileged bool }
 	Env             []struct {

@@ -11,17 +11,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// sdk imitates how a cloud's clients get credentials.
-type sdk struct {
-	fetch func(context.Context, *client, *report.WhoAmI) (reply, error)
-	// hostname, if set, is the name by which some of those clients call the metadata address.
-	hostname string
-}
-
-var sdks = map[providers.CloudName]sdk{
-	providers.AWS:   {fetch: fetchAWS},
-	providers.Azure: {fetch: fetchAzure},
-	providers.GCP:   {fetch: fetchGoogle, hostname: "metadata.google.internal"},
+// fetchers imitate how each cloud's SDKs get credentials.
+var fetchers = map[providers.CloudName]func(context.Context, *client, *report.WhoAmI) (reply, error){
+	providers.AWS: fetchAWS, providers.Azure: fetchAzure, providers.GCP: fetchGoogle,
 }
 
 func fetchAWS(ctx context.Context, c *client, _ *report.WhoAmI) (reply, error) {
@@ -61,8 +53,8 @@ func (c *client) checkCredentials(ctx context.Context, who *report.WhoAmI, feder
 		}
 	}
 	for _, in := range clouds {
-		if client, known := sdks[in.Cloud]; known {
-			found := c.checkCloud(ctx, who, in, client)
+		if fetchers[in.Cloud] != nil {
+			found := c.checkCloud(ctx, who, in)
 			found.Check = string(in.Cloud)
 			findings = append(findings, found)
 		}
@@ -70,7 +62,7 @@ func (c *client) checkCredentials(ctx context.Context, who *report.WhoAmI, feder
 	return findings
 }
 
-func (c *client) checkCloud(ctx context.Context, who *report.WhoAmI, in report.CloudStatus, client sdk) report.Finding {
+func (c *client) checkCloud(ctx context.Context, who *report.WhoAmI, in report.CloudStatus) report.Finding {
 	switch {
 	case in.Source != "" && in.Refusal != nil:
 		return failure("the identity from %s is refused: %v", in.Source, in.Refusal)
@@ -79,7 +71,7 @@ func (c *client) checkCloud(ctx context.Context, who *report.WhoAmI, in report.C
 	case slices.Contains(in.Identities, string(providers.ViaNode)):
 		return finding(report.NotChecked, "%s gives the pod the node's identity, which is not fetched", in.Source)
 	}
-	switch got, err := client.fetch(ctx, c, who); {
+	switch got, err := fetchers[in.Cloud](ctx, c, who); {
 	case err != nil:
 		return failure("no credentials for %s: %v", in.Identities[0], err)
 	case got.reason == providers.ReasonResourceNotAllowed:
@@ -90,32 +82,19 @@ func (c *client) checkCloud(ctx context.Context, who *report.WhoAmI, in report.C
 	return finding(report.OK, "got credentials for %s", in.Identities[0])
 }
 
-// checkNames looks up the names that federated clouds' clients call.
-func (c *client) checkNames(ctx context.Context, federated []providers.CloudName) (findings []report.Finding) {
-	for _, cloud := range federated {
-		if name := sdks[cloud].hostname; name != "" {
-			found := c.checkName(ctx, name)
-			found.Check = "dns"
-			findings = append(findings, found)
-		}
-	}
-	return findings
-}
-
-func (c *client) checkName(ctx context.Context, name string) report.Finding {
+// checkGoogleName looks up the name by which some of Google's clients call the metadata address.
+func (c *client) checkGoogleName(ctx context.Context) report.Finding {
+	const name = "metadata.google.internal"
 	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
 	want := service.Addr().String()
-	fix := []string{
-		"# Add this to the Corefile of CoreDNS, and of NodeLocal DNSCache. Go programs in any pod may then think that they run on Google.",
-		"# " + name + ":53 {", "#     hosts {", "#         " + want + " " + name, "#     }", "# }",
-	}
+	const fix = "# Make the name resolve to the metadata address: see docs/anywhere.md#googles-dns-name."
 	switch addrs, err := c.lookup(ctx, name); {
 	case err != nil:
 		// This is only a warning, because the operator may choose to leave the name out of DNS.
-		return finding(report.Warning, "Google's Python, Java and Go clients and gcloud will fail: %v", err).WithFix(fix...)
+		return finding(report.Warning, "Google's Python, Java and Go clients and gcloud will fail: %v", err).WithFix(fix)
 	case !slices.Equal(slices.Compact(addrs), []string{want}):
-		return failure("%s is %s, not %s, so clients ask another host for their credentials", name, strings.Join(addrs, ", "), want).WithFix(fix...)
+		return failure("%s is %s, not %s, so clients ask another host for their credentials", name, strings.Join(addrs, ", "), want).WithFix(fix)
 	}
 	return finding(report.OK, "%s is %s", name, want)
 }

@@ -59,7 +59,12 @@ func Run(ctx context.Context, cfg Config) *report.Probe {
 	if outcome == report.Served {
 		checks = append(checks, c.checkCredentials(ctx, who, cfg.Federated)...)
 	}
-	return &report.Probe{Outcome: outcome, Diagnosis: report.Diagnosis{Checks: append(checks, c.checkNames(ctx, cfg.Federated)...)}}
+	if slices.Contains(cfg.Federated, providers.GCP) {
+		dns := c.checkGoogleName(ctx)
+		dns.Check = "dns"
+		checks = append(checks, dns)
+	}
+	return &report.Probe{Outcome: outcome, Diagnosis: report.Diagnosis{Checks: checks}}
 }
 
 // checkMetadata asks the proxy who the pod is. It returns the answer too, if the outcome is Served.
@@ -112,7 +117,6 @@ func (c *client) checkOtherAddresses(ctx context.Context) report.Finding {
 	if len(evidence) > 0 {
 		found = failure("the pod reaches a service that holds the node's secrets").WithFix(doctorFix)
 	}
-	slices.Sort(evidence)
 	found.Check, found.Evidence = "other-addresses", evidence
 	return found
 }

@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
@@ -24,8 +23,8 @@ func TestGooglesNameMustLeadToTheMetadataAddress(t *testing.T) {
 			}
 			return strings.Fields(addrs), nil
 		}}
-		got := c.checkNames(t.Context(), []providers.CloudName{providers.Azure, providers.GCP})
-		if len(got) != 1 || got[0].Result != want || (len(got[0].Fix) == 0) != (want == report.OK) {
+		got := c.checkGoogleName(t.Context())
+		if got.Result != want || (len(got.Fix) == 0) != (want == report.OK) {
 			t.Errorf("%q: got %+v, want %s", addrs, got, want)
 		}
 	}
