@@ -79,6 +79,8 @@ type Config struct {
 	PrefetchSpread time.Duration
 	Observer       Observer
 	Logger         *zap.Logger
+	// Transport, if set, replaces the network and its rate limits. Tests set it to reach the emulators.
+	Transport http.RoundTripper
 	// Federated is set where this is not the node's own cloud. Upstream is then nil.
 	Federated bool
 	// OnFailure, if set, is called when a caller's credential cannot be prefetched

@@ -1,6 +1,8 @@
 package providers
 
 import (
+	"bytes"
+	"encoding/json"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -39,6 +41,21 @@ type Reply struct {
 	Body   []byte
 	// Disclosure is set when the reply belongs in the audit log.
 	Disclosure *Disclosure
+}
+
+// NewReply makes a reply whose only header is its Content-Type.
+func NewReply(status int, contentType string, body []byte) *Reply {
+	return &Reply{Status: status, Header: http.Header{"Content-Type": {contentType}}, Body: body}
+}
+
+// EncodeJSON is for values whose encoding cannot fail. It leaves & alone, as the clouds
+// do, so that a URL in a reply can be pasted.
+func EncodeJSON[T any](value T) []byte {
+	var out bytes.Buffer
+	encoder := json.NewEncoder(&out)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value)
+	return bytes.TrimSuffix(out.Bytes(), []byte("\n"))
 }
 
 // Disclosure describes a credential or a sensitive path that a reply holds.

@@ -7,6 +7,14 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
+var (
+	// roleARNSyntax also matches a base ARN, which ends where the role's name would start.
+	roleARNSyntax    = regexp.MustCompile(`^arn:(aws[\w-]*):iam::(\d{12}):role/([!-~]*/)?([\w+=,.@-]{0,64})$`)
+	clusterARNSyntax = regexp.MustCompile(`^arn:aws[a-z-]*:eks:[a-z0-9-]+:\d{12}:cluster/[0-9A-Za-z][\w-]{0,99}$`)
+	// regionSyntax keeps anything but a host name's label out of STS's address.
+	regionSyntax = regexp.MustCompile(`^[a-z0-9]+(-[a-z0-9]+)+$`)
+)
+
 // roleARN is arn:PARTITION:iam::ACCOUNT:role/[PATH/]NAME, taken apart.
 type roleARN struct {
 	partition, account string
@@ -14,16 +22,12 @@ type roleARN struct {
 	path, name string
 }
 
-// parseRoleARN also takes a base ARN, whose name is empty.
-func parseRoleARN(arn string) (roleARN, bool) {
-	rest, isARN := strings.CutPrefix(arn, "arn:")
-	partition, rest, isIAM := strings.Cut(rest, ":iam::")
-	account, rest, isRole := strings.Cut(rest, ":role/")
-	name := roleName(rest)
-	ok := isARN && isIAM && isRole && strings.HasPrefix(partition, "aws") && plainName(partition) &&
-		paths.Shaped(account, "000000000000") && plainName(name) && len(name) <= 64 &&
-		paths.Visible(rest)
-	return roleARN{partition: partition, account: account, path: strings.TrimSuffix(rest, name), name: name}, ok
+// parseRoleARN returns the zero value for a malformed ARN.
+func parseRoleARN(arn string) roleARN {
+	if parts := roleARNSyntax.FindStringSubmatch(arn); parts != nil {
+		return roleARN{partition: parts[1], account: parts[2], path: parts[3], name: parts[4]}
+	}
+	return roleARN{}
 }
 
 // nameMarks are what IAM allows in a name besides letters and digits.
@@ -63,12 +67,3 @@ func completeRole(role, base string) string {
 	}
 	return base + strings.TrimPrefix(role, "/")
 }
-
-// validRegion keeps anything but a host name's label out of STS's address.
-func validRegion(region string) bool {
-	return strings.Contains(strings.Trim(region, "-"), "-") &&
-		strings.Trim(region, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
-}
-
-// eksClusterARN matches an EKS cluster's ARN.
-var eksClusterARN = regexp.MustCompile(`^arn:aws[a-z-]*:eks:[a-z0-9-]+:\d{12}:cluster/[0-9A-Za-z][\w-]*$`)

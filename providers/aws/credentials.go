@@ -4,100 +4,145 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"net/http"
+	"strings"
 	"time"
 
 	awssdk "github.com/aws/aws-sdk-go-v2/aws"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// nodeIdentity stands for the node's role in refusals and the audit log.
-const nodeIdentity = "node"
+const (
+	// nodeIdentity stands for the node's role in refusals and the audit log.
+	nodeIdentity = "node"
+	// maxNodeLife is twice what EC2 gives.
+	maxNodeLife = 12 * time.Hour
+	// maxNodeRenewalInterval bounds how long a change of the instance's role goes unseen.
+	maxNodeRenewalInterval = 15 * time.Minute
+)
 
-// credential is one set of keys, with the replies that serve it.
+// credential is one set of keys. Snapshots hold its exported fields by name.
 type credential struct {
-	// role is an ARN; for the node it is the name that IMDS lists.
-	role             string
-	accessKeyID      string
-	secretKey        providers.Secret
-	token            providers.Secret
-	updated, expires time.Time
-	account          string
+	// Role is an ARN; for the node it is the name that IMDS lists.
+	Role, Account    string
+	AccessKeyID      string
+	SecretKey, Token cache.Secret
+	// Updated is when the keys were asked for.
+	Updated, Expires time.Time
 
+	// plain and extended are the replies under the two directories of credentials.
 	plain, extended *providers.Reply
 }
 
-// usable reports whether all three keys are there, and look like keys.
-func (c *credential) usable() bool {
-	return len(c.accessKeyID) > 0 && len(c.accessKeyID) <= 128 && plainName(c.accessKeyID) &&
-		c.secretKey.Reveal() != "" && c.token.Reveal() != "" && !c.expires.IsZero()
+// source describes a store of credentials. Its AssumeRole calls are signed by signerRole,
+// or by the node's role if that is empty.
+func (p *provider) source(name, signerRole string) cache.Source[session, *credential] {
+	aws := p.cfg.AWS
+	return cache.Source[session, *credential]{
+		Granted: granted,
+		Fetch: func(ctx context.Context, s session) (*credential, error) {
+			return p.fetchCredential(ctx, s, signerRole)
+		},
+		Settings: []string{
+			name, "v1", fmt.Sprint(p.cfg.Upstream), fmt.Sprint(aws.STSEndpoint), aws.Region,
+			aws.BaseRoleARN, aws.IntermediateRole, aws.TokenAudience, aws.ClusterARN,
+		},
+	}
 }
 
-// limit makes the credential expire no later than latest, whatever its issuer said.
-// It also rounds the expiry down to the whole second that clients are told.
-func (c *credential) limit(latest time.Time) {
-	if c.expires.After(latest) {
-		c.expires = latest
+func (p *provider) fetchCredential(ctx context.Context, s session, signerRole string) (*credential, error) {
+	n, err := p.discover(ctx)
+	switch role := parseRoleARN(s.Role); {
+	case err != nil:
+		return nil, err
+	case s.Via == providers.ViaNode:
+		return p.readNodeCredential(upstream.Urgent(ctx), n)
+	case role.name == "" || role.partition != n.partition:
+		return nil, upstream.Refused("%q is not the ARN of a role in the node's partition", s.Role).
+			WithFix("name a role whose ARN starts with arn:%s:", n.partition)
+	case s.Via == providers.ViaAssumeRole:
+		return p.assumeRole(ctx, n, s, signerRole)
+	case s.Via == providers.ViaWebIdentity:
+		return p.assumeRoleWithWebIdentity(ctx, n, s)
 	}
-	c.expires = c.expires.Truncate(time.Second)
+	return nil, upstream.Refused("via: %s is not a way to an AWS role", s.Via)
 }
 
-func (c *credential) prepareReplies(identity, account string) {
-	c.account, c.updated = account, cmp.Or(c.updated, time.Now())
-	document := credentialDocument{
-		Code:            "Success",
-		LastUpdated:     wireTime(c.updated),
-		Type:            "AWS-HMAC",
-		AccessKeyID:     c.accessKeyID,
-		SecretAccessKey: c.secretKey.Reveal(),
-		Token:           c.token.Reveal(),
-		Expiration:      wireTime(c.expires),
+// readNodeCredential reads the credentials of the instance's own role. The
+// SDK's provider would hide the role's name, and shorten the expiry.
+func (p *provider) readNodeCredential(ctx context.Context, n *node) (*credential, error) {
+	if p.imds.URL == nil {
+		return nil, upstream.Refused("there is no metadata service here, and so no node role").
+			WithFix("use via: web-identity, with a service account token")
 	}
-	c.plain = jsonReply(document)
-	document.AccountID = account
-	c.extended = jsonReply(document)
-	c.plain.Disclosure = &providers.Disclosure{Identity: identity, CredentialID: c.accessKeyID}
+	listing, err := p.imds.get(ctx, latestPrefix+credentialsDir)
+	if err != nil {
+		return nil, err
+	}
+	role := strings.TrimSpace(string(listing.Body))
+	if listing.Status == http.StatusNotFound || role == "" {
+		return nil, upstream.Refused("the node has no IAM role").
+			WithFix("attach an instance profile to it, or give the pod its role through via: web-identity")
+	}
+	if !plainName(role) || !plainSegment(role) {
+		return nil, errors.New("the node's list of roles is not one role's name")
+	}
+
+	reply, err := p.imds.get(ctx, latestPrefix+credentialsDir+role)
+	if err != nil {
+		return nil, err
+	}
+	var document struct {
+		Code, Message, AccessKeyID string
+		SecretAccessKey, Token     cache.Secret
+		Expiration                 time.Time
+	}
+	// The parser's error could quote the secrets near the mistake.
+	if reply.Status != http.StatusOK || json.Unmarshal(reply.Body, &document) != nil {
+		return nil, fmt.Errorf("the reply for the node's role %s is not a credentials document", role)
+	}
+	if !strings.EqualFold(document.Code, "Success") {
+		return nil, fmt.Errorf("EC2 has none for the node's role %s: %s", role, upstream.Excerpt(document.Code+": "+document.Message))
+	}
+	return &credential{
+		Role: role, Account: n.Account, AccessKeyID: document.AccessKeyID, SecretKey: document.SecretAccessKey, Token: document.Token,
+		Updated: time.Now(), Expires: document.Expiration,
+	}, nil
+}
+
+// Prepare implements cache.Credential.
+func (c *credential) Prepare(s session) (expires, renews time.Time, err error) {
+	if c.AccessKeyID == "" || len(c.AccessKeyID) > 128 || !plainName(c.AccessKeyID) || c.SecretKey.Reveal() == "" || c.Token.Reveal() == "" || c.Expires.IsZero() {
+		return expires, renews, errors.New("the reply lacks a key or the expiry")
+	}
+	maxLife, maxInterval := sessionLength, sessionLength
+	if s.Via == providers.ViaNode {
+		// EC2 offers new credentials at least five minutes before these expire, so
+		// asking again at half of the remaining time finds them soon enough.
+		maxLife, maxInterval = maxNodeLife, maxNodeRenewalInterval
+	}
+	// A later expiry is not believed, and clients are told whole seconds.
+	c.Expires = c.Updated.Add(min(c.Expires.Sub(c.Updated), maxLife)).Truncate(time.Second)
+
+	fields := []field{
+		{"Code", "Success"}, {"LastUpdated", wireTime(c.Updated)}, {"Type", "AWS-HMAC"}, {"AccessKeyId", c.AccessKeyID},
+		{"SecretAccessKey", c.SecretKey.Reveal()}, {"Token", c.Token.Reveal()}, {"Expiration", wireTime(c.Expires)},
+	}
+	c.plain, c.extended = jsonReply(fields...), jsonReply(append(fields, field{"AccountId", c.Account})...)
+	identity, _ := s.Names()
+	c.plain.Disclosure = &providers.Disclosure{Identity: identity, CredentialID: c.AccessKeyID}
 	c.extended.Disclosure = c.plain.Disclosure
+	return c.Expires, time.Now().Add(min(time.Until(cache.HalfLife(c.Expires)), maxInterval)), nil
 }
 
 // Retrieve lets the credential sign a call to STS.
 func (c *credential) Retrieve(context.Context) (awssdk.Credentials, error) {
-	return awssdk.Credentials{AccessKeyID: c.accessKeyID, SecretAccessKey: c.secretKey.Reveal(), SessionToken: c.token.Reveal()}, nil
-}
-
-// savedCredential is a credential in a snapshot.
-type savedCredential struct {
-	Role, Account                 string
-	AccessKeyID, SecretKey, Token string
-	Updated, Expires              time.Time
-}
-
-func codec(name string, cfg providers.Config) cache.Codec[session, *credential] {
-	return cache.Codec[session, *credential]{
-		Settings: []string{
-			name, "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.AWS.STSEndpoint), cfg.AWS.Region,
-			cfg.AWS.BaseRoleARN, cfg.AWS.IntermediateRole, cfg.AWS.TokenAudience, cfg.AWS.ClusterARN,
-		},
-		Encode: func(c *credential) []byte {
-			encoded, _ := json.Marshal(savedCredential{ // strings, and times within hours of now
-				c.role, c.account, c.accessKeyID, c.secretKey.Reveal(), c.token.Reveal(), c.updated, c.expires,
-			})
-			return encoded
-		},
-		Decode: func(s session, encoded []byte) (*credential, bool) {
-			var saved savedCredential
-			err := json.Unmarshal(encoded, &saved)
-			c := &credential{
-				role: saved.Role, accessKeyID: saved.AccessKeyID, secretKey: providers.NewSecret(saved.SecretKey), token: providers.NewSecret(saved.Token),
-				updated: saved.Updated, expires: saved.Expires,
-			}
-			identity, _ := s.Names()
-			c.prepareReplies(identity, saved.Account)
-			return c, err == nil && c.usable()
-		},
-	}
+	return awssdk.Credentials{AccessKeyID: c.AccessKeyID, SecretAccessKey: c.SecretKey.Reveal(), SessionToken: c.Token.Reveal()}, nil
 }
 
 // Snapshot includes the proxy's own credentials: the node's, and the intermediate role's.

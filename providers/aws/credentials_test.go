@@ -32,7 +32,7 @@ func TestAPodGetsItsRoleInEveryPartition(t *testing.T) {
 
 		p := f.podWithRole("team/api")
 		want(t, "role", p.credentials().session.RoleARN, account+":role/team/api")
-		var info infoDocument
+		var info struct{ InstanceProfileArn string }
 		want(t, "error", json.Unmarshal([]byte(p.read(metaData+"iam/info")), &info), nil)
 		want(t, "profile", info.InstanceProfileArn, account+":instance-profile/team/api")
 	}
@@ -271,7 +271,8 @@ func TestANewProcessKeepsTheIntermediateRoleAndTheNodesCredentials(t *testing.T)
 		asNode := f.podAs(providers.AWSIdentity{Via: providers.ViaNode})
 		before := asNode.read(latestPrefix+extendedDir+emulator.AWSNodeRole, asNode.token())
 		snapshot := f.Snapshot()
-		f.provider, _ = newProvider(f.cfg, f.clients[0], f.clients[1])
+		next, _ := newProvider(f.cfg)
+		f.provider = next.(*provider)
 		t.Cleanup(f.Close)
 		restored, err := f.Restore(snapshot)
 		want(t, "restored", fmt.Sprint(restored, err), "4 <nil>")

@@ -10,9 +10,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/aws/smithy-go"
+
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -83,8 +85,8 @@ func TestTheTrustCommandAddsItsStatementAndKeepsTheOthers(t *testing.T) {
 	if err := os.WriteFile(filepath.Join(dir, "stand-in"), []byte(script), 0o700); err != nil {
 		t.Fatal(err)
 	}
-	claims := upstream.Claims{Issuer: "https://oidc.example.com/a b", Subject: `it's "$(echo x)" \(1) ` + "`echo y`", Audience: stsAudience}
-	_, command, _ := strings.Cut(webIdentityAdvice(session{Role: "arn:aws:iam::111122223333:role/team/api"}, claims), "aws iam ")
+	claims := upstream.Assertion{Issuer: "https://oidc.example.com/a b", Subject: `it's "$(echo x)" \(1) ` + "`echo y`", Audience: stsAudience}
+	_, command, _ := strings.Cut(webIdentityAdvice(session{Role: "arn:aws:iam::111122223333:role/team/api"}, claims, &smithy.GenericAPIError{Code: "AccessDenied"}), "aws iam ")
 	command = strings.ReplaceAll("aws iam "+command, "aws iam ", "./stand-in iam ")
 	for _, before := range []string{`{"Effect":"Deny"}`, `[{"Effect":"Deny"}]`} {
 		shell := exec.Command("sh", "-c", command)

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"net/http"
-	"net/url"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -13,8 +12,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -45,7 +44,7 @@ type setup struct {
 
 func testConfig() providers.Config {
 	return providers.Config{
-		Upstream: &url.URL{Scheme: "http", Host: "imds.test"},
+		Upstream: providertest.Upstream(),
 		TokenKey: []byte("0123456789abcdef0123456789abcdef"),
 	}
 }
@@ -60,11 +59,12 @@ func newFixture(t testing.TB, changes ...func(*setup)) *fixture {
 	}
 	f := &fixture{t: t, imds: emulator.NewAWS(s.node)}
 	f.sts = emulator.NewSTS(emulator.STSConfig{Node: f.imds, Region: s.stsRegion, Cluster: issuer.Cluster()})
-	var err error
-	f.provider, err = newProvider(s.config, providertest.Client(s.front(f.imds)), providertest.Client(f.sts))
+	s.config.Transport = &providertest.Network{Metadata: s.front(f.imds), Tokens: f.sts}
+	made, err := newProvider(s.config)
 	if err != nil {
 		t.Fatal(err)
 	}
+	f.provider = made.(*provider)
 	t.Cleanup(f.Close)
 	return f
 }
@@ -141,6 +141,11 @@ func (p *pod) askForCredentials() answer {
 		return listing
 	}
 	return p.get(credentials+listing.body, token)
+}
+
+// credentialDocument is what IMDS serves under a role's name.
+type credentialDocument struct {
+	Code, LastUpdated, Type, AccessKeyID, SecretAccessKey, Token, Expiration string
 }
 
 // keys are credentials that a pod got, with what STS knows of them.

@@ -1,8 +1,8 @@
 package aws
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"net/http"
 	"time"
 
@@ -20,19 +20,16 @@ const (
 	absentTTL = time.Minute
 )
 
-func (p *provider) newMetadataCache() *cache.Cache[string, *providers.Reply] {
-	return cache.New(cache.Config[string, *providers.Reply]{
-		Fetch:      p.fetchMetadata,
-		Wait:       requestTimeout,
-		FailureTTL: 500 * time.Millisecond,
-		PerCaller:  512, // over the number of static paths
-		// This is a quarter of the node's budget. A pod that sends one request at a
-		// time is slowed to this rate, and never refused.
-		CallerRate:  10,
-		CallerBurst: 15,
-		// When several pods together exhaust the budget, this keeps each one's queue short.
-		CallerInFlight: 2,
-	})
+var metadataCache = cache.Config{
+	Wait:       requestTimeout,
+	FailureTTL: 500 * time.Millisecond,
+	PerCaller:  512, // over the number of static paths
+	// This is a quarter of the node's budget. A pod that sends one request at a
+	// time is slowed to this rate, and never refused.
+	CallerRate:  10,
+	CallerBurst: 15,
+	// When several pods together exhaust the budget, this keeps each pod's queue short.
+	CallerInFlight: 2,
 }
 
 // answerMetadata answers from the metadata service, and filters a listing down to
@@ -43,13 +40,13 @@ func (p *provider) answerMetadata(ctx context.Context, t target, access *provide
 		return reply, refusal
 	}
 	filtered := *reply
-	filtered.Body = p.table.filterListing(t, reply.Body, &access.Grant)
+	filtered.Body = filterListing(t, reply.Body, &access.Grant)
 	return &filtered, nil
 }
 
 // metadata reads a path through the cache. The caller must be allowed to read it.
 func (p *provider) metadata(ctx context.Context, t target, caller *providers.Caller) (*providers.Reply, *providers.Refusal) {
-	if p.imds == nil {
+	if p.imds.URL == nil {
 		return p.regionOnly(t)
 	}
 	from := p.changing
@@ -57,15 +54,12 @@ func (p *provider) metadata(ctx context.Context, t target, caller *providers.Cal
 		from = p.static
 	}
 	reply, err := from.Get(ctx, t.upstream, caller)
-	if err != nil {
-		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, t.upstream)
-	}
-	return reply, nil
+	return reply, upstream.Failure(err, t.upstream)
 }
 
 func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*providers.Reply], error) {
 	var item cache.Item[*providers.Reply]
-	t := p.table.resolve(path)
+	t := resolve(path)
 	if t.name == documentPath || t.name == partitionPath {
 		ctx = upstream.Urgent(ctx) // STS cannot be called without them
 	}
@@ -74,13 +68,11 @@ func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*
 		_, err = parseIdentityDocument(got.Body) // a malformed document would be cached for good
 	}
 	if err != nil {
-		return item, upstreamRefusal(providers.ReasonUpstreamUnavailable, path, err)
+		return item, err
 	}
 
-	item.Value = textReply(got.Status, got.Body)
-	if kind := got.Header.Get("Content-Type"); kind != "" {
-		item.Value.Header.Set("Content-Type", kind)
-	}
+	item.Value = providers.NewReply(got.Status, cmp.Or(got.Header.Get("Content-Type"), "text/plain"), got.Body)
+	item.Value.Header["Server"] = textHeader["Server"]
 	if t.class == paths.Sensitive && got.Status == http.StatusOK {
 		item.Value.Disclosure = &providers.Disclosure{Path: path}
 	}
@@ -93,22 +85,6 @@ func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*
 	return item, nil
 }
 
-// upstreamRefusal words a failed call to the metadata service. Its status is
-// never passed on: a 401 or a 403 would be about the proxy, not the pod.
-func upstreamRefusal(reason providers.Reason, wanted string, err error) *providers.Refusal {
-	refusal := providers.Refuse(reason, http.StatusServiceUnavailable, "could not get %s from upstream: %v", wanted, err)
-	failure, answered := errors.AsType[*statusError](err)
-	switch {
-	case !answered:
-		refusal.Fix = "if this lasts, run imds-proxy doctor on the node"
-	case failure.Status == http.StatusForbidden:
-		refusal.Fix = "turn the instance's metadata service on: aws ec2 modify-instance-metadata-options --instance-id ID --http-endpoint enabled"
-	default:
-		refusal.RetryAfter = upstream.RetryAfter(failure.Header)
-	}
-	return refusal
-}
-
 // regionOnly gives SDKs their region where there is no metadata service.
 func (p *provider) regionOnly(t target) (*providers.Reply, *providers.Refusal) {
 	switch {
@@ -116,12 +92,12 @@ func (p *provider) regionOnly(t target) (*providers.Reply, *providers.Refusal) {
 		return nil, providers.Refuse(providers.ReasonUpstreamUnavailable, http.StatusNotFound,
 			"%s does not exist here: there is no metadata service, so only credentials and the region are served", t.upstream)
 	case t.name == documentPath:
-		return jsonReply(regionDocument{Region: p.cfg.AWS.Region}), nil
+		return jsonReply(field{"region", p.cfg.AWS.Region}), nil
 	case t.name == zonePath:
 		// The AWS CLI finds its region by dropping the zone's last letter.
-		return plainText(p.cfg.AWS.Region + "a"), nil
+		return textReply(p.cfg.AWS.Region + "a"), nil
 	}
-	return plainText(p.cfg.AWS.Region), nil
+	return textReply(p.cfg.AWS.Region), nil
 }
 
 // servesRegion reports whether a path is answered where there is no instance. When AWS

@@ -8,14 +8,12 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // node is what calls to STS need to know of the machine.
@@ -41,7 +39,7 @@ func (p *provider) discover(ctx context.Context) (*node, error) {
 	}
 	n := &node{Node: providers.Node{Cloud: providers.AWS, Region: p.cfg.AWS.Region, BaseRoleARN: p.cfg.AWS.BaseRoleARN}}
 	n.partition = partitionOf(n.Region)
-	if p.imds != nil {
+	if p.imds.URL != nil {
 		if err := p.askAboutNode(ctx, n); err != nil {
 			return nil, err
 		}
@@ -67,7 +65,7 @@ func (p *provider) askAboutNode(ctx context.Context, n *node) error {
 	}
 	document, err := parseIdentityDocument(reply.Body)
 	if err != nil {
-		return upstreamRefusal(providers.ReasonUpstreamUnavailable, latestPrefix+documentPath, err)
+		return err
 	}
 	if reply, err = p.awaitStatic(ctx, partitionPath); err != nil {
 		return err
@@ -98,83 +96,8 @@ type identityDocument struct {
 
 func parseIdentityDocument(body []byte) (identityDocument, error) {
 	var document identityDocument
-	if json.Unmarshal(body, &document) != nil || !validRegion(document.Region) || !paths.Shaped(document.AccountID, "000000000000") {
-		return document, errors.New("the reply is not an identity document with a region and an account")
+	if json.Unmarshal(body, &document) != nil || !regionSyntax.MatchString(document.Region) || !paths.Shaped(document.AccountID, "000000000000") {
+		return document, errors.New("the node's metadata service gave no identity document with a region and an account")
 	}
 	return document, nil
-}
-
-const (
-	// maxNodeLife is twice what EC2 gives.
-	maxNodeLife = 12 * time.Hour
-	// maxNodeRenewalInterval bounds how long a change of the instance's role goes unseen.
-	maxNodeRenewalInterval = 15 * time.Minute
-)
-
-// fetchNodeCredential reads the credentials of the instance's own role. The
-// SDK's provider would hide the role's name, and shorten the expiry.
-func (p *provider) fetchNodeCredential(ctx context.Context) (cache.Item[*credential], error) {
-	var item cache.Item[*credential]
-	if p.imds == nil {
-		return item, refused("there is no metadata service here, and so no node role").
-			WithFix("use via: web-identity, with a service account token")
-	}
-	n, err := p.discover(ctx)
-	if err != nil {
-		return item, err
-	}
-	c, err := p.readNodeCredential(upstream.Urgent(ctx))
-	if _, isRefusal := errors.AsType[*providers.Refusal](err); isRefusal {
-		return item, err
-	} else if err != nil {
-		return item, upstreamRefusal(providers.ReasonCredentialUnavailable, "the node's credentials", err)
-	}
-	now := time.Now()
-	c.limit(now.Add(maxNodeLife))
-	c.prepareReplies(nodeIdentity, n.Account)
-	// EC2 offers new credentials at least five minutes before these expire, so
-	// asking again at half of the remaining time finds them soon enough.
-	renews := now.Add(min(time.Until(cache.HalfLife(c.expires)), maxNodeRenewalInterval))
-	return cache.Item[*credential]{Value: c, Expires: c.expires, Renews: renews}, nil
-}
-
-func (p *provider) readNodeCredential(ctx context.Context) (*credential, error) {
-	listing, err := p.imds.get(ctx, latestPrefix+credentialsDir)
-	if err != nil {
-		return nil, err
-	}
-	role := strings.TrimSpace(string(listing.Body))
-	if listing.Status == http.StatusNotFound || role == "" {
-		return nil, refused("the node has no IAM role").
-			WithFix("attach an instance profile to it, or give the pod its role through via: web-identity")
-	}
-	if !plainName(role) || !plainSegment(role) {
-		return nil, errors.New("the list of roles is not one role's name")
-	}
-
-	reply, err := p.imds.get(ctx, latestPrefix+credentialsDir+role)
-	if err != nil {
-		return nil, err
-	}
-	var document struct {
-		credentialDocument
-		Message string
-	}
-	// The parser's error could quote the secrets near the mistake.
-	if reply.Status != http.StatusOK || json.Unmarshal(reply.Body, &document) != nil {
-		return nil, fmt.Errorf("the reply for the role %s is not a credentials document", role)
-	}
-	if !strings.EqualFold(document.Code, "Success") {
-		return nil, fmt.Errorf("EC2 has none for the role %s: %s", role, upstream.Excerpt(document.Code+": "+document.Message))
-	}
-	c := &credential{
-		role:        role,
-		accessKeyID: document.AccessKeyID,
-		secretKey:   providers.NewSecret(document.SecretAccessKey),
-		token:       providers.NewSecret(document.Token),
-	}
-	if c.expires, err = time.Parse(time.RFC3339, document.Expiration); err != nil || !c.usable() {
-		return nil, fmt.Errorf("the reply for the role %s lacks a key or the expiry", role)
-	}
-	return c, nil
 }

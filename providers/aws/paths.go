@@ -42,7 +42,7 @@ const (
 
 // resolve classifies a decoded path. It ignores case, and doubled, missing or extra
 // slashes. It allocates nothing for a listed path without variable segments.
-func (tab table) resolve(path string) target {
+func resolve(path string) target {
 	version, rest := paths.Next(path)
 	switch {
 	case version == "":
@@ -51,14 +51,14 @@ func (tab table) resolve(path string) target {
 		return target{problem: pathNoVersion}
 	}
 
-	at, upstream := tab.root, latestPrefix
+	at, upstream := tree, latestPrefix
 	for {
 		segment, after := paths.Next(rest)
 		if segment == "" {
 			return target{class: at.class, group: at.group, name: at.name, upstream: upstream, listing: at.listing()}
 		}
-		if at.role != nil {
-			return target{class: at.role.class, name: at.role.name, role: strings.Trim(rest, "/")}
+		if role := at.children[rolePlaceholder]; role != nil {
+			return target{class: role.class, name: role.name, role: strings.Trim(rest, "/")}
 		}
 		child, spelling := at.child(segment)
 		if child == nil {
@@ -78,22 +78,19 @@ func (tab table) resolve(path string) target {
 
 // child finds the entry for a segment, and the segment's spelling upstream.
 func (e *entry) child(segment string) (*entry, string) {
-	if child := e.literals[segment]; child != nil {
-		return child, segment
-	}
-	if !plainSegment(segment) {
-		return nil, ""
-	}
 	lower := strings.ToLower(segment)
-	if child := e.literals[lower]; child != nil {
+	if lower != segment && !plainSegment(segment) {
+		return nil, "" // a few letters outside ASCII have an ASCII lower case
+	}
+	// A placeholder's key is in capitals, so only a literal can match here.
+	if child := e.children[lower]; child != nil {
 		return child, lower
 	}
-	for _, child := range e.variables {
-		switch {
-		case !child.accepts(lower):
-		case child.group == providers.GroupTags:
-			return child, segment // tag keys keep their case
-		default:
+	for key, child := range e.children {
+		if matches := placeholders[key]; matches != nil && matches(lower) {
+			if child.group == providers.GroupTags {
+				return child, segment // tag keys keep their case
+			}
 			return child, lower
 		}
 	}
@@ -137,7 +134,7 @@ func plainSegment(s string) bool {
 
 // readable reports whether a grant opens a path. A sensitive listing is open
 // when a path below it is, because the listing is filtered down to that path.
-func (tab table) readable(t target, grant *providers.Grant) bool {
+func readable(t target, grant *providers.Grant) bool {
 	switch t.class {
 	case paths.Static, paths.Changing:
 		return true
@@ -148,7 +145,7 @@ func (tab table) readable(t target, grant *providers.Grant) bool {
 			return true
 		}
 		for _, path := range grant.AllowPaths {
-			allowed := tab.resolve(path)
+			allowed := resolve(path)
 			if allowed.class != paths.Sensitive {
 				continue
 			}
@@ -163,7 +160,7 @@ func (tab table) readable(t target, grant *providers.Grant) bool {
 
 // filterListing leaves out of a listing what the grant does not open. Whether
 // iam/ is there depends on the caller's role, not on the node's.
-func (tab table) filterListing(dir target, listing []byte, grant *providers.Grant) []byte {
+func filterListing(dir target, listing []byte, grant *providers.Grant) []byte {
 	var names []string
 	for name := range strings.Lines(string(listing)) {
 		name = strings.TrimRight(name, "\r\n")
@@ -171,7 +168,7 @@ func (tab table) filterListing(dir target, listing []byte, grant *providers.Gran
 		if dir.name == "meta-data/public-keys/" {
 			child, _, _ = strings.Cut(name, "=") // "0=key-name" stands for 0/
 		}
-		if t := tab.resolve(dir.upstream + child); child != "" && tab.readable(t, grant) {
+		if t := resolve(dir.upstream + child); child != "" && readable(t, grant) {
 			names = append(names, name)
 		}
 	}

@@ -66,7 +66,7 @@ func TestTheTableKnowsEveryItemOfAnInstance(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, f *fixture) {
 		f.imds.InterruptSpot()
 		for path := range f.pod(allowEverything()).crawl("/latest/") {
-			if target := f.table.resolve(path); target.name == "" {
+			if target := resolve(path); target.name == "" {
 				t.Errorf("%s is unlisted", path)
 			}
 		}
@@ -163,9 +163,8 @@ func FuzzPath(f *testing.F) {
 	} {
 		f.Add(seed)
 	}
-	tab := newTable()
 	f.Fuzz(func(t *testing.T, sent string) {
-		target := tab.resolve(sent)
+		target := resolve(sent)
 		if target.problem != 0 && target.class != paths.Never {
 			t.Fatalf("%q has a problem, yet is %v", sent, target.class)
 		}
@@ -176,7 +175,7 @@ func FuzzPath(f *testing.F) {
 		if !strings.HasPrefix(up+"/", latestPrefix) || path.Clean(up) != up || strings.ContainsAny(up, "%\\;?# \x00\t\r\n") {
 			t.Fatalf("%q goes upstream as %q", sent, up)
 		}
-		if again := tab.resolve(target.upstream); again != target {
+		if again := resolve(target.upstream); again != target {
 			t.Fatalf("%q is %+v, but its upstream path is %+v", sent, target, again)
 		}
 		under := func(dir string) bool { return strings.HasPrefix(strings.ToLower(up)+"/", latestPrefix+dir) }

@@ -6,8 +6,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/http"
-	"path"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -25,20 +23,14 @@ func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name:  providers.AWS,
 		Probe: probe,
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			p, err := newProvider(cfg, metadataClient(cfg.Observer), upstream.Credentials(providers.ServiceSTS, cfg.Observer))
-			if err != nil {
-				return nil, err
-			}
-			return p, nil
-		},
+		New:   newProvider,
 
 		Firmware: map[string]string{
 			"sys_vendor":   "amazon ec2",
 			"bios_version": "amazon", // instance types before Nitro
 		},
 		Audiences: func(cfg providers.Config) []string {
-			return []string{cmp.Or(cfg.AWS.TokenAudience, "sts.amazonaws.com")}
+			return []string{cmp.Or(cfg.AWS.TokenAudience, stsAudience)}
 		},
 		Advice: providers.Advice{
 			Service: "STS", HopLimit: true,
@@ -48,14 +40,14 @@ func Cloud() providers.Cloud {
 }
 
 type provider struct {
-	cfg     providers.Config
-	table   table
-	tokens  *tokenSigner
-	clients []*http.Client
-	// imds is nil where there is no metadata service.
-	imds *metadataService
-	sts  *sts.Client
-	node atomic.Pointer[node]
+	cfg    providers.Config
+	tokens *tokenSigner
+	// imds has no URL where there is no metadata service.
+	imds metadataService
+	// sts is the SDK's client, which sends its calls through stsUpstream.
+	sts         *sts.Client
+	stsUpstream *upstream.Client
+	node        atomic.Pointer[node]
 
 	// Static paths are few and have their own cache, so a flood of other paths cannot evict them.
 	static, changing *cache.Cache[string, *providers.Reply]
@@ -64,7 +56,7 @@ type provider struct {
 	signers *cache.Store[session, *credential]
 }
 
-func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*provider, error) {
+func newProvider(cfg providers.Config) (providers.Provider, error) {
 	if base := cfg.AWS.BaseRoleARN; base != "" && !strings.HasSuffix(base, "/") {
 		cfg.AWS.BaseRoleARN += "/"
 	}
@@ -76,18 +68,15 @@ func newProvider(cfg providers.Config, imdsClient, stsClient *http.Client) (*pro
 		return nil, err
 	}
 	p := &provider{
-		cfg:     cfg,
-		table:   newTable(),
-		tokens:  newTokenSigner(cfg.TokenKey),
-		clients: []*http.Client{imdsClient, stsClient},
-		sts:     newSTS(cfg.AWS.STSEndpoint, stsClient),
+		cfg:         cfg,
+		tokens:      newTokenSigner(cfg.TokenKey),
+		imds:        newMetadataService(cfg),
+		stsUpstream: upstream.TokenService(cfg, providers.ServiceSTS, "STS", cfg.AWS.STSEndpoint),
 	}
-	if cfg.Upstream != nil {
-		p.imds = newMetadataService(cfg.Upstream, imdsClient)
-	}
-	p.static, p.changing = p.newMetadataCache(), p.newMetadataCache()
-	p.Store = cache.NewStore(cfg, granted, codec("aws sessions", cfg), cache.Config[session, *credential]{Fetch: p.fetchSession, Wait: requestTimeout, FailureTTL: time.Second})
-	p.signers = cache.NewStore(cfg, nil, codec("aws signers", cfg), cache.Config[session, *credential]{Fetch: p.fetchSigner, FailureTTL: 500 * time.Millisecond})
+	p.sts = newSTS(p.stsUpstream)
+	p.static, p.changing = cache.New(p.fetchMetadata, metadataCache), cache.New(p.fetchMetadata, metadataCache)
+	p.Store = cache.NewStore(cfg, p.source("aws sessions", cfg.AWS.IntermediateRole), cache.Config{Wait: requestTimeout, FailureTTL: time.Second})
+	p.signers = cache.NewStore(cfg, p.source("aws signers", ""), cache.Config{FailureTTL: 500 * time.Millisecond})
 	return p, nil
 }
 
@@ -99,20 +88,16 @@ func validate(cfg providers.Config) error {
 	switch region := cfg.AWS.Region; {
 	case region == "" && cfg.Upstream == nil:
 		errs = append(errs, errors.New("without a metadata service of AWS the region must be given: set --aws-region, such as eu-west-1"))
-	case region != "" && !validRegion(region):
+	case region != "" && !regionSyntax.MatchString(region):
 		errs = append(errs, fmt.Errorf("--aws-region: %q is not an AWS region, such as eu-west-1", region))
 	}
-	if base := cfg.AWS.BaseRoleARN; base != "" {
-		if _, ok := parseRoleARN(base); !ok {
-			errs = append(errs, fmt.Errorf("--aws-base-role-arn: %q is not like arn:aws:iam::111122223333:role/", base))
-		}
+	if base := cfg.AWS.BaseRoleARN; base != "" && !roleARNSyntax.MatchString(base) {
+		errs = append(errs, fmt.Errorf("--aws-base-role-arn: %q is not like arn:aws:iam::111122223333:role/", base))
 	}
-	if role := cfg.AWS.IntermediateRole; role != "" {
-		if arn, ok := parseRoleARN(completeRole(role, "arn:aws:iam::000000000000:role/")); !ok || arn.name == "" {
-			errs = append(errs, fmt.Errorf("--aws-intermediate-role: %q is neither a role's name nor like arn:aws:iam::111122223333:role/NAME", role))
-		}
+	if role := cfg.AWS.IntermediateRole; role != "" && parseRoleARN(completeRole(role, "arn:aws:iam::000000000000:role/")).name == "" {
+		errs = append(errs, fmt.Errorf("--aws-intermediate-role: %q is neither a role's name nor like arn:aws:iam::111122223333:role/NAME", role))
 	}
-	if arn := cfg.AWS.ClusterARN; arn != "" && (!eksClusterARN.MatchString(arn) || len(path.Base(arn)) > 100) {
+	if arn := cfg.AWS.ClusterARN; arn != "" && !clusterARNSyntax.MatchString(arn) {
 		errs = append(errs, fmt.Errorf("--aws-cluster-arn: %q is not like arn:aws:eks:eu-west-1:111122223333:cluster/NAME; "+
 			"aws eks describe-cluster --name NAME --query cluster.arn prints it", arn))
 	}
@@ -128,7 +113,6 @@ func (p *provider) Close() {
 	p.signers.Close()
 	p.static.Close()
 	p.changing.Close()
-	for _, client := range p.clients {
-		client.CloseIdleConnections()
-	}
+	p.imds.Close()
+	p.stsUpstream.Close()
 }

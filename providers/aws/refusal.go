@@ -98,8 +98,3 @@ func refuseTokenless(r *http.Request, t target, access *providers.Access) *provi
 func tokenCommand(r *http.Request) string {
 	return "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 300' " + providers.ShellURL(r, latestPrefix+tokenPath)
 }
-
-// refused is a failure to get credentials that lasts until somebody changes a setting.
-func refused(format string, args ...any) *providers.Refusal {
-	return providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, format, args...)
-}

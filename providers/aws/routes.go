@@ -3,8 +3,12 @@ package aws
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/base32"
+	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -13,7 +17,7 @@ import (
 // Owns picks what a federated AWS serves. EC2's other paths stay with the home
 // cloud, since OpenStack has them too.
 func (p *provider) Owns(r *http.Request) bool {
-	t := p.table.resolve(r.URL.Path)
+	t := resolve(r.URL.Path)
 	if t.upstream == "/" {
 		return isMalformed(sessionToken(r)) // fluent-bit's probe; see AnswerAnonymous
 	}
@@ -22,7 +26,7 @@ func (p *provider) Owns(r *http.Request) bool {
 
 // AnswerAnonymous issues session tokens, and refuses what no caller is served.
 func (p *provider) AnswerAnonymous(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
-	t := p.table.resolve(r.URL.Path)
+	t := resolve(r.URL.Path)
 	if t.name == tokenPath && r.Method == http.MethodPut {
 		return p.issueToken(r, peer)
 	}
@@ -40,8 +44,8 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	if refusal := p.checkToken(r, peer); refusal != nil {
 		return nil, refusal
 	}
-	switch t := p.table.resolve(r.URL.Path); {
-	case !p.table.readable(t, &access.Grant):
+	switch t := resolve(r.URL.Path); {
+	case !readable(t, &access.Grant):
 		return nil, refusePath(r, t, access)
 	case t.class != paths.Identity:
 		return p.answerMetadata(r.Context(), t, access)
@@ -57,7 +61,7 @@ func (p *provider) answerIdentity(ctx context.Context, t target, access *provide
 	role, asNode := access.Grant.AWS.Role, access.Grant.AWS.Via == providers.ViaNode
 	switch {
 	case t.name == iamDir:
-		return plainText("info\nsecurity-credentials/"), nil
+		return textReply("info\nsecurity-credentials/"), nil
 	case t.name == iamInfo && asNode:
 		return p.metadata(ctx, t, &access.Caller)
 	case t.name == iamInfo:
@@ -70,11 +74,11 @@ func (p *provider) answerIdentity(ctx context.Context, t target, access *provide
 		if c, refusal = p.Get(ctx, sessionOf(access), &access.Caller); refusal != nil {
 			return nil, refusal
 		}
-		role = c.role
+		role = c.Role
 	}
 	switch {
 	case t.listing:
-		return plainText(roleName(role)), nil // no newline, because SDKs paste it into a URL
+		return textReply(roleName(role)), nil // no newline, because SDKs paste it into a URL
 	case !namesRole(t.role, role):
 		return nil, refuseOtherRole(t, access, role)
 	case !asNode:
@@ -86,4 +90,40 @@ func (p *provider) answerIdentity(ctx context.Context, t target, access *provide
 		return c.extended, nil
 	}
 	return c.plain, nil
+}
+
+// timeLayout is the one form that botocore's expiry check parses.
+const timeLayout = "2006-01-02T15:04:05Z"
+
+func wireTime(t time.Time) string { return t.UTC().Format(timeLayout) }
+
+// textHeader has the headers that IMDS gives to everything, JSON included. Replies share it, so it must never change.
+var textHeader = http.Header{"Content-Type": {"text/plain"}, "Server": {"EC2ws"}}
+
+func textReply(body string) *providers.Reply {
+	return &providers.Reply{Status: http.StatusOK, Header: textHeader, Body: []byte(body)}
+}
+
+type field struct{ name, value string }
+
+// jsonReply lays a document out as EC2 does, because shell scripts depend on the layout:
+// one field on each line, a space on each side of the colon, and no final newline.
+func jsonReply(fields ...field) *providers.Reply {
+	var lines []string
+	for _, f := range fields {
+		lines = append(lines, fmt.Sprintf("  %q : %s", f.name, providers.EncodeJSON(f.value)))
+	}
+	return textReply("{\n" + strings.Join(lines, ",\n") + "\n}")
+}
+
+// infoReply describes a role as the instance profile that the console would
+// have made for it. There is no such profile, so its id is derived.
+func infoReply(arn string) *providers.Reply {
+	role, sum := parseRoleARN(arn), sha256.Sum256([]byte(arn))
+	return jsonReply(
+		field{"Code", "Success"},
+		field{"LastUpdated", wireTime(time.Now())},
+		field{"InstanceProfileArn", iamARN(role.partition, role.account, "instance-profile/"+role.path+role.name)},
+		field{"InstanceProfileId", "AIPA" + base32.StdEncoding.EncodeToString(sum[:])[:17]},
+	)
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/hex"
 	"strings"
 
-	awssdk "github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sts/types"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -114,7 +113,7 @@ func (s session) tags(clusterARN string) (tags []types.Tag, transitive []string)
 		if tag[1] == "" {
 			continue
 		}
-		tags = append(tags, types.Tag{Key: awssdk.String(tag[0]), Value: awssdk.String(tag[1])})
+		tags = append(tags, types.Tag{Key: new(tag[0]), Value: new(tag[1])})
 		if clusterARN != "" {
 			transitive = append(transitive, tag[0])
 		}
@@ -125,7 +124,7 @@ func (s session) tags(clusterARN string) (tags []types.Tag, transitive []string)
 func (s session) policies() []types.PolicyDescriptorType {
 	var policies []types.PolicyDescriptorType
 	for arn := range strings.FieldsSeq(s.PolicyARNs) {
-		policies = append(policies, types.PolicyDescriptorType{Arn: awssdk.String(arn)})
+		policies = append(policies, types.PolicyDescriptorType{Arn: new(arn)})
 	}
 	return policies
 }

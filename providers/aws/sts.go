@@ -3,8 +3,6 @@ package aws
 import (
 	"cmp"
 	"context"
-	"errors"
-	"net/http"
 	"net/url"
 	"regexp"
 	"strings"
@@ -13,6 +11,7 @@ import (
 	awssdk "github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 	"github.com/aws/aws-sdk-go-v2/service/sts/types"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
@@ -26,90 +25,31 @@ const (
 )
 
 // newSTS reads nothing from the environment. Each call sets its own region and signer.
-func newSTS(endpoint *url.URL, client *http.Client) *sts.Client {
-	options := sts.Options{HTTPClient: keepingErrors(client), Retryer: retryOnce(100*time.Millisecond, "InvalidIdentityToken")}
-	if endpoint != nil {
-		options.BaseEndpoint = awssdk.String(endpoint.String())
+func newSTS(client *upstream.Client) *sts.Client {
+	options := sts.Options{HTTPClient: smithyhttp.ClientDoFunc(client.RoundTrip), Retryer: retryOnce(100*time.Millisecond, "InvalidIdentityToken")}
+	if client.URL != nil {
+		options.BaseEndpoint = new(client.URL.String())
 	}
 	return sts.New(options)
 }
 
-// fetchSession gets a pod's credential.
-func (p *provider) fetchSession(ctx context.Context, s session) (cache.Item[*credential], error) {
-	return p.fetch(ctx, s, p.cfg.AWS.IntermediateRole)
-}
-
-// fetchSigner gets a credential of the proxy's own: the node's, or the intermediate role's.
-func (p *provider) fetchSigner(ctx context.Context, s session) (cache.Item[*credential], error) {
-	return p.fetch(ctx, s, "")
-}
-
-// fetch gets a session's credential. AssumeRole is signed by signerRole, or by the
-// node's role if that is empty.
-func (p *provider) fetch(ctx context.Context, s session, signerRole string) (cache.Item[*credential], error) {
-	if s.Via == providers.ViaNode {
-		return p.fetchNodeCredential(ctx)
-	}
-	var item cache.Item[*credential]
-	n, err := p.discover(ctx)
-	if err != nil {
-		return item, err
-	}
-	role, ok := parseRoleARN(s.Role)
-	if !ok || role.name == "" {
-		return item, refused("%q is not a role's ARN", s.Role)
-	}
-	if role.partition != n.partition {
-		return item, refused("%s is in the partition %s, and cannot be assumed from the node's, %s", s.Role, role.partition, n.partition).
-			WithFix("name a role whose ARN starts with arn:%s:", n.partition)
-	}
-
-	asked := time.Now()
-	var keys *types.Credentials
-	switch s.Via {
-	case providers.ViaAssumeRole:
-		keys, err = p.assumeRole(ctx, n, s, signerRole)
-	case providers.ViaWebIdentity:
-		keys, err = p.assumeRoleWithWebIdentity(ctx, n, s)
-	default:
-		err = refused("via: %s is not a way to an AWS role", s.Via)
-	}
-	if err != nil {
-		return item, err
-	}
-	if keys == nil {
-		keys = &types.Credentials{}
-	}
-	c := &credential{
-		role:        s.Role,
-		accessKeyID: awssdk.ToString(keys.AccessKeyId),
-		secretKey:   providers.NewSecret(awssdk.ToString(keys.SecretAccessKey)),
-		token:       providers.NewSecret(awssdk.ToString(keys.SessionToken)),
-		expires:     awssdk.ToTime(keys.Expiration),
-	}
-	if !c.usable() {
-		return item, errors.New("the reply of STS lacks a key or the expiry")
-	}
-	c.limit(asked.Add(sessionLength))
-	c.prepareReplies(s.Role, role.account)
-	return cache.Item[*credential]{Value: c, Expires: c.expires, Renews: cache.HalfLife(c.expires)}, nil
-}
-
-func (p *provider) assumeRole(ctx context.Context, n *node, s session, signerRole string) (*types.Credentials, error) {
+func (p *provider) assumeRole(ctx context.Context, n *node, s session, signerRole string) (*credential, error) {
 	signedBy := session{Via: providers.ViaNode}
 	if signerRole != "" {
 		signedBy = session{Via: providers.ViaAssumeRole, Role: completeRole(signerRole, n.BaseRoleARN), GivenName: ownSession}
 	}
 	input := &sts.AssumeRoleInput{
 		RoleArn:         &s.Role,
-		RoleSessionName: awssdk.String(s.name()),
-		DurationSeconds: awssdk.Int32(int32(sessionLength.Seconds())),
+		RoleSessionName: new(s.name()),
+		DurationSeconds: new(int32(sessionLength.Seconds())),
 		PolicyArns:      s.policies(),
 	}
 	input.Tags, input.TransitiveTagKeys = s.tags(p.cfg.AWS.ClusterARN)
 	if s.ExternalID != "" {
 		input.ExternalId = &s.ExternalID
 	}
+	asked := time.Now()
+	ctx, got := p.stsUpstream.Record(ctx)
 	for retried := false; ; retried = true {
 		signer, err := p.signers.Cache.Get(ctx, signedBy, nil)
 		if err != nil {
@@ -117,48 +57,47 @@ func (p *provider) assumeRole(ctx context.Context, n *node, s session, signerRol
 		}
 		output, err := p.sts.AssumeRole(ctx, input, func(o *sts.Options) { o.Region, o.Credentials = n.stsRegion, signer })
 		if err == nil {
-			return output.Credentials, nil
+			return newCredential(s, output.Credentials, asked), nil
 		}
-		if !retried && staleSigner(err) {
-			// The instance's role was replaced. Only the first call to notice drops
-			// the signers, or each call would drop those that another had just fetched.
-			if current, _ := p.signers.Cache.Get(ctx, signedBy, nil); current == signer {
-				p.signers.Drop(func(session) bool { return true })
-			}
-			continue
+		if code := errorCode(err); retried || code != "ExpiredToken" && code != "InvalidClientTokenId" {
+			principal := completeRole(signer.Role, iamARN(n.partition, n.Account, "role/"))
+			return nil, stsRefusal(err, got, n, assumeRoleAdvice(s, principal), signer.Token.Reveal(), signer.SecretKey.Reveal(), s.ExternalID)
 		}
-		principal := completeRole(signer.role, iamARN(n.partition, n.Account, "role/"))
-		return nil, stsFailure{
-			session: s, node: n, denied: assumeRoleAdvice(s, principal),
-			secrets: []string{signer.token.Reveal(), signer.secretKey.Reveal(), s.ExternalID},
-		}.refusal(err)
+		// The instance's role was replaced. Only the first call to notice drops
+		// the signers, or each call would drop those that another had just fetched.
+		if current, _ := p.signers.Cache.Get(ctx, signedBy, nil); current == signer {
+			p.signers.Drop(func(session) bool { return true })
+		}
 	}
 }
 
-func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s session) (*types.Credentials, error) {
-	if p.cfg.Tokens == nil {
-		return nil, refused("%s is to be assumed with a service account token, and there are no service accounts here", s.Role).
-			WithFix("run the proxy in a cluster, or on EC2 use via: assume-role")
-	}
-	token, err := p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience, 0)
+func (p *provider) assumeRoleWithWebIdentity(ctx context.Context, n *node, s session) (*credential, error) {
+	asked := time.Now()
+	assertion, err := upstream.Mint(ctx, p.cfg.Tokens, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience, 0)
 	if err != nil {
 		return nil, err
 	}
+	ctx, got := p.stsUpstream.Record(ctx)
 	output, err := p.sts.AssumeRoleWithWebIdentity(ctx, &sts.AssumeRoleWithWebIdentityInput{
 		RoleArn:          &s.Role,
-		RoleSessionName:  awssdk.String(s.name()),
-		DurationSeconds:  awssdk.Int32(int32(sessionLength.Seconds())),
+		RoleSessionName:  new(s.name()),
+		DurationSeconds:  new(int32(sessionLength.Seconds())),
 		PolicyArns:       s.policies(),
-		WebIdentityToken: &token,
+		WebIdentityToken: new(assertion.Token.Reveal()),
 	}, func(o *sts.Options) { o.Region = n.stsRegion })
 	if err != nil {
-		claims := upstream.ReadClaims(token, s.Namespace, s.ServiceAccount, p.cfg.AWS.TokenAudience)
-		return nil, stsFailure{
-			session: s, node: n, denied: webIdentityAdvice(s, claims), badToken: issuerAdvice(s, claims, err),
-			secrets: []string{token},
-		}.refusal(err)
+		return nil, stsRefusal(err, got, n, webIdentityAdvice(s, assertion, err), assertion.Token.Reveal())
 	}
-	return output.Credentials, nil
+	return newCredential(s, output.Credentials, asked), nil
+}
+
+func newCredential(s session, keys *types.Credentials, asked time.Time) *credential {
+	keys = cmp.Or(keys, &types.Credentials{}) // Prepare refuses a credential without keys
+	return &credential{
+		Role: s.Role, Account: parseRoleARN(s.Role).account, AccessKeyID: awssdk.ToString(keys.AccessKeyId),
+		SecretKey: cache.NewSecret(awssdk.ToString(keys.SecretAccessKey)), Token: cache.NewSecret(awssdk.ToString(keys.SessionToken)),
+		Updated: asked, Expires: awssdk.ToTime(keys.Expiration),
+	}
 }
 
 // regionalHost matches STS's hosts in every partition: plain, FIPS, dual-stack,

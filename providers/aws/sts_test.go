@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func stsErrorBody(code, message string) string {

@@ -1,8 +1,7 @@
 package aws
 
 import (
-	"net"
-	"net/netip"
+	"regexp"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -72,36 +71,16 @@ func rows() []row {
 	}
 }
 
-// placeholder returns the test for a variable segment, or nil for a literal.
-// The tests in static paths accept few values, which bounds the static cache.
-func placeholder(name string) func(segment string) bool {
-	numbered := func(prefix string) func(string) bool {
-		return func(s string) bool {
-			n, ok := strings.CutPrefix(s, prefix)
-			return ok && (paths.Shaped(n, "0") || paths.Shaped(n, "00") && n[0] != '0')
-		}
-	}
-	switch name {
-	case "N":
-		return numbered("")
-	case "EBS":
-		return numbered("ebs")
-	case "EPHEMERAL":
-		return numbered("ephemeral")
-	case "MAC":
-		return func(s string) bool {
-			_, err := net.ParseMAC(s)
-			return err == nil && len(s) == len("00:00:00:00:00:00") && s[2] == ':'
-		}
-	case "IP":
-		return func(s string) bool {
-			addr, err := netip.ParseAddr(s)
-			return err == nil && addr.Is4()
-		}
-	case "ID", "KEY":
-		return plainSegment
-	}
-	return nil
+// placeholders match the variable segments, in lower case. Those in static paths
+// match few values, which bounds the static cache.
+var placeholders = map[string]func(segment string) bool{
+	"N":         regexp.MustCompile(`^[1-9]?\d$`).MatchString,
+	"EBS":       regexp.MustCompile(`^ebs[1-9]?\d$`).MatchString,
+	"EPHEMERAL": regexp.MustCompile(`^ephemeral[1-9]?\d$`).MatchString,
+	"MAC":       regexp.MustCompile(`^[0-9a-f]{2}(:[0-9a-f]{2}){5}$`).MatchString,
+	"IP":        regexp.MustCompile(`^\d{1,3}(\.\d{1,3}){3}$`).MatchString,
+	"ID":        plainSegment,
+	"KEY":       plainSegment,
 }
 
 // entry is one path of the table, and a node of its tree.
@@ -110,26 +89,17 @@ type entry struct {
 	name  string
 	class paths.Class
 	group providers.PathGroup
-	// upstream is the path to ask for; it is empty below a placeholder.
+	// upstream is the path to ask for; it is empty at and below a placeholder.
 	upstream string
-
-	literals  map[string]*entry
-	variables []*entry
-	accepts   func(segment string) bool
-	// role takes the rest of the path.
-	role *entry
+	// children are keyed by their last segment, without a directory's slash.
+	children map[string]*entry
 }
 
-func (e *entry) listing() bool { return e.name == "" || strings.HasSuffix(e.name, "/") }
+// tree holds the table. Its root is the listing of one version.
+var tree = buildTree()
 
-// table gives every path its class.
-type table struct {
-	// root is the listing of one version.
-	root *entry
-}
-
-func newTable() table {
-	root := &entry{class: paths.Changing, upstream: latestPrefix}
+func buildTree() *entry {
+	root := &entry{class: paths.Changing, upstream: latestPrefix, children: map[string]*entry{}}
 	for _, r := range rows() {
 		for name := range strings.FieldsSeq(r.names) {
 			at := root
@@ -141,34 +111,19 @@ func newTable() table {
 			at.class, at.group = r.class, r.group
 		}
 	}
-	return table{root}
+	return root
 }
 
-// add returns the child for a segment, which keeps a directory's slash.
+// add returns the child for a segment, which ends in a slash if it is a directory.
 func (e *entry) add(segment string) *entry {
-	name := strings.TrimSuffix(segment, "/")
-	if child := e.literals[name]; child != nil {
-		return child
-	}
-	for _, child := range e.variables {
-		if child.name == e.name+segment {
-			return child
+	key := strings.TrimSuffix(segment, "/")
+	if e.children[key] == nil {
+		e.children[key] = &entry{name: e.name + segment, class: paths.Changing, children: map[string]*entry{}}
+		if e.upstream != "" && placeholders[key] == nil {
+			e.children[key].upstream = e.upstream + segment
 		}
 	}
-	child := &entry{name: e.name + segment, class: paths.Changing, accepts: placeholder(name)}
-	switch {
-	case name == rolePlaceholder:
-		e.role = child
-	case child.accepts != nil:
-		e.variables = append(e.variables, child)
-	default:
-		if e.upstream != "" {
-			child.upstream = e.upstream + segment
-		}
-		if e.literals == nil {
-			e.literals = map[string]*entry{}
-		}
-		e.literals[name] = child
-	}
-	return child
+	return e.children[key]
 }
+
+func (e *entry) listing() bool { return e.name == "" || strings.HasSuffix(e.name, "/") }

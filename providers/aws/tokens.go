@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash"
+	"maps"
 	"net/http"
 	"strconv"
 	"strings"
@@ -59,8 +60,9 @@ func (p *provider) issueToken(r *http.Request, peer providers.Peer) (*providers.
 			"the header X-aws-ec2-metadata-token-ttl-seconds must be a number from 1 to %d, not %.40q", maxTokenSeconds, ttl).
 			WithFix("get a token with %s", tokenCommand(r))
 	}
-	reply := textReply(http.StatusOK, p.tokens.issue(peer.ID(), time.Now().Add(time.Duration(seconds)*time.Second)))
+	reply := &providers.Reply{Status: http.StatusOK, Header: maps.Clone(textHeader)}
 	reply.Header[ttlHeader] = []string{strconv.Itoa(seconds)} // Go and Rust reject a token without it
+	reply.Body = p.tokens.issue(peer.ID(), time.Now().Add(time.Duration(seconds)*time.Second))
 	return reply, nil
 }
 

@@ -3,9 +3,7 @@ package azure
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"fmt"
-	"net/http"
+	"errors"
 	"strings"
 	"time"
 
@@ -13,6 +11,7 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 const (
@@ -62,15 +61,15 @@ func (k tokenKey) Identities() []tokenKey {
 }
 
 // granted returns a caller's identities, and the tokens to prefetch: one for each resource that its rule lists.
-func (p *provider) granted(access *providers.Access) (identities, ahead []tokenKey) {
+func (p *provider) granted(access *providers.Access) (identities, prefetch []tokenKey) {
 	for i := range access.Grant.Azure {
 		s := p.sourceOf(&access.Caller, &access.Grant.Azure[i], selector{})
 		identities = append(identities, tokenKey{source: s})
 		for _, resource := range access.Grant.Azure[i].Resources {
-			ahead = append(ahead, tokenKey{source: s, Resource: resource})
+			prefetch = append(prefetch, tokenKey{source: s, Resource: resource})
 		}
 	}
-	return identities, ahead
+	return identities, prefetch
 }
 
 // sourceOf says how to get tokens of a granted identity. The request's selector goes
@@ -96,80 +95,53 @@ func (p *provider) tenantOf(identity *providers.AzureIdentity) string {
 	return identity.TenantID
 }
 
-func (p *provider) fetch(ctx context.Context, key tokenKey) (cache.Item[*token], error) {
-	var (
-		got     rawToken
-		issued  *token
-		refusal *providers.Refusal
-	)
+func (p *provider) fetchToken(ctx context.Context, key tokenKey) (*token, error) {
 	switch {
 	case key.Via == providers.ViaFederated:
-		got, refusal = p.entra.token(ctx, key)
+		return p.federatedToken(ctx, key)
 	case key.CompareWith != "":
-		got, refusal = p.managed.comparedToken(ctx, key)
-	default:
-		got, refusal = p.managed.token(ctx, key)
+		return p.comparedToken(ctx, key)
 	}
-	if refusal == nil {
-		issued, refusal = newToken(key, got)
-	}
-	if refusal != nil {
-		return cache.Item[*token]{}, refusal
-	}
-	// Azure may answer a renewal with the same token. Each further attempt then
-	// waits for half of the token's remaining life.
-	return cache.Item[*token]{Value: issued, Expires: got.expires, Renews: cache.HalfLife(got.expires)}, nil
+	return p.managedToken(ctx, key)
 }
 
-// rawToken is a token as Azure handed it over.
-type rawToken struct {
-	value   providers.Secret
-	expires time.Time
-	// echoed is the identity that Azure's reply named beside the token.
-	echoed ids
-}
-
-// token is a cached access token.
+// token is an access token. Snapshots hold its exported fields by name.
 type token struct {
-	value              providers.Secret
-	notBefore, expires time.Time
-	// holder is the identity that Azure named, in the token's claims or beside the token.
-	holder     ids
+	Token cache.Secret
+	// Holder is the identity that Azure named beside the token. Prepare adds what the token's claims say.
+	Holder             ids
+	NotBefore, Expires time.Time
+
 	key        tokenKey
 	disclosure *providers.Disclosure
 	// replies holds this second's replies. A reply echoes the request's kind of selector.
 	replies [selectorKinds]cache.TimedReply
 }
 
-// newToken refuses a token that belongs to another identity than the key names.
-func newToken(key tokenKey, raw rawToken) (*token, *providers.Refusal) {
-	holder := claimedHolder(raw.value)
-	_, contradiction := holder.compare(&raw.echoed)
-	for kind, id := range raw.echoed {
-		if holder[kind] == "" {
-			holder[kind] = id
-		}
+// Prepare refuses a token that belongs to another identity than the key names.
+func (t *token) Prepare(key tokenKey) (expires, renews time.Time, err error) {
+	if t.Token.Reveal() == "" || t.Expires.IsZero() {
+		return expires, renews, errors.New("the reply lacks the token or its expiry")
 	}
-	asked := key.Selector.ids()
-	if _, wrong := asked.compare(&holder); wrong != byDefault || contradiction != byDefault {
-		return nil, providers.Refuse(providers.ReasonCredentialRefused, http.StatusBadRequest,
-			"Azure returned a token of another identity than the one asked for, so it is withheld").
+	asked, claimed := key.Selector.ids(), claimedHolder(t.Token.Reveal())
+	_, contradiction := claimed.compare(&t.Holder)
+	for kind, id := range claimed {
+		t.Holder[kind] = cmp.Or(id, t.Holder[kind])
+	}
+	if _, wrong := asked.compare(&t.Holder); wrong != byDefault || contradiction != byDefault {
+		return expires, renews, upstream.Refused("Azure returned a token of another identity than the one asked for, so it is withheld").
 			WithFix("check that --upstream is the machine's own metadata service, and not another proxy")
 	}
-
-	return &token{
-		value:      raw.value,
-		notBefore:  time.Now(),
-		expires:    raw.expires,
-		holder:     holder,
-		key:        key,
-		disclosure: &providers.Disclosure{Identity: key.name(), Resource: key.Resource, CredentialID: raw.value.Digest()},
-	}, nil
+	t.key, t.NotBefore = key, cmp.Or(t.NotBefore, time.Now())
+	t.disclosure = &providers.Disclosure{Identity: key.name(), Resource: key.Resource, CredentialID: t.Token.Digest()}
+	// Azure may answer a renewal with the same token. Each further attempt then
+	// waits for half of the token's remaining life.
+	return t.Expires, cache.HalfLife(t.Expires), nil
 }
 
 // claimedHolder reads a token's claims. It verifies nothing, since the token comes straight
 // from its issuer, and it finds nothing in an opaque or encrypted token.
-func claimedHolder(token providers.Secret) ids {
+func claimedHolder(token string) ids {
 	var claims struct {
 		jwt.RegisteredClaims
 		AppID      string `json:"appid"`
@@ -177,38 +149,6 @@ func claimedHolder(token providers.Secret) ids {
 		ObjectID   string `json:"oid"`
 		ResourceID string `json:"xms_mirid"`
 	}
-	_, _, _ = jwt.NewParser(jwt.WithPaddingAllowed()).ParseUnverified(token.Reveal(), &claims)
+	_, _, _ = jwt.NewParser(jwt.WithPaddingAllowed()).ParseUnverified(token, &claims)
 	return ids{byClientID: cmp.Or(claims.AppID, claims.Party), byObjectID: claims.ObjectID, byResourceID: claims.ResourceID}
-}
-
-// savedToken is a token in a snapshot.
-type savedToken struct {
-	Token              string
-	Holder             ids
-	NotBefore, Expires time.Time
-}
-
-func codec(cfg providers.Config) cache.Codec[tokenKey, *token] {
-	return cache.Codec[tokenKey, *token]{
-		Settings: []string{
-			"azure", "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.Azure.AuthorityHost), cfg.Azure.TenantID,
-			cfg.Azure.ClientSecretFile, cfg.Azure.ClientCertificateFile,
-		},
-		Encode: func(t *token) []byte {
-			encoded, _ := json.Marshal(savedToken{t.value.Reveal(), t.holder, t.notBefore, t.expires})
-			return encoded // nil for an absurd expiry, and Decode then leaves the token out
-		},
-		Decode: func(key tokenKey, encoded []byte) (*token, bool) {
-			var saved savedToken
-			if json.Unmarshal(encoded, &saved) != nil || saved.Token == "" {
-				return nil, false
-			}
-			t, refusal := newToken(key, rawToken{value: providers.NewSecret(saved.Token), expires: saved.Expires, echoed: saved.Holder})
-			if refusal != nil {
-				return nil, false
-			}
-			t.notBefore = saved.NotBefore
-			return t, true
-		},
-	}
 }

@@ -242,7 +242,8 @@ func TestATokenThatNoRuleListsOutlivesItsPodAndTheProcess(t *testing.T) {
 
 		snapshot := n.Snapshot()
 		n.Close()
-		n.provider = newProvider(n.config, n.clients)
+		next, _ := newProvider(n.cfg)
+		n.provider = next.(*provider)
 		t.Cleanup(n.Close)
 		if restored, err := n.Restore(snapshot); restored != 1 || err != nil {
 			t.Fatalf("restored %d, %v", restored, err)

@@ -2,6 +2,7 @@ package azure
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -21,7 +22,7 @@ const maxDocumentDepth = 32
 type document struct {
 	root *element
 
-	mu      sync.RWMutex
+	mu      sync.Mutex
 	replies map[view]*providers.Reply
 }
 
@@ -34,38 +35,30 @@ type view struct {
 
 // element is a JSON value, with its members in the service's order.
 type element struct {
-	name string
-	path string
-	part parts
-	// open is '{' or '[', and zero for a leaf.
-	open     json.Delim
-	children []*element
-	leaf     json.Token
-	// raw is a leaf as the service wrote it, escapes included.
+	name, path string
+	// raw is the value as the service wrote it, escapes included.
 	raw []byte
+	// text is a leaf's value. It is empty for an object or an array.
+	text     string
+	children []*element
+	// part is the sensitive part that starts at this element, and below has those among its descendants.
+	part, below parts
 }
 
-// parts is a set of the sensitive parts of the instance document, with a bit for each.
-type parts uint8
+func (e *element) isLeaf() bool { return e.raw[0] != '{' && e.raw[0] != '[' }
+
+// parts is a set of the sensitive parts of the instance document. It has a bit for each
+// row of the path table, after the bit of unlistedParts.
+type parts uint64
 
 // unlistedParts stands for every member at the top of the document that the path table does not list.
 const unlistedParts parts = 1
 
-var sensitiveParts = []struct {
-	bit   parts
-	path  string
-	group providers.PathGroup
-}{
-	{2, userDataPath, providers.GroupUserData},
-	{4, customDataPath, providers.GroupUserData},
-	{8, publicKeysPath, providers.GroupPublicKeys},
-}
-
 // hiddenFrom returns the parts that a grant does not open.
 func hiddenFrom(grant *providers.Grant) (hidden parts) {
-	for _, part := range sensitiveParts {
-		if !opens(grant, part.group, part.path) {
-			hidden |= part.bit
+	for i, row := range table {
+		if row.class == paths.Sensitive && paths.Within(row.path, instancePath) && !opens(grant, row.group, row.path) {
+			hidden |= 2 << i
 		}
 	}
 	if !grant.Allows(providers.GroupUnlisted) {
@@ -76,9 +69,9 @@ func hiddenFrom(grant *providers.Grant) (hidden parts) {
 
 // partAt returns the sensitive part that starts at a path, or zero.
 func partAt(clean string) parts {
-	for _, part := range sensitiveParts {
-		if strings.EqualFold(clean, part.path) {
-			return part.bit
+	for i, row := range table {
+		if row.class == paths.Sensitive && strings.EqualFold(clean, row.path) {
+			return 2 << i
 		}
 	}
 	if strings.Count(clean, "/") == strings.Count(computePath, "/") && classify(http.MethodGet, clean).class != paths.Changing {
@@ -94,7 +87,7 @@ func parseDocument(body []byte) (*document, error) {
 	if err := root.decode(decoder, body, 0); err != nil {
 		return nil, err
 	}
-	if root.open != '{' || root.child("compute") == nil && root.child("network") == nil {
+	if root.child("compute") == nil && root.child("network") == nil {
 		return nil, errors.New("it has neither compute nor network")
 	}
 	return &document{root: root, replies: map[view]*providers.Reply{}}, nil
@@ -105,17 +98,12 @@ func (e *element) decode(decoder *json.Decoder, body []byte, depth int) error {
 		return fmt.Errorf("it is nested more than %d deep", maxDocumentDepth)
 	}
 	start := decoder.InputOffset()
-	token, err := decoder.Token()
+	first, err := decoder.Token()
 	if err != nil {
 		return err
 	}
-	open, container := token.(json.Delim)
-	if !container {
-		e.leaf, e.raw = token, bytes.TrimLeft(body[start:decoder.InputOffset()], ":, \t\r\n")
-		return nil
-	}
-	e.open = open
-	for decoder.More() {
+	open, isContainer := first.(json.Delim)
+	for isContainer && decoder.More() {
 		name := strconv.Itoa(len(e.children))
 		if open == '{' {
 			key, err := decoder.Token()
@@ -129,18 +117,22 @@ func (e *element) decode(decoder *json.Decoder, body []byte, depth int) error {
 		if err := child.decode(decoder, body, depth+1); err != nil {
 			return err
 		}
-		e.children = append(e.children, child)
+		e.children, e.below = append(e.children, child), e.below|child.part|child.below
 	}
-	_, err = decoder.Token()
+	if isContainer {
+		_, err = decoder.Token()
+	} else if first != nil {
+		e.text = fmt.Sprint(first)
+	}
+	e.raw = bytes.TrimLeft(body[start:decoder.InputOffset()], ":, \t\r\n")
 	return err
 }
 
 // find walks to a clean path under /metadata/instance. It is nil if there is none.
 func (d *document) find(clean string) *element {
 	at := d.root
-	for rest := clean[len(instancePath):]; rest != "" && at != nil; {
-		name, _, _ := strings.Cut(rest[1:], "/")
-		at, rest = at.child(name), rest[1+len(name):]
+	for name, rest := paths.Next(clean[len(instancePath):]); name != "" && at != nil; name, rest = paths.Next(rest) {
+		at = at.child(name)
 	}
 	return at
 }
@@ -154,97 +146,57 @@ func (e *element) child(name string) *element {
 	return nil
 }
 
-// compute returns a leaf of instance/compute, or "".
+// compute returns a leaf of instance/compute. It is empty if there is no such leaf, or no document.
 func (d *document) compute(name string) string {
-	if found := d.find(computePath + "/" + name); found != nil {
-		return found.text()
+	if d == nil {
+		return ""
 	}
-	return ""
+	return cmp.Or(d.find(computePath+"/"+name), &element{}).text
 }
 
 // reply shows an element, and keeps the result for the next request.
 func (d *document) reply(v view) *providers.Reply {
-	d.mu.RLock()
-	reply := d.replies[v]
-	d.mu.RUnlock()
-	if reply != nil {
-		return reply
-	}
-
-	var out bytes.Buffer
-	if v.text {
-		v.element.writeText(&out, v.hidden)
-		reply = newReply(http.StatusOK, contentText, out.Bytes())
-	} else {
-		v.element.writeJSON(&out, v.hidden)
-		reply = jsonReply(http.StatusOK, out.Bytes())
-	}
-	if classify(http.MethodGet, v.element.path).class == paths.Sensitive || !v.text && v.element.discloses(v.hidden) {
-		reply.Disclosure = &providers.Disclosure{Path: v.element.path}
-	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if reply := d.replies[v]; reply != nil {
+		return reply
+	}
+	reply := jsonReply(http.StatusOK, v.element.asJSON(v.hidden))
+	if v.text {
+		reply = providers.NewReply(http.StatusOK, contentText, []byte(v.element.asText(v.hidden)))
+	}
+	if classify(http.MethodGet, v.element.path).class == paths.Sensitive || !v.text && v.element.below&^v.hidden != 0 {
+		reply.Disclosure = &providers.Disclosure{Path: v.element.path}
+	}
 	d.replies[v] = reply
 	return reply
 }
 
-// discloses reports whether any descendant is sensitive and not hidden.
-func (e *element) discloses(hidden parts) bool {
+// asText returns a leaf's value, or a container's listing.
+func (e *element) asText(hidden parts) string {
+	var names []string
 	for _, child := range e.children {
-		if child.part&hidden == 0 && (child.part != 0 || child.discloses(hidden)) {
-			return true
+		switch {
+		case child.part&hidden != 0:
+		case child.isLeaf():
+			names = append(names, child.name)
+		default:
+			names = append(names, child.name+"/")
 		}
 	}
-	return false
+	return e.text + strings.Join(names, "\n")
 }
 
-func (e *element) text() string {
-	if e.leaf == nil {
-		return ""
+func (e *element) asJSON(hidden parts) []byte {
+	if e.below&hidden == 0 {
+		return e.raw
 	}
-	return fmt.Sprint(e.leaf)
-}
-
-// writeText writes a leaf's value, or a container's listing.
-func (e *element) writeText(out *bytes.Buffer, hidden parts) {
-	out.WriteString(e.text())
+	// Only the members of objects have the names of sensitive parts, so e is an object.
+	var members [][]byte
 	for _, child := range e.children {
-		if child.part&hidden != 0 {
-			continue
-		}
-		if out.Len() > 0 {
-			out.WriteByte('\n')
-		}
-		out.WriteString(child.name)
-		if child.open != 0 {
-			out.WriteByte('/')
+		if child.part&hidden == 0 {
+			members = append(members, fmt.Appendf(nil, "%s:%s", providers.EncodeJSON(child.name), child.asJSON(hidden)))
 		}
 	}
-}
-
-func (e *element) writeJSON(out *bytes.Buffer, hidden parts) {
-	if e.open == 0 {
-		out.Write(e.raw)
-		return
-	}
-	out.WriteByte(byte(e.open))
-	start := out.Len()
-	for _, child := range e.children {
-		if child.part&hidden != 0 {
-			continue
-		}
-		if out.Len() > start {
-			out.WriteByte(',')
-		}
-		if e.open == '{' {
-			out.Write(encodeJSON(child.name))
-			out.WriteByte(':')
-		}
-		child.writeJSON(out, hidden)
-	}
-	if e.open == '{' {
-		out.WriteByte('}')
-	} else {
-		out.WriteByte(']')
-	}
+	return fmt.Appendf(nil, "{%s}", bytes.Join(members, []byte(",")))
 }

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func TestAFederatedTokenIsOnlyForItsServiceAccount(t *testing.T) {
@@ -49,7 +49,7 @@ func TestEachCloudHasItsOwnEntraAndTakesEitherAudience(t *testing.T) {
 			if got, err := n.Discover(t.Context()); got != want || err != nil {
 				t.Errorf("discovered %+v, %v; want %+v", got, err, want)
 			}
-			if asked := n.provider.entra.endpoints.Keys(); len(asked) != 1 || !strings.HasPrefix(asked[0], cloud.authority+"/") {
+			if asked := n.openIDConfigs.Keys(); len(asked) != 1 || !strings.HasPrefix(asked[0], cloud.authority+"/") {
 				t.Errorf("in %s the proxy asked %v", cloud.environment, asked)
 			}
 		}, func(s *setup) { s.machine.Environment = cloud.environment })
@@ -78,7 +78,6 @@ func TestFederationSaysWhatItLacks(t *testing.T) {
 		change func(*setup)
 	}{
 		"--azure-tenant-id":  {400, providers.ReasonCredentialRefused, func(s *setup) { s.config.Azure.TenantID = "" }},
-		"neither a GUID":     {400, providers.ReasonCredentialRefused, func(s *setup) { s.config.Azure.TenantID = "a/../b" }},
 		"no service account": {400, providers.ReasonCredentialRefused, func(s *setup) { s.config.Tokens = nil }},
 		errAPIServer.Error(): {503, providers.ReasonCredentialUnavailable, func(s *setup) {
 			s.config.Tokens = providertest.TokenFunc(func(_, _, _ string) (string, error) { return "", errAPIServer })
@@ -94,6 +93,16 @@ func TestFederationSaysWhatItLacks(t *testing.T) {
 			wantCalls(t, &n.entra.Service, "", 0)
 		}, test.change)
 	}
+}
+
+func TestATenantThatCouldChangeEntrasURLIsNotSent(t *testing.T) {
+	onNode(t, func(t *testing.T, n *node) {
+		identity := federated(app)
+		for _, identity.TenantID = range []string{"a/../b", "..", "a?b", "a."} {
+			n.pod(identity).get(vaultToken, header).refused(http.StatusBadRequest, providers.ReasonCredentialRefused, "neither a GUID")
+		}
+		wantCalls(t, &n.entra.Service, "", 0)
+	})
 }
 
 func writeFile(t *testing.T, path, content string) string {

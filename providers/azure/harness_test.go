@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
-	"net/url"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -12,8 +11,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -49,11 +48,12 @@ func federated(identity emulator.AzureIdentity, resources ...string) providers.A
 // node is a provider on an emulated machine.
 type node struct {
 	*provider
-	t      testing.TB
-	imds   *emulator.Azure
-	entra  *emulator.Entra
-	issuer *emulator.Issuer
-	config providers.Config
+	t       testing.TB
+	imds    *emulator.Azure
+	entra   *emulator.Entra
+	issuer  *emulator.Issuer
+	config  providers.Config
+	network *providertest.Network
 }
 
 // setup is what a test may change before its node starts.
@@ -69,7 +69,7 @@ func newNode(t testing.TB, changes ...func(*setup)) *node {
 	s := setup{
 		machine: emulator.AzureConfig{Identities: []emulator.AzureIdentity{web, batch, kubelet}},
 		config: providers.Config{
-			Upstream: &url.URL{Scheme: "http", Host: "imds.invalid"},
+			Upstream: providertest.Upstream(),
 			Azure:    providers.AzureConfig{TenantID: emulator.AzureTenantID},
 			Tokens:   providertest.Tokens(n.issuer),
 		},
@@ -78,18 +78,21 @@ func newNode(t testing.TB, changes ...func(*setup)) *node {
 	for _, change := range changes {
 		change(&s)
 	}
-	n.config = s.config
 	n.imds = emulator.NewAzure(s.machine)
 	n.entra = emulator.NewEntra(emulator.EntraConfig{
 		Cluster:      n.issuer.Cluster(),
 		Applications: []emulator.Application{{ClientID: app.ClientID, Subjects: []string{emulator.Subject("shop", "api")}}},
 	})
-	service := providertest.Client(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	n.network = &providertest.Network{Tokens: n.entra, Metadata: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.intercept(r)
 		n.imds.ServeHTTP(w, r)
-	}))
-	n.provider = newProvider(s.config, clients{metadata: service, identity: service, entra: providertest.Client(n.entra)})
-
+	})}
+	s.config.Transport = n.network
+	made, err := newProvider(s.config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	n.provider = made.(*provider)
 	t.Cleanup(n.Close)
 	return n
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // selectorKind is the kind of id by which a request names an identity.
@@ -141,8 +142,7 @@ func resourceNotAllowed(access *providers.Access, identity *providers.AzureIdent
 func checkHolder(access *providers.Access, granted *providers.AzureIdentity, holder *ids) *providers.Refusal {
 	names := idsOf(granted)
 	if _, kind := names.compare(holder); kind != byDefault {
-		return providers.Refuse(providers.ReasonCredentialRefused, http.StatusBadRequest,
-			"Azure returned a token of another identity than %s was granted: its %s is not %q", access.Caller, kind.policyKey(), names[kind]).
+		return upstream.Refused("Azure returned a token of another identity than %s was granted: its %s is not %q", access.Caller, kind.policyKey(), names[kind]).
 			WithFix("make the ids in the rule name one identity; az identity show prints its clientId, principalId (the objectId) and id")
 	}
 	return nil

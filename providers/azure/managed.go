@@ -3,116 +3,205 @@ package azure
 import (
 	"cmp"
 	"context"
+	"crypto/subtle"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// managedIdentities gets tokens of the identities attached to the machine. It
-// does not use azidentity, which would keep a token for every resource that a pod
-// names until the process ends, renew none early, and drop the ids in the reply.
-type managedIdentities struct {
-	service  imds
-	metadata *metadata
-	calls    upstream.Semaphore[string]
-}
-
-func (m *managedIdentities) token(ctx context.Context, key tokenKey) (rawToken, *providers.Refusal) {
+// managedToken gets a token of an identity that is attached to the machine. It does not
+// use azidentity, which would keep a token for every resource that a pod names until
+// the process ends, renew none early, and drop the ids in the reply.
+func (p *provider) managedToken(ctx context.Context, key tokenKey) (*token, error) {
 	switch {
-	case m.service.base == nil:
-		return rawToken{}, refused("there is no metadata service behind this proxy to give a managed identity's token").
+	case p.managed.URL == nil:
+		return nil, upstream.Refused("there is no metadata service behind this proxy to give a managed identity's token").
 			WithFix("use via: federated")
 	case key.Via != providers.ViaNode && (key.Via != providers.ViaManagedIdentity || key.Selector.Kind == byDefault):
 		// Without a selector, the service would answer as the node.
-		return rawToken{}, refused("the granted identity has no id to select it by").WithFix("give it a clientId")
-	}
-	release, err := m.calls.Acquire(ctx, key.name())
-	if err != nil {
-		return rawToken{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, imdsName, err)
+		return nil, upstream.Refused("the granted identity has no id to select it by").WithFix("give it a clientId")
 	}
 	params := url.Values{"api-version": {tokenVersion}, "resource": {key.Resource}}
 	if key.Selector.Kind != byDefault {
 		params.Set(key.Selector.Kind.String(), key.Selector.ID)
 	}
-	got, err := m.service.call(ctx, tokenPath, params, "")
-	release()
-	switch {
-	case err != nil:
-		return rawToken{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, imdsName, err)
-	case got.Status == http.StatusNotFound, got.Transient(): // 404: the service is updating
-		return rawToken{}, unavailable(providers.ReasonCredentialUnavailable, got)
-	case got.Status/100 == 4:
-		return rawToken{}, m.explain(ctx, key, got)
+	calls := upstream.NewSemaphore(callsPerIdentity)
+	if existing, found, _ := p.identityCalls.PeekOrAdd(key.name(), calls); found {
+		calls = existing
 	}
-	return readToken(got)
-}
+	if err := calls.Acquire(ctx); err != nil {
+		return nil, fmt.Errorf("waiting for the identity's earlier calls to the metadata service: %w", err)
+	}
+	got := p.managed.Call(ctx, tokenPath, params.Encode(), metadataHeader(), "")
+	calls.Release()
 
-func readToken(got *upstream.Reply) (rawToken, *providers.Refusal) {
 	var reply struct {
-		AccessToken string      `json:"access_token"`
-		ExpiresOn   json.Number `json:"expires_on"`
-		ExpiresIn   json.Number `json:"expires_in"`
-		ClientID    string      `json:"client_id"`
-		ObjectID    string      `json:"object_id"`
-		ResourceID  string      `json:"msi_res_id"`
+		AccessToken cache.Secret `json:"access_token"`
+		ExpiresOn   json.Number  `json:"expires_on"`
+		ExpiresIn   json.Number  `json:"expires_in"`
+		ClientID    string       `json:"client_id"`
+		ObjectID    string       `json:"object_id"`
+		ResourceID  string       `json:"msi_res_id"`
 	}
-	if got.Status != http.StatusOK || json.Unmarshal(got.Body, &reply) != nil || reply.AccessToken == "" {
-		return rawToken{}, malformedReply(imdsName)
+	switch {
+	case got.Status == http.StatusNotFound, got.Transient(): // 404: the service is updating
+		return nil, unavailable(got)
+	case got.Status != http.StatusOK || json.Unmarshal(got.Body, &reply) != nil:
+		return nil, p.managedAdvice(ctx, got.NoToken(), key)
 	}
 	seconds, err := cmp.Or(reply.ExpiresOn, reply.ExpiresIn).Int64()
-	if err != nil {
-		return rawToken{}, malformedReply(imdsName)
+	if err != nil || reply.AccessToken.Reveal() == "" {
+		return nil, got.Unavailable()
 	}
 	if reply.ExpiresOn == "" {
 		seconds += time.Now().Unix()
 	}
-	return rawToken{
-		value:   providers.NewSecret(reply.AccessToken),
-		expires: time.Unix(seconds, 0),
-		echoed:  ids{byClientID: reply.ClientID, byObjectID: reply.ObjectID, byResourceID: reply.ResourceID},
+	return &token{
+		Token:   reply.AccessToken,
+		Expires: time.Unix(seconds, 0),
+		Holder:  ids{byClientID: reply.ClientID, byObjectID: reply.ObjectID, byResourceID: reply.ResourceID},
 	}, nil
 }
 
-// explain words the metadata service's refusal of a token.
-func (m *managedIdentities) explain(ctx context.Context, key tokenKey, got *upstream.Reply) *providers.Refusal {
-	e := readOAuthError(got.Body)
-	refusal := refused("%s refused the token with %d: %q", imdsName, got.Status, e.text())
-	description := strings.ToLower(e.Description)
-	switch {
-	case e.Error == "invalid_resource", e.code() == codeNoResource:
-		return refusal.WithFix(resourceFix)
-	case strings.Contains(description, "multiple user assigned identities"):
-		return refusal.WithFix("select one with client_id; SDKs take it from AZURE_CLIENT_ID")
-	case !strings.Contains(description, "identity not found"):
-		return refusal
-	case key.Selector.Kind == byDefault:
-		refusal = refused("the node has no managed identity (Identity not found)")
-	default:
-		refusal = refused("the identity %q is not attached to this node (Identity not found)", key.Selector.ID)
+// maxCompared bounds the calls that comparedToken makes for one token.
+const maxCompared = 8
+
+// nodeToken gets a token for via: node, which must not reach an identity that the policy
+// reserves for other pods. The request may select an identity by another kind of id than the
+// policy uses, or by none, so the token's holder is checked as well as the request.
+func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key tokenKey) (*token, *providers.Refusal) {
+	if p.reservationOf(&access.Grant, key.Selector.ids()) == reserved {
+		return nil, reservedIdentity(access)
 	}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	vm, _ := m.metadata.machine(ctx) // the command has placeholders if this fails
-	return refusal.WithFix("attach it: %s", assignCommand(vm, key.source))
+	issued, refusal := p.Get(ctx, key, &access.Caller)
+	if refusal != nil {
+		return nil, refusal
+	}
+	switch p.reservationOf(&access.Grant, issued.Holder) {
+	case reserved:
+		return nil, reservedIdentity(access)
+	case possiblyReserved:
+		// The token does not name its holder well enough. Only the default identity's token is
+		// then compared, since with a selector the pod could be aiming at a reserved identity.
+		if key.CompareWith = clientIDsToCompare(access.Grant.AzureReserved); key.CompareWith == "" || key.Selector.Kind != byDefault {
+			return nil, providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+				"the token does not say whose it is, so it may be of an identity that is reserved for other pods").
+				WithFix("select it by client_id, or name it in the rule by its clientId in place of via: node")
+		}
+		if issued, refusal = p.Get(ctx, key, &access.Caller); refusal != nil {
+			return nil, refusal
+		}
+		if p.reservationOf(&access.Grant, issued.Holder) == reserved {
+			return nil, reservedIdentity(access)
+		}
+	}
+
+	// via: node must not lift the limit on resources of another of the caller's identities.
+	own := access.Grant.Azure
+	for i := range own {
+		if !allowsResource(&own[i], key.Resource) && reservationIn(own[i:i+1], &issued.Holder) != unreserved {
+			return nil, resourceNotAllowed(access, &own[i], key.Resource)
+		}
+	}
+	return issued, nil
 }
 
-func assignCommand(vm machine, s source) string {
-	kind, name := "vm", cmp.Or(vm.name, "VM_NAME")
-	if vm.scaleSet != "" {
-		kind, name = "vmss", vm.scaleSet
+func reservedIdentity(access *providers.Access) *providers.Refusal {
+	return providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+		"the node's identity that this request leads to is reserved for other pods, and via: node does not reach it").
+		WithFix("select another with client_id, or name that identity in %s as well", access.DescribeRule())
+}
+
+// reservation says whether via: node may reach an identity.
+type reservation uint8
+
+const (
+	reserved reservation = iota
+	// possiblyReserved cannot be compared with some reserved identity, as when the policy
+	// gives only a client id and the token only an object id.
+	possiblyReserved
+	unreserved
+)
+
+type reservationKey struct {
+	// list and length stand for a grant's reserved identities, which never change.
+	list   *providers.AzureIdentity
+	length int
+	ids    ids
+}
+
+func (p *provider) reservationOf(grant *providers.Grant, identity ids) reservation {
+	list := grant.AzureReserved
+	if len(list) == 0 {
+		return unreserved
 	}
-	identity := azLookup(s.Selector, "id", "IDENTITY_RESOURCE_ID")
-	if s.Selector.Kind == byResourceID {
-		identity = providers.ShellQuote(s.Selector.ID)
-	} else if s.ResourceID != "" {
-		identity = providers.ShellQuote(s.ResourceID)
+	key := reservationKey{list: &list[0], length: len(list), ids: identity}
+	result, ok := p.reservations.Get(key)
+	if !ok {
+		result = reservationIn(list, &identity)
+		p.reservations.Add(key, result)
 	}
-	return fmt.Sprintf("az %s identity assign --subscription %s --resource-group %s --name %s --identities %s", kind,
-		providers.ShellQuote(cmp.Or(vm.subscription, "SUBSCRIPTION")), providers.ShellQuote(cmp.Or(vm.resourceGroup, "RESOURCE_GROUP")), providers.ShellQuote(name), identity)
+	return result
+}
+
+func reservationIn(list []providers.AzureIdentity, identity *ids) reservation {
+	result := unreserved
+	for i := range list {
+		others := idsOf(&list[i])
+		switch shared, differs := others.compare(identity); {
+		case shared:
+			return reserved
+		case differs == byDefault && others != (ids{}):
+			result = possiblyReserved
+		}
+	}
+	return result
+}
+
+// clientIDsToCompare is empty if there are too many identities, or if one has no client id.
+func clientIDsToCompare(identities []providers.AzureIdentity) string {
+	var clientIDs []string
+	for i := range identities {
+		if id := identities[i].ClientID; !slices.Contains(clientIDs, id) {
+			if id == "" || len(clientIDs) == maxCompared {
+				return ""
+			}
+			clientIDs = append(clientIDs, id)
+		}
+	}
+	return strings.Join(clientIDs, " ")
+}
+
+// comparedToken gets the default identity's token, and names its holder if that is among
+// key.CompareWith. Azure keeps one token for each identity and resource, so asking by the
+// default identity's client id gives the very same token.
+func (p *provider) comparedToken(ctx context.Context, key tokenKey) (*token, error) {
+	attached := map[string]*token{}
+	for id := range strings.FieldsSeq(key.CompareWith) {
+		other, err := p.managedToken(ctx, tokenKey{source: source{Via: providers.ViaNode, Selector: selector{byClientID, id}}, Resource: key.Resource})
+		if err == nil {
+			attached[id] = other
+		} else if refusal, ok := errors.AsType[*providers.Refusal](err); !ok || refusal.Reason != providers.ReasonCredentialRefused {
+			return nil, err
+		}
+	}
+	got, err := p.managedToken(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	for id, other := range attached {
+		if subtle.ConstantTimeCompare([]byte(got.Token.Reveal()), []byte(other.Token.Reveal())) == 1 {
+			got.Holder[byClientID] = id
+		}
+	}
+	return got, nil
 }

@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
@@ -62,19 +62,17 @@ type metadataValue struct {
 // metadata caches everything but tokens. It uses a single cache, so that a pod has one
 // share of upstream calls however it varies its requests.
 type metadata struct {
-	service imds
+	service *upstream.Client // has no URL where the platform has no metadata service
 	cache   *cache.Cache[metadataKey, metadataValue]
 	serial  atomic.Uint64
-
-	mu sync.RWMutex
 	// latest holds each api-version's newest document, for its static fields.
-	latest map[string]*document
+	latest *lru.Cache[string, *document]
 }
 
-func newMetadata(service imds) *metadata {
-	m := &metadata{service: service, latest: map[string]*document{}}
-	m.cache = cache.New(cache.Config[metadataKey, metadataValue]{
-		Fetch:        m.fetch,
+func newMetadata(cfg providers.Config) *metadata {
+	m := &metadata{service: upstream.Metadata(cfg, metadataLimits)}
+	m.latest, _ = lru.New[string, *document](maxVersions) // it fails only for a size of zero
+	m.cache = cache.New(m.fetch, cache.Config{
 		Timeout:      eventsTimeout,
 		Wait:         metadataTimeout + time.Second,
 		FailureTTL:   time.Second,
@@ -89,42 +87,19 @@ func newMetadata(service imds) *metadata {
 	return m
 }
 
-// machine is what the instance document says of the virtual machine.
-type machine struct {
-	environment, location       string
-	subscription, resourceGroup string
-	name                        string
-	// scaleSet is set where identities belong to the set, not to the machine.
-	scaleSet string
-}
-
-// machine describes the virtual machine. It is empty where there is no service.
-func (m *metadata) machine(ctx context.Context) (machine, error) {
-	if m.service.base == nil {
-		return machine{}, nil
+// machine returns the document that describes the virtual machine. It is nil where there is no service.
+func (m *metadata) machine(ctx context.Context) (*document, error) {
+	if m.service.URL == nil {
+		return nil, nil
 	}
 	result, refusal := m.instance(ctx, discoveryVersion, true, nil)
-	if refusal != nil {
-		return machine{}, refusal
+	switch {
+	case refusal != nil:
+		return nil, refusal
+	case result.document == nil:
+		return nil, fmt.Errorf("%s answered %d for %s; if this is not an Azure machine, set --provider", m.service.URL.Redacted(), result.reply.Status, instancePath)
 	}
-	doc := result.document
-	if doc == nil {
-		return machine{}, fmt.Errorf("%s answered %d for %s; if this is not an Azure machine, set --provider",
-			m.service.base.Redacted(), result.reply.Status, instancePath)
-	}
-	vm := machine{
-		environment:   doc.compute("azEnvironment"),
-		location:      doc.compute("location"),
-		subscription:  doc.compute("subscriptionId"),
-		resourceGroup: doc.compute("resourceGroupName"),
-		name:          doc.compute("name"),
-		scaleSet:      doc.compute("vmScaleSetName"),
-	}
-	// A member of a flexible scale set is an ordinary machine.
-	if strings.Contains(strings.ToLower(doc.compute("resourceId")), "/microsoft.compute/virtualmachines/") {
-		vm.scaleSet = ""
-	}
-	return vm, nil
+	return result.document, nil
 }
 
 // updating reports whether the service answered the latest attempt at discovery with 410.
@@ -135,48 +110,38 @@ func (m *metadata) updating() bool {
 
 // instance returns the instance document. For a static field, a copy of any age will do.
 func (m *metadata) instance(ctx context.Context, version string, static bool, caller *providers.Caller) (metadataValue, *providers.Refusal) {
-	if static {
-		if known := m.known(version); known != nil {
-			return metadataValue{document: known}, nil
-		}
+	if known, ok := m.latest.Peek(version); ok && static {
+		return metadataValue{document: known}, nil
 	}
 	return m.get(ctx, metadataKey{path: instancePath, version: version}, caller)
 }
 
 func (m *metadata) get(ctx context.Context, call metadataKey, caller *providers.Caller) (metadataValue, *providers.Refusal) {
-	if m.service.base == nil {
+	if m.service.URL == nil {
 		return metadataValue{}, providers.Refuse(providers.ReasonForbiddenPath, http.StatusNotFound,
 			"there is no metadata service behind this proxy, so it serves tokens only")
 	}
 	result, err := m.cache.Get(ctx, call, caller)
-	if err != nil {
-		return metadataValue{}, upstream.Failure(err, providers.ReasonUpstreamUnavailable, "the metadata")
-	}
-	return result, nil
+	return result, upstream.Failure(err, call.path)
 }
 
-func (m *metadata) fetch(ctx context.Context, call metadataKey) (cache.Item[metadataValue], error) {
-	var item cache.Item[metadataValue]
-	got, err := m.call(ctx, call)
-	switch {
-	case err != nil:
-		return item, upstream.Unreachable(providers.ReasonUpstreamUnavailable, imdsName, err)
-	case got.Transient() || got.Status/100 != 2 && got.Status/100 != 4:
-		return item, unavailable(providers.ReasonUpstreamUnavailable, got)
+func (m *metadata) fetch(ctx context.Context, call metadataKey) (item cache.Item[metadataValue], err error) {
+	got := m.call(ctx, call)
+	if got.Transient() || got.Status/100 != 2 && got.Status/100 != 4 {
+		return item, unavailable(got)
 	}
 
 	item.Expires = time.Now().Add(paths.ChangingTTL)
 	ok := got.Status/100 == 2
 	if ok && call.path == instancePath {
 		if item.Value.document, err = parseDocument(got.Body); err != nil {
-			return item, providers.Refuse(providers.ReasonUpstreamUnavailable, http.StatusServiceUnavailable,
-				"the metadata service sent an instance document that cannot be read: %v", err)
+			return item, fmt.Errorf("the node's metadata service sent an instance document that cannot be read: %w", err)
 		}
-		m.remember(call.version, item.Value.document)
+		m.latest.Add(call.version, item.Value.document)
 		return item, nil
 	}
 
-	item.Value.reply = newReply(got.Status, cmp.Or(got.Header.Get("Content-Type"), contentJSON), got.Body)
+	item.Value.reply = providers.NewReply(got.Status, cmp.Or(got.Header.Get("Content-Type"), contentJSON), got.Body)
 	switch row := classify(call.method(), call.path); {
 	case !ok:
 	case row.class == paths.Sensitive:
@@ -187,14 +152,14 @@ func (m *metadata) fetch(ctx context.Context, call metadataKey) (cache.Item[meta
 	return item, nil
 }
 
-func (m *metadata) call(ctx context.Context, call metadataKey) (*upstream.Reply, error) {
+func (m *metadata) call(ctx context.Context, call metadataKey) *upstream.Result {
 	if call.path != eventsPath {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, metadataTimeout)
 		defer cancel()
 	}
 	// Federation cannot start before the node's cloud is known.
-	if call.path == instancePath && call.version == discoveryVersion && m.known(discoveryVersion) == nil {
+	if call.path == instancePath && call.version == discoveryVersion && !m.latest.Contains(discoveryVersion) {
 		ctx = upstream.Urgent(ctx)
 	}
 	params := url.Values{}
@@ -207,46 +172,8 @@ func (m *metadata) call(ctx context.Context, call metadataKey) (*upstream.Reply,
 	if call.nonce != "" {
 		params.Set("nonce", call.nonce)
 	}
-	return m.service.call(ctx, call.path, params, call.body)
+	return m.service.Call(ctx, call.path, params.Encode(), metadataHeader(), call.body)
 }
 
-func (m *metadata) remember(version string, doc *document) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.latest[version] != nil || len(m.latest) < maxVersions || version == discoveryVersion {
-		m.latest[version] = doc
-	}
-}
-
-func (m *metadata) known(version string) *document {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return m.latest[version]
-}
-
-// imds is the real metadata service.
-type imds struct {
-	// base is nil where the platform has no metadata service.
-	base   *url.URL
-	client *http.Client
-}
-
-// call sends a new request, so that nothing of a pod's request goes upstream but checked
-// values. It is a POST if there is a body.
-func (s imds) call(ctx context.Context, path string, params url.Values, body string) (*upstream.Reply, error) {
-	target := s.base.JoinPath(path)
-	target.RawQuery = params.Encode()
-	method := http.MethodGet
-	if body != "" {
-		method = http.MethodPost
-	}
-	request, err := http.NewRequestWithContext(ctx, method, target.String(), strings.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	request.Header.Set("Metadata", "true")
-	if method == http.MethodPost {
-		request.Header.Set("Content-Type", "application/json")
-	}
-	return upstream.Read(s.client.Do(request)) //nolint:bodyclose // Read closes it
-}
+// metadataHeader returns the header that the service wants on every call.
+func metadataHeader() http.Header { return http.Header{"Metadata": {"true"}} }

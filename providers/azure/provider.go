@@ -24,16 +24,7 @@ func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name:  providers.Azure,
 		Probe: probe,
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			if err := validate(cfg); err != nil {
-				return nil, err
-			}
-			return newProvider(cfg, clients{
-				metadata: upstream.Metadata(metadataLimits, cfg.Observer),
-				identity: upstream.Metadata(identityLimits, cfg.Observer),
-				entra:    upstream.Credentials(providers.ServiceEntra, cfg.Observer),
-			}), nil
-		},
+		New:   newProvider,
 
 		// The vendor's name would not do, because every Hyper-V guest has it.
 		Firmware: map[string]string{"chassis_asset_tag": "7783-7084-3265-9085-8269-3286-77"},
@@ -49,44 +40,50 @@ func Cloud() providers.Cloud {
 	}
 }
 
-// clients reach the upstreams. The metadata service limits token calls apart from
-// other calls, so each kind has its own client, and no token waits behind metadata.
-type clients struct{ metadata, identity, entra *http.Client }
-
 type provider struct {
 	*cache.Store[tokenKey, *token]
-	clients  clients
+	cfg      providers.Config
 	metadata *metadata
-	managed  *managedIdentities
-	entra    *entra
+
+	// managed calls the metadata service for tokens. The service limits those calls apart
+	// from the others, and with a client of their own no token waits behind metadata.
+	managed *upstream.Client
+	// identityCalls bounds the calls in flight for each managed identity, by its name.
+	identityCalls *lru.Cache[string, upstream.Semaphore]
 	// reservations keeps a request's time from growing with the identities in the policy.
-	reservations     *lru.Cache[reservationKey, reservation]
-	defaultTenant    string
-	appServiceHeader providers.Secret
+	reservations *lru.Cache[reservationKey, reservation]
+
+	entra *upstream.Client
+	// openIDConfigs caches the tenants' OpenID configurations, by URL.
+	openIDConfigs *lru.Cache[string, *upstream.Result]
+	defaultTenant string
 }
 
-func newProvider(cfg providers.Config, c clients) *provider {
+func newProvider(cfg providers.Config) (providers.Provider, error) {
+	if err := validate(cfg); err != nil {
+		return nil, err
+	}
 	if cfg.Federated {
 		cfg.Upstream = nil
 	}
-	meta := newMetadata(imds{base: cfg.Upstream, client: c.metadata})
 	p := &provider{
-		clients:  c,
-		metadata: meta,
-		managed: &managedIdentities{
-			service:  imds{base: cfg.Upstream, client: c.identity},
-			metadata: meta,
-			calls:    upstream.Semaphore[string]{Slots: callsPerIdentity},
-		},
-		entra:            &entra{cfg: cfg.Azure, tokens: cfg.Tokens, client: c.entra, metadata: meta},
-		defaultTenant:    strings.ToLower(cfg.Azure.TenantID),
-		appServiceHeader: providers.NewSecret(cfg.Azure.AppServiceHeader),
+		cfg:           cfg,
+		metadata:      newMetadata(cfg),
+		managed:       upstream.Metadata(cfg, identityLimits),
+		entra:         upstream.TokenService(cfg, providers.ServiceEntra, "Entra", nil),
+		defaultTenant: strings.ToLower(cfg.Azure.TenantID),
 	}
 	// New fails only for a size of zero.
+	p.identityCalls, _ = lru.New[string, upstream.Semaphore](1024)
 	p.reservations, _ = lru.New[reservationKey, reservation](128)
-	p.entra.endpoints, _ = lru.New[string, *upstream.Reply](64)
-	p.Store = cache.NewStore(cfg, p.granted, codec(cfg), cache.Config[tokenKey, *token]{
-		Fetch:          p.fetch,
+	p.openIDConfigs, _ = lru.New[string, *upstream.Result](64)
+	p.Store = cache.NewStore(cfg, cache.Source[tokenKey, *token]{
+		Granted: p.granted, Fetch: p.fetchToken,
+		Settings: []string{
+			"azure", "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.Azure.AuthorityHost), cfg.Azure.TenantID,
+			cfg.Azure.ClientSecretFile, cfg.Azure.ClientCertificateFile,
+		},
+	}, cache.Config{
 		Timeout:        30 * time.Second,
 		Wait:           10 * time.Second,
 		TransientTTL:   transientTTL,
@@ -96,7 +93,7 @@ func newProvider(cfg providers.Config, c clients) *provider {
 		CallerBurst:    10,
 		CallerInFlight: 2 * callsPerIdentity,
 	})
-	return p
+	return p, nil
 }
 
 func validate(cfg providers.Config) error {
@@ -106,11 +103,9 @@ func validate(cfg providers.Config) error {
 			problems = append(problems, fmt.Errorf("--azure-authority-host %q must be https and a host alone, such as https://login.microsoftonline.com", host.Redacted()))
 		}
 	}
-	if tenant := cfg.Azure.TenantID; tenant != "" && !validTenant(tenant) {
-		problems = append(problems, fmt.Errorf("--azure-tenant-id %q must be the tenant's GUID or domain; az account show --query tenantId prints it", tenant))
-	}
-	if cfg.Federated && cfg.Azure.TenantID == "" {
-		problems = append(problems, errors.New("a federated Azure needs its tenant: set --azure-tenant-id; az account show --query tenantId prints it"))
+	// The flag is optional unless Azure is a federated cloud.
+	if tenant := cfg.Azure.TenantID; (tenant != "" || cfg.Federated) && !tenantSyntax.MatchString(tenant) {
+		problems = append(problems, fmt.Errorf("--azure-tenant-id is %q, and must be the tenant's GUID or domain; az account show --query tenantId prints it", tenant))
 	}
 	if cfg.Azure.ClientSecretFile != "" && cfg.Azure.ClientCertificateFile != "" {
 		problems = append(problems, errors.New("give a client secret or a client certificate, not both"))
@@ -128,17 +123,14 @@ func validate(cfg providers.Config) error {
 
 // probe reports whether the service at base has an instance document.
 func probe(ctx context.Context, base *url.URL) (bool, error) {
-	service := imds{base: base, client: upstream.Metadata(upstream.Limits{}, nil)}
-	defer service.client.CloseIdleConnections()
-	answer, err := service.call(ctx, instancePath, url.Values{"api-version": {discoveryVersion}}, "")
-	if err != nil {
-		return false, err
+	service := upstream.Metadata(providers.Config{Upstream: base}, upstream.Limits{})
+	defer service.Close()
+	got := service.Call(ctx, instancePath, "api-version="+discoveryVersion, metadataHeader(), "")
+	if got.Transient() {
+		return false, got.Unavailable()
 	}
-	if answer.Transient() {
-		return false, fmt.Errorf("the metadata service answered %d", answer.Status)
-	}
-	_, err = parseDocument(answer.Body)
-	return answer.Status == http.StatusOK && err == nil, nil
+	_, err := parseDocument(got.Body)
+	return got.Status == http.StatusOK && err == nil, nil
 }
 
 func (p *provider) Discover(ctx context.Context) (providers.Node, error) {
@@ -146,9 +138,9 @@ func (p *provider) Discover(ctx context.Context) (providers.Node, error) {
 	if err != nil {
 		return providers.Node{}, err
 	}
-	node := providers.Node{Cloud: providers.Azure, Region: vm.location, Account: vm.subscription}
+	node := providers.Node{Cloud: providers.Azure, Region: vm.compute("location"), Account: vm.compute("subscriptionId")}
 	// In an Azure cloud whose Entra is not known, everything but federation still works.
-	if authority := p.entra.authorityIn(vm.environment); authority != nil {
+	if authority, err := p.authority(ctx); err == nil {
 		node.CredentialService = authority.String()
 	}
 	return node, nil
@@ -157,7 +149,7 @@ func (p *provider) Discover(ctx context.Context) (providers.Node, error) {
 func (p *provider) Close() {
 	p.Store.Close()
 	p.metadata.cache.Close()
-	p.clients.metadata.CloseIdleConnections()
-	p.clients.identity.CloseIdleConnections()
-	p.clients.entra.CloseIdleConnections()
+	p.metadata.service.Close()
+	p.managed.Close()
+	p.entra.Close()
 }

@@ -1,9 +1,7 @@
 package azure
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"strconv"
@@ -19,11 +17,6 @@ import (
 const (
 	contentJSON = "application/json; charset=utf-8"
 	contentText = "text/plain; charset=utf-8"
-)
-
-const (
-	imdsName  = "the metadata service"
-	entraName = "Entra"
 )
 
 const (
@@ -50,7 +43,7 @@ func (p *provider) Render(r *http.Request, refusal *providers.Refusal) *provider
 		if transient {
 			code = "temporarily_unavailable"
 		}
-		reply.Body = encodeJSON(map[string]string{"error": code, "error_description": refusal.Error()})
+		reply.Body = providers.EncodeJSON(map[string]string{"error": code, "error_description": refusal.Error()})
 	}
 	if wait := retryAfter(r, refusal); transient && wait > 0 {
 		reply.Header.Set("Retry-After", strconv.Itoa(int((wait+time.Second-1)/time.Second)))
@@ -68,6 +61,8 @@ func (p *provider) status(r *http.Request, refusal *providers.Refusal) int {
 	case isCertificateProbe(path):
 		return http.StatusNotFound
 	case forToken && !hasMetadataHeader(r) && isProbe(r):
+		return http.StatusBadRequest
+	case refusal.Reason == providers.ReasonCredentialRefused:
 		return http.StatusBadRequest
 	case refusal.Reason == providers.ReasonNotReady && p.metadata.updating():
 		return http.StatusGone
@@ -105,22 +100,12 @@ func isUpstreamFailure(refusal *providers.Refusal) bool {
 
 // unavailable is the refusal for a transient error of the metadata service. It
 // keeps a 404 or 410, which mean an update, and which SDKs wait out for longer.
-func unavailable(reason providers.Reason, got *upstream.Reply) *providers.Refusal {
-	refusal := upstream.Unavailable(reason, imdsName, got)
+func unavailable(got *upstream.Result) *providers.Refusal {
+	refusal := got.Unavailable()
 	if got.Status == http.StatusGone || got.Status == http.StatusNotFound {
 		refusal.Status = got.Status
 	}
 	return refusal
-}
-
-// refused is a failure that lasts until somebody changes a setting.
-func refused(format string, args ...any) *providers.Refusal {
-	return providers.Refuse(providers.ReasonCredentialRefused, http.StatusBadRequest, format, args...)
-}
-
-// malformedReply quotes nothing of the reply, which could hold a token.
-func malformedReply(service string) *providers.Refusal {
-	return providers.Refuse(providers.ReasonCredentialUnavailable, http.StatusServiceUnavailable, "%s sent a reply that holds no usable token", service)
 }
 
 func badRequest(format string, args ...any) *providers.Refusal {
@@ -134,23 +119,9 @@ func wrongMethod(method, path, allowed string) *providers.Refusal {
 
 // metadataError copies the service's spacing too.
 func metadataError(status int, text string) *providers.Reply {
-	return jsonReply(status, fmt.Appendf(nil, `{ "error": %s }`, encodeJSON(text)))
+	return jsonReply(status, fmt.Appendf(nil, `{ "error": %s }`, providers.EncodeJSON(text)))
 }
 
 func jsonReply(status int, body []byte) *providers.Reply {
-	return newReply(status, contentJSON, body)
-}
-
-func newReply(status int, contentType string, body []byte) *providers.Reply {
-	return &providers.Reply{Status: status, Header: http.Header{"Content-Type": {contentType}}, Body: body}
-}
-
-// encodeJSON is for values whose encoding cannot fail. It leaves & alone, so that a
-// URL in a refusal can be pasted.
-func encodeJSON[T any](value T) []byte {
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value)
-	return bytes.TrimSuffix(out.Bytes(), []byte("\n"))
+	return providers.NewReply(status, contentJSON, body)
 }

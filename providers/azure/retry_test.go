@@ -14,8 +14,8 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 // ServeHTTP lets an SDK in the pod reach the provider.
@@ -30,7 +30,7 @@ func (p *pod) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func askAzidentity(ctx context.Context, service http.Handler) error {
 	credential, err := azidentity.NewManagedIdentityCredential(&azidentity.ManagedIdentityCredentialOptions{
 		ID:            azidentity.ClientID(web.ClientID),
-		ClientOptions: azcore.ClientOptions{Transport: providertest.Client(service)},
+		ClientOptions: azcore.ClientOptions{Transport: &http.Client{Transport: &providertest.Network{Tokens: service}}},
 	})
 	if err != nil {
 		return err

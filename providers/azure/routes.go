@@ -130,7 +130,7 @@ func (p *provider) answerInstance(r *http.Request, access *providers.Access, row
 	switch {
 	case found == nil:
 		return noSuchElement, nil
-	case found.open == 0 && !call.text:
+	case found.isLeaf() && !call.text:
 		return nil, badRequest("%s is a single value, which has no JSON form", found.path).WithFix("add format=text to the query")
 	}
 	return result.document.reply(view{element: found, text: call.text, hidden: hiddenFrom(&access.Grant)}), nil
@@ -144,14 +144,14 @@ func (p *provider) answerInfo(r *http.Request, access *providers.Access) (*provi
 	}
 	tenant := p.tenantOf(identity)
 	if tenant == "" && identity.Via == providers.ViaFederated {
-		return nil, noTenant()
+		return nil, badTenant(tenant)
 	}
 	if tenant == "" {
 		// A managed identity is in its machine's tenant.
 		result, refusal := p.metadata.get(r.Context(), metadataKey{path: infoPath, version: tokenVersion}, &access.Caller)
 		return result.reply, refusal
 	}
-	return jsonReply(http.StatusOK, encodeJSON(map[string]string{"tenantId": tenant})), nil
+	return jsonReply(http.StatusOK, providers.EncodeJSON(map[string]string{"tenantId": tenant})), nil
 }
 
 // readApproval rebuilds the body that approves scheduled events, so that only event ids go upstream.
@@ -172,5 +172,5 @@ func readApproval(body io.Reader) (string, *providers.Refusal) {
 	if !valid {
 		return "", badRequest("the body names no event to approve").WithFix(`send {"StartRequests":[{"EventId":"ID"}]}`)
 	}
-	return string(encodeJSON(approval)), nil
+	return string(providers.EncodeJSON(approval)), nil
 }

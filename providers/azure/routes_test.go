@@ -148,7 +148,7 @@ func TestStaticPathsCostOneCallAndOutliveAnOutage(t *testing.T) {
 			if fault.Status == http.StatusGone {
 				status = http.StatusGone
 			}
-			p.get(instancePath+version).refused(status, providers.ReasonUpstreamUnavailable, "the metadata service")
+			p.get(instancePath+version).refused(status, providers.ReasonUpstreamUnavailable, "the node's metadata service")
 			if got := p.get(computePath + "/location" + version + "&format=text").ok(); got != emulator.AzureLocation {
 				t.Errorf("under %+v the location is %q", fault, got)
 			}

@@ -51,12 +51,12 @@ func headerRequired(r *http.Request, reason providers.Reason) *providers.Refusal
 }
 
 func (p *provider) isAppService(clean string) bool {
-	return strings.EqualFold(clean, providers.AzureAppServicePath) && p.appServiceHeader.Reveal() != ""
+	return strings.EqualFold(clean, providers.AzureAppServicePath) && p.cfg.Azure.AppServiceHeader != ""
 }
 
 // answerAppService serves the form that SDKs use when IDENTITY_ENDPOINT is set.
 func (p *provider) answerAppService(r *http.Request, access *providers.Access) (*providers.Reply, *providers.Refusal) {
-	if subtle.ConstantTimeCompare([]byte(r.Header.Get("X-Identity-Header")), []byte(p.appServiceHeader.Reveal())) != 1 {
+	if subtle.ConstantTimeCompare([]byte(r.Header.Get("X-Identity-Header")), []byte(p.cfg.Azure.AppServiceHeader)) != 1 {
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest, "the header X-IDENTITY-HEADER is missing or wrong").
 			WithFix("set IDENTITY_HEADER to what imds-proxy sidecar --print-env prints, and send that")
 	}
@@ -90,10 +90,10 @@ func (p *provider) issue(r *http.Request, access *providers.Access, q *query) (*
 	} else {
 		issued, refusal = p.Get(r.Context(), key, &access.Caller)
 	}
-	if refusal != nil {
-		return nil, refusal
+	if refusal == nil {
+		refusal = checkHolder(access, identity, &issued.Holder)
 	}
-	if refusal := checkHolder(access, identity, &issued.holder); refusal != nil {
+	if refusal != nil {
 		return nil, refusal
 	}
 	return issued.reply(q.selector.Kind, time.Now()), nil
@@ -107,24 +107,24 @@ func (t *token) reply(echo selectorKind, now time.Time) *providers.Reply {
 
 func (t *token) buildReply(echo selectorKind, second int64) *providers.Reply {
 	// Rounded down: the reply may be used until this second ends.
-	left := strconv.FormatInt(max(t.expires.Unix()-second-1, 0), 10)
+	left := strconv.FormatInt(max(t.Expires.Unix()-second-1, 0), 10)
 	fields := map[string]string{
-		"access_token":   t.value.Reveal(),
+		"access_token":   t.Token.Reveal(),
 		"expires_in":     left,
 		"ext_expires_in": left,
-		"expires_on":     strconv.FormatInt(t.expires.Unix(), 10),
-		"not_before":     strconv.FormatInt(t.notBefore.Unix(), 10),
+		"expires_on":     strconv.FormatInt(t.Expires.Unix(), 10),
+		"not_before":     strconv.FormatInt(t.NotBefore.Unix(), 10),
 		"resource":       t.key.Resource,
 		"token_type":     "Bearer",
 	}
 	for _, kind := range [...]selectorKind{byClientID, echo} {
 		if kind == t.key.Selector.Kind && kind != byDefault {
 			fields[kind.String()] = t.key.Selector.ID
-		} else if t.holder[kind] != "" {
-			fields[kind.String()] = t.holder[kind]
+		} else if t.Holder[kind] != "" {
+			fields[kind.String()] = t.Holder[kind]
 		}
 	}
-	reply := jsonReply(http.StatusOK, encodeJSON(fields))
+	reply := jsonReply(http.StatusOK, providers.EncodeJSON(fields))
 	reply.Disclosure = t.disclosure
 	return reply
 }

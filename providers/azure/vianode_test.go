@@ -7,14 +7,17 @@ import (
 	"testing"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 // issueOpaqueTokens makes the token endpoint one whose replies never say whose
 // the default identity is. statuses holds the client ids for which it fails.
 func (n *node) issueOpaqueTokens(defaultID string, statuses map[string]int) (calls *int) {
 	calls = new(int)
-	n.managed.service.client = providertest.Client(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	n.network.Metadata = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != tokenPath {
+			n.imds.ServeHTTP(w, r)
+			return
+		}
 		*calls++
 		id := cmp.Or(r.URL.Query().Get("client_id"), defaultID)
 		if status := statuses[id]; status != 0 {
@@ -22,7 +25,7 @@ func (n *node) issueOpaqueTokens(defaultID string, statuses map[string]int) (cal
 			return
 		}
 		fmt.Fprintf(w, `{"access_token":"opaque-%s","token_type":"Bearer","expires_in":"3600"}`, id)
-	}))
+	})
 	return calls
 }
 

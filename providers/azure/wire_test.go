@@ -3,6 +3,7 @@ package azure
 import (
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"regexp"
 	"strings"
 	"testing"
@@ -10,8 +11,8 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
@@ -86,9 +87,9 @@ func TestAnErrorPageIsQuotedAsText(t *testing.T) {
 // An agent reads two api-versions in a row, and waits 300 ms for each.
 func TestReadsInARowGoAtOnceAndAFloodStaysInsideTheServicesLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		client := upstream.Metadata(metadataLimits, nil)
+		client := upstream.Metadata(providers.Config{Upstream: &url.URL{Scheme: "none"}}, metadataLimits)
 		send := func() time.Time {
-			_, _ = client.Get("none:") //nolint:bodyclose // paced, then refused without a socket
+			client.Call(t.Context(), "/", "", metadataHeader(), "") // paced, then refused without a socket
 			return time.Now()
 		}
 		send() // another pod's poll

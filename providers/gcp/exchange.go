@@ -1,7 +1,6 @@
 package gcp
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -22,16 +21,20 @@ import (
 // token expires with the token that it was exchanged for, and clients want over five minutes left.
 const directLifetime = time.Hour
 
-// federatedToken is a token from STS, with the claims of the service account token that it was exchanged for.
+// federatedToken is a token from STS.
 type federatedToken struct {
-	rawToken
-	claims upstream.Claims
+	*token
+	// subject is the service account that the token stands for, as Google's trust names it.
+	subject string
 }
 
-// direct returns a federated token for the pod itself to use.
-func (p *provider) direct(ctx context.Context, k key) (rawToken, *providers.Refusal) {
-	got, refusal := p.exchange(ctx, k.subject, cmp.Or(k.Scopes, defaultScope), directLifetime)
-	return got.rawToken, refusal
+// fetchToken gets a token for a pod. With direct access that is the federated token itself.
+func (p *provider) fetchToken(ctx context.Context, k key) (*token, error) {
+	if k.Email != "" {
+		return p.impersonate(ctx, k)
+	}
+	federated, err := p.exchange(ctx, k.subject, cmp.Or(k.Scopes, defaultScope), directLifetime)
+	return federated.token, err
 }
 
 // iamRequest is the body of generateAccessToken or generateIdToken.
@@ -43,116 +46,76 @@ type iamRequest struct {
 
 // impersonate gets a service account's token from IAM Credentials. The library has
 // no call for an ID token, and would get a new federated token for every scope.
-func (p *provider) impersonate(ctx context.Context, k key) (rawToken, *providers.Refusal) {
+func (p *provider) impersonate(ctx context.Context, k key) (*token, error) {
 	federated, err := p.federatedTokens.Get(ctx, k.subject, nil)
 	if err != nil {
-		return rawToken{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a federated token")
+		return nil, err
 	}
 	method, request := ":generateAccessToken", iamRequest{Scope: strings.Fields(cmp.Or(k.Scopes, defaultScope))}
 	if k.Audience != "" {
 		method, request = ":generateIdToken", iamRequest{Audience: k.Audience, IncludeEmail: true}
 	}
-	reply, err := p.iam.post(ctx, "v1/projects/-/serviceAccounts/"+k.Email+method, federated.value, request)
-	if err != nil {
-		return rawToken{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, p.iam.name, err)
-	}
-	if got, ok := readToken(reply); ok {
-		return got, nil
-	}
-	if reply.Status == http.StatusUnauthorized {
-		p.federatedTokens.Drop(func(s subject) bool { return s == k.subject })
-	}
-	return rawToken{}, p.iamRefusal(reply, k, federated)
-}
-
-func (s *service) post(ctx context.Context, path string, token providers.Secret, request iamRequest) (*upstream.Reply, error) {
-	r, err := http.NewRequestWithContext(ctx, http.MethodPost, s.url.JoinPath(path).String(), bytes.NewReader(encode(request)))
-	if err != nil {
-		return nil, err
-	}
-	r.Header.Set("Authorization", "Bearer "+token.Reveal())
-	r.Header.Set("Content-Type", "application/json")
-	return upstream.Read(s.client.Do(r)) //nolint:bodyclose // Read closes it
-}
-
-func readToken(reply *upstream.Reply) (rawToken, bool) {
+	bearer := federated.Token.Reveal()
+	got := p.iam.Call(ctx, "v1/projects/-/serviceAccounts/"+k.Email+method, "", http.Header{"Authorization": {"Bearer " + bearer}}, string(providers.EncodeJSON(request)))
 	var body struct {
-		AccessToken string    `json:"accessToken"`
-		ExpireTime  time.Time `json:"expireTime"`
-		IDToken     string    `json:"token"`
+		AccessToken cache.Secret
+		ExpireTime  time.Time
+		IDToken     cache.Secret `json:"token"`
 	}
-	if reply.Status != http.StatusOK || json.Unmarshal(reply.Body, &body) != nil {
-		return rawToken{}, false
-	}
-	if body.IDToken == "" {
-		return rawToken{providers.NewSecret(body.AccessToken), body.ExpireTime}, body.AccessToken != "" && !body.ExpireTime.IsZero()
+	switch {
+	case got.Status == http.StatusUnauthorized:
+		// The next attempt gets a new federated token.
+		p.federatedTokens.Drop(func(s subject) bool { return s == k.subject })
+		return nil, got.Unavailable(bearer)
+	case got.Status != http.StatusOK || json.Unmarshal(got.Body, &body) != nil:
+		return nil, iamAdvice(got, got.NoToken(bearer), k, p.pool.name+"/subject/"+federated.subject)
+	case k.Audience == "":
+		return &token{Token: body.AccessToken, Expires: body.ExpireTime}, nil
 	}
 	var claims jwt.RegisteredClaims
-	if _, _, err := jwt.NewParser().ParseUnverified(body.IDToken, &claims); err != nil || claims.ExpiresAt == nil {
-		return rawToken{}, false
+	if _, _, err := jwt.NewParser().ParseUnverified(body.IDToken.Reveal(), &claims); err != nil || claims.ExpiresAt == nil {
+		return nil, got.Unavailable()
 	}
-	return rawToken{providers.NewSecret(body.IDToken), claims.ExpiresAt.Time}, true
+	return &token{Token: body.IDToken, Expires: claims.ExpiresAt.Time}, nil
 }
 
-func (p *provider) fetchFederatedToken(ctx context.Context, s subject) (cache.Item[federatedToken], error) {
-	got, refusal := p.exchange(ctx, s, defaultScope, 0)
-	if refusal != nil {
-		return cache.Item[federatedToken]{}, refusal
+func (p *provider) fetchFederatedToken(ctx context.Context, s subject) (item cache.Item[federatedToken], err error) {
+	if item.Value, err = p.exchange(ctx, s, defaultScope, 0); err == nil {
+		// The token is dropped early, so that it cannot expire on its way to IAM Credentials.
+		item.Expires = item.Value.Expires.Add(-time.Until(item.Value.Expires) / 10)
 	}
-	// It is dropped early, so that it cannot expire on its way to IAM Credentials.
-	return cache.Item[federatedToken]{Value: got, Expires: got.expires.Add(-time.Until(got.expires) / 10)}, nil
+	return item, err
 }
 
 // exchange trades a service account token for a federated token. A lifetime of zero is the shortest.
-func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifetime time.Duration) (federatedToken, *providers.Refusal) {
-	if p.cfg.Tokens == nil {
-		return federatedToken{}, providers.Refuse(providers.ReasonCredentialRefused, http.StatusForbidden, "an identity on Google needs a service account token, and this caller is no pod").
-			WithFix("use --callers kubernetes, or a sidecar with --token-file")
-	}
-	minted, err := p.cfg.Tokens.Token(ctx, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience(), lifetime)
+func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifetime time.Duration) (federatedToken, error) {
+	assertion, err := upstream.Mint(ctx, p.cfg.Tokens, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience(), lifetime)
 	if err != nil {
-		return federatedToken{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a service account token")
+		return federatedToken{}, err
 	}
-	call := &stsCall{client: p.sts.client, subjectToken: providers.NewSecret(minted)}
-	client := &http.Client{Transport: call, CheckRedirect: p.sts.client.CheckRedirect}
+	ctx, got := p.sts.Record(ctx)
+	client := &http.Client{Transport: p.sts, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	// A token source keeps its context and its token, so each exchange makes a new source.
 	source, err := externalaccount.NewTokenSource(context.WithValue(ctx, oauth2.HTTPClient, client), externalaccount.Config{
 		Audience:             p.cfg.GCP.Audience(),
 		SubjectTokenType:     "urn:ietf:params:oauth:token-type:jwt",
-		SubjectTokenSupplier: call,
-		TokenURL:             p.sts.url.JoinPath("v1/token").String(),
+		SubjectTokenSupplier: subjectToken(assertion),
+		TokenURL:             p.sts.URL.JoinPath("v1/token").String(),
 		Scopes:               strings.Fields(scopes),
 	})
 	if err != nil {
-		return federatedToken{}, upstream.Failure(err, providers.ReasonCredentialUnavailable, "a client of Google's STS")
+		return federatedToken{}, err
 	}
-	claims := upstream.ReadClaims(minted, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience())
-	// The library's error quotes the reply, which may hold a token, so it is never shown.
-	got, err := source.Token()
-	switch {
-	case err == nil && got.AccessToken != "":
-		return federatedToken{rawToken{providers.NewSecret(got.AccessToken), got.Expiry}, claims}, nil
-	case call.reply == nil:
-		return federatedToken{}, upstream.Unreachable(providers.ReasonCredentialUnavailable, p.sts.name, call.err)
+	issued, err := source.Token()
+	if err != nil || issued.AccessToken == "" {
+		return federatedToken{}, stsAdvice(got.NoToken(assertion.Token.Reveal()), p.pool, assertion)
 	}
-	return federatedToken{}, p.stsRefusal(call.reply, claims, minted)
+	return federatedToken{&token{Token: cache.NewSecret(issued.AccessToken), Expires: issued.Expiry}, assertion.Subject}, nil
 }
 
-// stsCall is one exchange. It keeps the reply, which the library flattens into text.
-type stsCall struct {
-	client       *http.Client
-	subjectToken providers.Secret
-	reply        *upstream.Reply
-	err          error
-}
+// subjectToken hands a service account token to the library.
+type subjectToken upstream.Assertion
 
-func (c *stsCall) SubjectToken(context.Context, externalaccount.SupplierOptions) (string, error) {
-	return c.subjectToken.Reveal(), nil
-}
-
-func (c *stsCall) RoundTrip(r *http.Request) (*http.Response, error) {
-	if c.reply, c.err = upstream.Read(c.client.Transport.RoundTrip(r)); c.err != nil {
-		return nil, c.err
-	}
-	return c.reply.Response(r), nil
+func (s subjectToken) SubjectToken(context.Context, externalaccount.SupplierOptions) (string, error) {
+	return s.Token.Reveal(), nil
 }

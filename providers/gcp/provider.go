@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/url"
 	"regexp"
 	"time"
@@ -31,9 +30,7 @@ var (
 func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name: providers.GCP,
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			return newProvider(cfg, upstream.Credentials(providers.ServiceGCPSTS, cfg.Observer), upstream.Credentials(providers.ServiceGCPIAM, cfg.Observer))
-		},
+		New:  newProvider,
 
 		// The vendor's name would not do, because a Chromebook has it too.
 		Firmware:      map[string]string{"product_name": "google compute engine"},
@@ -53,36 +50,32 @@ type pool struct {
 	id, projectNumber string
 }
 
-// service is Google's STS or its IAM Credentials API.
-type service struct {
-	name, flag string
-	url        *url.URL
-	client     *http.Client
-}
-
 type provider struct {
 	*cache.Store[key, *token]
 	// federatedTokens are the tokens from STS with which Google service accounts are impersonated.
 	federatedTokens *cache.Cache[subject, federatedToken]
 	cfg             providers.Config
 	pool            pool
-	sts, iam        service
+	// values holds, by path, what is the same for every pod.
+	values   map[string]value
+	sts, iam *upstream.Client
 }
 
-func newProvider(cfg providers.Config, sts, iam *http.Client) (providers.Provider, error) {
+func newProvider(cfg providers.Config) (providers.Provider, error) {
 	p := &provider{
 		cfg: cfg,
-		sts: service{"Google's STS", "--gcp-sts-endpoint", cmp.Or(cfg.GCP.STSEndpoint, &url.URL{Scheme: "https", Host: "sts.googleapis.com"}), sts},
-		iam: service{"IAM Credentials", "--gcp-iam-endpoint", cmp.Or(cfg.GCP.IAMEndpoint, &url.URL{Scheme: "https", Host: "iamcredentials.googleapis.com"}), iam},
+		sts: upstream.TokenService(cfg, providers.ServiceGCPSTS, "Google's STS", cmp.Or(cfg.GCP.STSEndpoint, &url.URL{Scheme: "https", Host: "sts.googleapis.com"})),
+		iam: upstream.TokenService(cfg, providers.ServiceGCPIAM, "IAM Credentials", cmp.Or(cfg.GCP.IAMEndpoint, &url.URL{Scheme: "https", Host: "iamcredentials.googleapis.com"})),
 	}
-	var err error
-	p.pool, err = parsePool(cfg.GCP.WorkloadIdentityProvider)
-	if err := errors.Join(err, checkProjectID(cfg.GCP.ProjectID), p.sts.check(), p.iam.check()); err != nil {
+	if err := p.readSettings(); err != nil {
 		return nil, err
 	}
-	p.federatedTokens = cache.New(cache.Config[subject, federatedToken]{Fetch: p.fetchFederatedToken, Size: 512})
-	p.Store = cache.NewStore(cfg, granted, p.codec(), cache.Config[key, *token]{
-		Fetch:          p.fetch,
+	p.values = projectValues(cfg.GCP.ProjectID, p.pool.projectNumber)
+	p.federatedTokens = cache.New(p.fetchFederatedToken, cache.Config{Size: 512})
+	p.Store = cache.NewStore(cfg, cache.Source[key, *token]{
+		Granted: granted, Fetch: p.fetchToken,
+		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.URL.String(), p.iam.URL.String()},
+	}, cache.Config{
 		Timeout:        30 * time.Second,
 		Wait:           tokenWait,
 		Size:           1024,
@@ -94,46 +87,38 @@ func newProvider(cfg providers.Config, sts, iam *http.Client) (providers.Provide
 	return p, nil
 }
 
-func parsePool(provider string) (pool, error) {
-	const form = "projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/NAME, " +
-		"as gcloud iam workload-identity-pools providers list --location global --workload-identity-pool POOL prints it"
-	parts := providerSyntax.FindStringSubmatch(provider)
-	switch {
-	case provider == "":
-		return pool{}, errors.New("nothing stands for the cluster at Google: set --gcp-workload-identity-provider to " + form)
-	case parts == nil:
-		return pool{}, fmt.Errorf("--gcp-workload-identity-provider %q must have the project's number, not its id, and nothing before projects/: %s", provider, form)
+// readSettings finds the pool, and reports every setting that is wrong.
+func (p *provider) readSettings() error {
+	var problems []error
+	if parts := providerSyntax.FindStringSubmatch(p.cfg.GCP.WorkloadIdentityProvider); parts != nil {
+		p.pool = pool{provider: parts[0], name: parts[1], projectNumber: parts[2], id: parts[3]}
+	} else {
+		problems = append(problems, fmt.Errorf("--gcp-workload-identity-provider is %q, and must be projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/NAME, "+
+			"with the project's number, not its id; %s providers list --location global --workload-identity-pool POOL prints it", p.cfg.GCP.WorkloadIdentityProvider, poolsCommand))
 	}
-	return pool{name: parts[1], provider: provider, projectNumber: parts[2], id: parts[3]}, nil
+	if id := p.cfg.GCP.ProjectID; id != "" && !projectSyntax.MatchString(id) {
+		problems = append(problems, fmt.Errorf("--gcp-project-id %q must be the project's id, not its name or number; gcloud projects list prints it", id))
+	}
+	return errors.Join(append(problems, p.checkEndpoint("--gcp-sts-endpoint", p.sts.URL), p.checkEndpoint("--gcp-iam-endpoint", p.iam.URL))...)
 }
 
-func checkProjectID(id string) error {
-	if id != "" && !projectSyntax.MatchString(id) {
-		return fmt.Errorf("--gcp-project-id %q must be the project's id, not its name or number; gcloud projects list prints it", id)
-	}
-	return nil
-}
-
-func (s *service) check() error {
-	u := s.url
+func (p *provider) checkEndpoint(flag string, u *url.URL) error {
 	if u.Scheme != "https" && u.Scheme != "http" || u.Host == "" || u.User != nil || u.RawQuery != "" || paths.Clean(u.Path) != "/" {
-		return fmt.Errorf("%s %q must be a scheme and a host alone, such as https://sts.googleapis.com", s.flag, u.Redacted())
+		return fmt.Errorf("%s %q must be a scheme and a host alone, such as https://sts.googleapis.com", flag, u.Redacted())
+	}
+	if u.Scheme == "http" && p.cfg.Logger != nil {
+		p.cfg.Logger.Warn(flag+" is http, so tokens cross the network unencrypted; use it only for an emulator", zap.Stringer("url", u))
 	}
 	return nil
 }
 
 func (p *provider) Discover(context.Context) (providers.Node, error) {
-	for _, s := range []service{p.sts, p.iam} {
-		if s.url.Scheme == "http" && p.cfg.Logger != nil {
-			p.cfg.Logger.Warn(s.flag+" is http, so tokens cross the network unencrypted; use it only for an emulator", zap.Stringer("url", s.url))
-		}
-	}
-	return providers.Node{Cloud: providers.GCP, Account: cmp.Or(p.cfg.GCP.ProjectID, p.pool.projectNumber), CredentialService: p.sts.url.String()}, nil
+	return providers.Node{Cloud: providers.GCP, Account: cmp.Or(p.cfg.GCP.ProjectID, p.pool.projectNumber), CredentialService: p.sts.URL.String()}, nil
 }
 
 func (p *provider) Close() {
 	p.Store.Close()
 	p.federatedTokens.Close()
-	p.sts.client.CloseIdleConnections()
-	p.iam.client.CloseIdleConnections()
+	p.sts.Close()
+	p.iam.Close()
 }

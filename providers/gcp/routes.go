@@ -1,7 +1,6 @@
 package gcp
 
 import (
-	"encoding/json"
 	"net/http"
 	"net/url"
 	"strings"
@@ -132,13 +131,8 @@ func badRequest(format string, args ...any) *providers.Refusal {
 
 func textReply(text string) *providers.Reply { return newReply("application/text", []byte(text)) }
 
-func jsonReply[T any](body T) *providers.Reply { return newReply("application/json", encode(body)) }
+func jsonReply(body []byte) *providers.Reply { return newReply("application/json", body) }
 
 func newReply(contentType string, body []byte) *providers.Reply {
 	return &providers.Reply{Status: http.StatusOK, Header: http.Header{"Content-Type": {contentType}, flavorHeader: {flavor}}, Body: body}
-}
-
-func encode[T any](body T) []byte {
-	encoded, _ := json.Marshal(body) // encoding strings, numbers and booleans cannot fail
-	return encoded
 }

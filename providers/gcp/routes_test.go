@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 var email = emulator.GoogleEmail("etl")
@@ -33,7 +33,8 @@ func inFakeTime(t *testing.T, name string, change func(*providers.Config, *emula
 				change(&cfg, &project)
 			}
 			google := emulator.NewGoogle(project)
-			provider, err := newProvider(cfg, providertest.Client(google), providertest.Client(google))
+			cfg.Transport = &providertest.Network{Tokens: google}
+			provider, err := newProvider(cfg)
 			if err != nil {
 				t.Fatal(err)
 			}

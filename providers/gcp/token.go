@@ -1,6 +1,9 @@
 package gcp
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
@@ -8,6 +11,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
@@ -73,23 +77,96 @@ func noIDToken(access *providers.Access, audience string) *providers.Refusal {
 		WithFix("write gcp: {serviceAccount: EMAIL} in %s", access.DescribeRule())
 }
 
-// reply is rebuilt each second, because clients go by expires_in alone.
-func (t *token) reply(now time.Time) *providers.Reply {
-	return t.latest.Get(now, func() *providers.Reply { return t.buildReply(now.Unix()) })
+const (
+	defaultScope = "https://www.googleapis.com/auth/cloud-platform"
+	// tokenWait is how long a request waits for a token. Node's client gives up for
+	// good after three seconds without a reply, but it asks again after a 503.
+	tokenWait = 2500 * time.Millisecond
+	// tokensPerCaller bounds the tokens that only one pod has asked for. Past the
+	// bound the pod evicts its own tokens, never its neighbours'.
+	tokensPerCaller = 64
+)
+
+// subject is the Kubernetes service account whose token is exchanged. In a sidecar it is empty.
+type subject struct{ Namespace, ServiceAccount string }
+
+// key is every input of the calls for one token. Snapshots hold its fields by name.
+type key struct {
+	subject
+	// Email is the service account to impersonate. It is empty for direct access.
+	Email string
+	// Scopes are sorted and separated by spaces. They are empty for defaultScope alone.
+	Scopes string
+	// Audience is set for an ID token.
+	Audience string
 }
 
-func (t *token) buildReply(second int64) *providers.Reply {
-	var reply *providers.Reply
-	if t.isID {
-		reply = textReply(t.value.Reveal())
-	} else {
-		reply = jsonReply(struct {
-			Token     string `json:"access_token"`
-			ExpiresIn int64  `json:"expires_in"`
-			Type      string `json:"token_type"`
-			// Rounded down, but never to zero, which Go's client takes for a broken reply.
-		}{t.value.Reveal(), max(t.expires.Unix()-second-1, 1), "Bearer"})
+func keyOf(access *providers.Access) key {
+	return key{subject: subject{access.Caller.Namespace, access.Caller.ServiceAccount}, Email: access.Grant.GCP.ServiceAccount}
+}
+
+// Names has no resource for the default token, which no pod chose.
+func (k key) Names() (identity, resource string) {
+	identity, resource = cmp.Or(k.Email, string(providers.ViaDirect)), k.Scopes
+	if k.Email == "" && k.Namespace != "" {
+		identity = "system:serviceaccount:" + k.Namespace + ":" + k.ServiceAccount
 	}
-	reply.Disclosure = t.disclosure
-	return reply
+	if k.Audience != "" {
+		resource = "audience " + k.Audience
+	}
+	return identity, resource
+}
+
+// Identities returns a key that no token has. If it were the default token's key, the
+// store would take that token for the identity's only token, and report no others.
+func (k key) Identities() []key { return []key{{subject: k.subject, Email: k.Email, Scopes: " "}} }
+
+func granted(access *providers.Access) (identities, prefetch []key) {
+	if access.Grant.GCP == nil {
+		return nil, nil
+	}
+	k := keyOf(access)
+	return k.Identities(), []key{k}
+}
+
+// Forget drops the federated tokens too, so that STS is asked again as well as IAM Credentials.
+func (p *provider) Forget(identity string) int {
+	p.federatedTokens.Drop(func(subject) bool { return true })
+	return p.Store.Forget(identity)
+}
+
+// token is an access token or an ID token. Snapshots hold its exported fields by name.
+type token struct {
+	Token   cache.Secret
+	Expires time.Time
+
+	isID       bool
+	disclosure *providers.Disclosure
+	latest     cache.TimedReply
+}
+
+// Prepare implements cache.Credential.
+func (t *token) Prepare(k key) (expires, renews time.Time, err error) {
+	if t.Token.Reveal() == "" || t.Expires.IsZero() {
+		return expires, renews, errors.New("the reply lacks the token or its expiry")
+	}
+	identity, resource := k.Names()
+	t.isID = k.Audience != ""
+	t.disclosure = &providers.Disclosure{Identity: identity, Resource: cmp.Or(resource, defaultScope), CredentialID: t.Token.Digest()}
+	return t.Expires, cache.HalfLife(t.Expires), nil
+}
+
+// reply is rebuilt each second, because clients go by expires_in alone.
+func (t *token) reply(now time.Time) *providers.Reply {
+	return t.latest.Get(now, func() (reply *providers.Reply) {
+		if t.isID {
+			reply = textReply(t.Token.Reveal())
+		} else {
+			// The time left is rounded down, but never to zero, which Go's client takes for a broken reply.
+			left := max(t.Expires.Unix()-now.Unix()-1, 1)
+			reply = jsonReply(fmt.Appendf(nil, `{"access_token":%s,"expires_in":%d,"token_type":"Bearer"}`, providers.EncodeJSON(t.Token.Reveal()), left))
+		}
+		reply.Disclosure = t.disclosure
+		return reply
+	})
 }

@@ -2,7 +2,6 @@ package gcp
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"hash/crc32"
 	"net/http"
@@ -25,10 +24,10 @@ type value struct {
 	isDirectory bool
 }
 
-func scalar(text string) value { return value{text: text, json: encode(text)} }
+func scalar(text string) value { return value{text: text, json: providers.EncodeJSON(text)} }
 
 func list(items ...string) value {
-	return value{text: strings.Join(items, "\n") + "\n", json: encode(items)}
+	return value{text: strings.Join(items, "\n") + "\n", json: providers.EncodeJSON(items)}
 }
 
 func directory(names ...string) value {
@@ -37,33 +36,30 @@ func directory(names ...string) value {
 	return v
 }
 
+func projectValues(projectID, projectNumber string) map[string]value {
+	return map[string]value{
+		root:                               directory("v1/"),
+		v1:                                 directory("instance/", "project/", "universe/"),
+		v1 + "/instance":                   directory("service-accounts/"),
+		v1 + "/project":                    directory("numeric-project-id", "project-id"),
+		v1 + "/project/numeric-project-id": {text: projectNumber, json: []byte(projectNumber)},
+		v1 + "/project/project-id":         scalar(projectID),
+		v1 + "/universe":                   directory("universe-domain"),
+		v1 + "/universe/universe-domain":   scalar("googleapis.com"),
+	}
+}
+
 // answerProject serves what is the same for every pod.
 func (p *provider) answerProject(r *http.Request, peer providers.Peer, path string) (*providers.Reply, *providers.Refusal) {
-	var v value
-	switch path {
-	case "/":
+	v, served := p.values[path]
+	switch {
+	case path == "/":
 		return textReply("computeMetadata/\n"), nil
-	case root:
-		v = directory("v1/")
-	case v1:
-		v = directory("instance/", "project/", "universe/")
-	case v1 + "/instance":
-		v = directory("service-accounts/")
-	case v1 + "/project":
-		v = directory("numeric-project-id", "project-id")
-	case v1 + "/project/numeric-project-id":
-		v = value{text: p.pool.projectNumber, json: []byte(p.pool.projectNumber)}
-	case v1 + "/project/project-id":
-		if v = scalar(p.cfg.GCP.ProjectID); v.text == "" {
-			return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "the project's id is not known").
-				WithFix("set --gcp-project-id on the proxy, or GOOGLE_CLOUD_PROJECT in the pod")
-		}
-	case v1 + "/universe":
-		v = directory("universe-domain")
-	case v1 + "/universe/universe-domain":
-		v = scalar("googleapis.com")
-	default:
+	case !served:
 		return nil, noMachine(r)
+	case v.text == "": // only the project's id can be empty
+		return nil, providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "the project's id is not known").
+			WithFix("set --gcp-project-id on the proxy, or GOOGLE_CLOUD_PROJECT in the pod")
 	}
 	query, refusal := checkRequest(r, peer)
 	if refusal != nil {
@@ -78,11 +74,7 @@ func (p *provider) answerAccount(r *http.Request, query url.Values, identity *pr
 	switch item {
 	case "":
 		if v = list("aliases", "email", "identity", "scopes", "token"); isTrue(query, "recursive") {
-			v = value{json: encode(struct {
-				Aliases []string `json:"aliases"`
-				Email   string   `json:"email"`
-				Scopes  []string `json:"scopes"`
-			}{[]string{"default"}, p.email(identity), []string{defaultScope}})}
+			v = value{json: fmt.Appendf(nil, `{"aliases":["default"],"email":%s,"scopes":[%q]}`, providers.EncodeJSON(p.email(identity)), defaultScope)}
 		}
 	case "aliases":
 		v = value{text: "default", json: list("default").json}
@@ -108,7 +100,7 @@ func answerValue(r *http.Request, query url.Values, v value) (*providers.Reply, 
 	}
 	reply := textReply(v.text)
 	if v.text == "" || query.Get("alt") == "json" {
-		reply = jsonReply(json.RawMessage(v.json))
+		reply = jsonReply(v.json)
 	}
 	etag := fmt.Sprintf("%08x", crc32.ChecksumIEEE(v.json))
 	reply.Header.Set("Etag", etag)

@@ -6,7 +6,6 @@ package relay
 import (
 	"context"
 	"net/http"
-	"net/url"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -18,25 +17,18 @@ import (
 // Cloud returns the cloud named none. It has no Probe: any neighbour of the node could answer
 // at the metadata address, so no reply would prove anything.
 func Cloud() providers.Cloud {
-	return providers.Cloud{
-		Name: providers.None,
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			return newProvider(cfg.Upstream, upstream.Metadata(upstream.Limits{PerSecond: 40, Burst: 20}, cfg.Observer)), nil
-		},
-	}
+	return providers.Cloud{Name: providers.None, New: newProvider}
 }
 
 type provider struct {
-	// upstream is nil without --upstream.
-	upstream *url.URL
-	client   *http.Client
-	replies  *cache.Cache[call, *providers.Reply]
+	// client has no URL without --upstream.
+	client  *upstream.Client
+	replies *cache.Cache[call, *providers.Reply]
 }
 
-func newProvider(base *url.URL, client *http.Client) *provider {
-	p := &provider{upstream: base, client: client}
-	p.replies = cache.New(cache.Config[call, *providers.Reply]{
-		Fetch:          p.fetch,
+func newProvider(cfg providers.Config) (providers.Provider, error) {
+	p := &provider{client: upstream.Metadata(cfg, upstream.Limits{PerSecond: 40, Burst: 20})}
+	p.replies = cache.New(p.fetch, cache.Config{
 		Timeout:        5 * time.Second,
 		FailureTTL:     500 * time.Millisecond,
 		Size:           512,
@@ -45,12 +37,12 @@ func newProvider(base *url.URL, client *http.Client) *provider {
 		CallerBurst:    15,
 		CallerInFlight: 2,
 	})
-	return p
+	return p, nil
 }
 
 func (p *provider) Close() {
 	p.replies.Close()
-	p.client.CloseIdleConnections()
+	p.client.Close()
 }
 
 func (p *provider) Discover(context.Context) (providers.Node, error) {
@@ -82,7 +74,7 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	switch {
 	case refusal != nil:
 		return nil, refusal
-	case p.upstream == nil || !opens(access.Grant.RelayPaths, path):
+	case p.client.URL == nil || !opens(access.Grant.RelayPaths, path):
 		return nil, p.refuseClosed(path, access.DescribeRule())
 	case providers.IsForwarded(r, peer) || r.Header["Forwarded"] != nil || r.Header["X-Forwarded-Host"] != nil:
 		// Oracle's service refuses these headers, but they are not relayed, so the check is made here.
@@ -95,10 +87,7 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 		return nil, refusal
 	}
 	reply, err := p.replies.Get(r.Context(), wanted, &access.Caller)
-	if err != nil {
-		return nil, upstream.Failure(err, providers.ReasonUpstreamUnavailable, path)
-	}
-	return reply, nil
+	return reply, upstream.Failure(err, path)
 }
 
 // relayable returns a request's rebuilt path, unless no grant could open it.
@@ -122,7 +111,7 @@ func (p *provider) relayable(r *http.Request) (string, *providers.Refusal) {
 			"relayPaths opens a path to GET only, not to %q", providers.Clip(r.Method))
 	case path == "/":
 		return "", providers.Refuse(providers.ReasonProbe, http.StatusNotFound, "this node serves only the paths that a rule's relayPaths opens")
-	case p.upstream == nil && probed(path):
+	case p.client.URL == nil && probed(path):
 		return "", p.refuseClosed(path, "the pod's policy rule")
 	}
 	return path, nil
@@ -133,7 +122,7 @@ func (p *provider) refuseClosed(path, rule string) *providers.Refusal {
 	if mentions(path, bootWords) {
 		refusal.Message += "; it may hold the kubelet's credentials, so only a prefix that names it opens it"
 	}
-	if p.upstream == nil {
+	if p.client.URL == nil {
 		return refusal.WithFix("if the node has a metadata service, name it with --upstream, and have relayPaths: [%q] in %s", path, rule)
 	}
 	return refusal.WithFix("add relayPaths: [%q] to %s", path, rule)

@@ -14,8 +14,8 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -45,12 +45,14 @@ type node struct {
 
 func newNode(t testing.TB) *node {
 	n := &node{t: t, answer: func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.URL.RequestURI()) }}
-	n.provider = newProvider(&url.URL{Scheme: "http", Host: "native.invalid"}, providertest.Client(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	native := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		n.mu.Lock()
 		n.seen = append(n.seen, r)
 		n.mu.Unlock()
 		n.answer(w, r)
-	})))
+	})
+	made, _ := newProvider(providers.Config{Upstream: providertest.Upstream(), Transport: &providertest.Network{Metadata: native}})
+	n.provider = made.(*provider)
 	t.Cleanup(n.Close)
 	return n
 }
@@ -197,7 +199,7 @@ func TestTheNativeGuardIsKeptAndNoOtherHeaderCrosses(t *testing.T) {
 func TestARedirectLeadsBackToTheProxy(t *testing.T) {
 	n := newNode(t)
 	n.answer = func(w http.ResponseWriter, r *http.Request) {
-		http.Redirect(w, r, "http://native.invalid/hetzner/v1/userdata/", http.StatusMovedPermanently)
+		http.Redirect(w, r, "http://imds.invalid/hetzner/v1/userdata/", http.StatusMovedPermanently)
 	}
 	if got := n.get(podWith(hetzner), hetzner); got.Status != http.StatusMovedPermanently || got.Header.Get("Location") != "/hetzner/v1/userdata/" {
 		t.Errorf("got %d %v", got.Status, got.Header)
@@ -213,7 +215,7 @@ func TestAFailingServiceIsRetryable(t *testing.T) {
 
 func TestWithoutAnUpstreamNothingIsCalled(t *testing.T) {
 	n := newNode(t)
-	n.upstream = nil
+	n.client.URL = nil
 	n.wantRefusal(n.get(podWith(hetzner), hetzner), 404, providers.ReasonSensitivePath, "--upstream")
 	if found, err := n.Discover(t.Context()); err != nil || found.Cloud != providers.None {
 		t.Errorf("discovered %+v, %v", found, err)
@@ -228,7 +230,7 @@ func TestProbesAreRefusedWithoutAskingWhoCalls(t *testing.T) {
 		"GET /": 404, "GET /computeMetadata/v1/instance": 404,
 	} {
 		n, stranger := newNode(t), podWith()
-		n.upstream, stranger.Refusal = nil, providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "it was asked who calls")
+		n.client.URL, stranger.Refusal = nil, providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "it was asked who calls")
 		method, target, _ := strings.Cut(probe, " ")
 		r := providertest.Request(method, target, "")
 		if _, refusal := n.AnswerAnonymous(r, stranger); refusal == nil {
@@ -269,7 +271,7 @@ func FuzzPath(f *testing.F) {
 				continue
 			}
 			up := n.seen[0].URL
-			if read := leniently(up.RequestURI()); up.Host != "native.invalid" || !strings.HasPrefix(read, prefix) || secret.MatchString(read) {
+			if read := leniently(up.RequestURI()); up.Host != "imds.invalid" || !strings.HasPrefix(read, prefix) || secret.MatchString(read) {
 				t.Errorf("under %s, %q went up as %s", prefix, sent, up)
 			}
 		}

@@ -10,13 +10,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
-	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-const (
-	serviceName = "the node's metadata service"
-	maxValue    = 256
-)
+const maxValue = 256
 
 var (
 	// keptHeaders are those by which native services detect forged requests, and
@@ -52,29 +48,21 @@ func callFor(r *http.Request, path string) (call, *providers.Refusal) {
 	return c, nil
 }
 
-func (p *provider) fetch(ctx context.Context, c call) (item cache.Item[*providers.Reply], err error) {
-	target := p.upstream.JoinPath(c.path)
-	target.RawQuery = c.query
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
-	if err != nil {
-		return item, err
-	}
+func (p *provider) fetch(ctx context.Context, c call) (cache.Item[*providers.Reply], error) {
+	header := http.Header{}
 	for i, value := range c.headers {
 		if value != "" {
-			request.Header.Set(keptHeaders[i], value)
+			header.Set(keptHeaders[i], value)
 		}
 	}
-	got, err := upstream.Read(p.client.Do(request)) //nolint:bodyclose // Read closes it
-	switch {
-	case err != nil:
-		return item, upstream.Unreachable(providers.ReasonUpstreamUnavailable, serviceName, err).WithFix("if this lasts, check --upstream")
-	case got.Transient():
-		return item, upstream.Unavailable(providers.ReasonUpstreamUnavailable, serviceName, got)
+	got := p.client.Call(ctx, c.path, c.query, header, "")
+	if got.Transient() {
+		return cache.Item[*providers.Reply]{}, got.Unavailable()
 	}
 
-	reply := &providers.Reply{Status: got.Status, Body: got.Body, Header: http.Header{"Content-Type": {cmp.Or(got.Header.Get("Content-Type"), "text/plain")}}}
+	reply := providers.NewReply(got.Status, cmp.Or(got.Header.Get("Content-Type"), "text/plain"), got.Body)
 	// A pod that follows a redirect asks the proxy again, and is checked again.
-	if next, err := target.Parse(got.Header.Get("Location")); err == nil && got.Status/100 == 3 {
+	if next, err := p.client.URL.JoinPath(c.path).Parse(got.Header.Get("Location")); err == nil && got.Status/100 == 3 {
 		if path, ok := rebuild(next.Path); ok {
 			reply.Header.Set("Location", path)
 		}

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -18,17 +19,18 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // renewalWait is how long callers wait for the renewal of a value that is still
 // valid. The SDK with the shortest timeout gives up after 500 ms.
 const renewalWait = 400 * time.Millisecond
 
-// Get returns these errors, upstream.ErrOverShare, or the error of Fetch.
+// Get returns these errors, or the error of the fetch.
 var (
-	ErrPending = errors.New("the answer has not arrived yet")
-	ErrExpired = errors.New("the answer had already expired when it arrived; check the node's clock")
+	ErrPending   = errors.New("the answer has not arrived yet")
+	ErrExpired   = errors.New("the answer had already expired when it arrived; check the node's clock")
+	ErrOverShare = providers.Refuse(providers.ReasonLimit, http.StatusTooManyRequests, "the caller has used up its share of upstream calls").
+			WithFix("ask for fewer different things a second")
 )
 
 // Item is a fetched value with its lifetime.
@@ -41,12 +43,13 @@ type Item[V any] struct {
 	Renews time.Time
 }
 
-// Config holds a cache's settings. Only Fetch is required.
-type Config[K comparable, V any] struct {
-	// Fetch gets nothing but the key, which ensures that the key holds every input
-	// of the call. It outlives the request that caused it. If its error wraps a
-	// *providers.Refusal with RetryAfter, the next attempt is delayed that long.
-	Fetch func(ctx context.Context, key K) (Item[V], error)
+// Fetch gets nothing but the key, which ensures that the key holds every input
+// of the call. It outlives the request that caused it. If its error wraps a
+// *providers.Refusal with RetryAfter, the next attempt is delayed that long.
+type Fetch[K, V any] func(ctx context.Context, key K) (Item[V], error)
+
+// Config holds a cache's settings.
+type Config struct {
 	// Timeout bounds one Fetch. Default: 15 s.
 	Timeout time.Duration
 	// Wait bounds how long Get waits for a fetch. Default: Timeout.
@@ -72,17 +75,17 @@ type Config[K comparable, V any] struct {
 
 	// prefetchSpread is the period over which the first Retain's fetches are spread.
 	prefetchSpread time.Duration
-	// onHealth, if set, is called when a key's fetch fails, or works after a failure.
-	onHealth func(key K)
 }
 
 // Cache is a bounded cache that renews its values ahead of their expiry.
 type Cache[K comparable, V any] struct {
-	cfg      Config[K, V]
+	cfg   Config
+	fetch Fetch[K, V]
+	// onHealth, if set, is called when a key's fetch fails, or works after a failure.
+	onHealth func(key K)
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
 	flights  sync.WaitGroup
-	inFlight upstream.Semaphore[callerID]
 
 	mu      sync.Mutex // guards the fields below, and every entry
 	entries map[K]*entry[K, V]
@@ -104,14 +107,14 @@ type flight[V any] struct {
 }
 
 // New makes a cache.
-func New[K comparable, V any](cfg Config[K, V]) *Cache[K, V] {
+func New[K comparable, V any](fetch Fetch[K, V], cfg Config) *Cache[K, V] {
 	cfg.Timeout = cmp.Or(cfg.Timeout, 15*time.Second)
 	cfg.Wait = cmp.Or(cfg.Wait, cfg.Timeout)
 	cfg.FailureTTL = cmp.Or(cfg.FailureTTL, 2*time.Second)
 	cfg.Size = cmp.Or(cfg.Size, 4096)
 	cfg.PerCaller = cmp.Or(cfg.PerCaller, 128)
 
-	c := &Cache[K, V]{cfg: cfg, entries: map[K]*entry[K, V]{}, inFlight: upstream.Semaphore[callerID]{Slots: cfg.CallerInFlight}}
+	c := &Cache[K, V]{cfg: cfg, fetch: fetch, entries: map[K]*entry[K, V]{}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	evicted := func(e *entry[K, V], _ struct{}) { c.unlink(e) }
 	// NewLRU fails only on a size under one.
@@ -267,10 +270,10 @@ func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
 	c.flights.Go(func() {
 		ctx, cancel := context.WithTimeout(c.ctx, c.cfg.Timeout)
 		defer cancel()
-		item, err := c.cfg.Fetch(ctx, e.key)
+		item, err := c.fetch(ctx, e.key)
 		release()
-		if c.finish(e, f, item, err) && c.cfg.onHealth != nil && c.ctx.Err() == nil {
-			c.cfg.onHealth(e.key)
+		if c.finish(e, f, item, err) && c.onHealth != nil && c.ctx.Err() == nil {
+			c.onHealth(e.key)
 		}
 	})
 }
@@ -298,14 +301,12 @@ func (c *Cache[K, V]) finish(e *entry[K, V], f *flight[V], item Item[V], err err
 	return failed
 }
 
-// State describes an entry without its value.
+// State describes an entry without its value. The store fills in the status's names and failure.
 type State struct {
-	// Cached is whether there is an unexpired value.
-	Cached, Retained         bool
-	Fetched, Expires, Renews time.Time
+	providers.CredentialStatus
+	Retained bool
 	// Err is why the latest fetch failed, if it did.
-	Err      error
-	FailedAt time.Time
+	Err error
 	// LastCaller is the latest caller to ask for the key, if any has.
 	LastCaller *providers.Caller
 }
@@ -319,16 +320,8 @@ func (c *Cache[K, V]) State(key K) State {
 	if e == nil {
 		return State{}
 	}
-	return State{
-		Cached:     e.valid(time.Now()),
-		Retained:   e.state == retained,
-		Fetched:    e.fetched,
-		Expires:    e.expires.wall,
-		Renews:     e.renews.wall,
-		Err:        e.err,
-		FailedAt:   e.failedAt,
-		LastCaller: e.lastCaller,
-	}
+	status := providers.CredentialStatus{Cached: e.valid(time.Now()), Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, FailedAt: e.failedAt}
+	return State{CredentialStatus: status, Retained: e.state == retained, Err: e.err, LastCaller: e.lastCaller}
 }
 
 // Keys lists the keys of all entries, in no order.

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 var (
@@ -67,13 +66,10 @@ type fixture struct {
 }
 
 // withCache runs a test in fake time. The bubble fails if a goroutine outlives Close.
-func withCache(t *testing.T, cfg Config[string, time.Time], test func(*testing.T, fixture)) {
+func withCache(t *testing.T, cfg Config, test func(*testing.T, fixture)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &service{calls: map[string][]time.Time{}, failing: map[string]error{}, delay: map[string]time.Duration{}}
-		if cfg.Fetch == nil {
-			cfg.Fetch = s.fetch
-		}
-		c := New(cfg)
+		c := New(s.fetch, cfg)
 		defer c.Close()
 		test(t, fixture{c, s, t})
 	})
@@ -110,7 +106,7 @@ func (f fixture) wantKeys(want string) {
 	}
 }
 
-type config = Config[string, time.Time]
+type config = Config
 
 func TestSimultaneousCallersShareOneFetch(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
@@ -359,7 +355,7 @@ func TestACallerOverItsShareOfFetchesDoesNotSpoilItsNeighbours(t *testing.T) {
 	withCache(t, config{CallerRate: 0.1, CallerBurst: 2}, func(_ *testing.T, f fixture) {
 		f.left("a", pod)
 		f.left("b", pod)
-		f.fails("c", upstream.ErrOverShare)
+		f.fails("c", ErrOverShare)
 		f.left("c", neighbour)
 		f.left("c", pod) // a hit costs nothing
 	})
@@ -373,10 +369,10 @@ func TestAShareBelongsToThePodAndOnlyWithoutOneToTheAddress(t *testing.T) {
 			want   error
 		}{
 			{"the pod", *pod, nil},
-			{"the pod at its other address", providers.Caller{UID: pod.UID, Addr: neighbour.Addr}, upstream.ErrOverShare},
+			{"the pod at its other address", providers.Caller{UID: pod.UID, Addr: neighbour.Addr}, ErrOverShare},
 			{"the next pod at its address", providers.Caller{UID: "next", Addr: pod.Addr}, nil},
 			{"a static caller", providers.Caller{Addr: pod.Addr}, nil},
-			{"that static caller again", providers.Caller{Addr: pod.Addr}, upstream.ErrOverShare},
+			{"that static caller again", providers.Caller{Addr: pod.Addr}, ErrOverShare},
 			{"another static caller", providers.Caller{Addr: neighbour.Addr}, nil},
 		} {
 			if _, err := f.Get(t.Context(), fmt.Sprint(i), &step.caller); !errors.Is(err, step.want) {
@@ -403,7 +399,7 @@ func TestACallerCannotFillTheQueueOfASlowUpstream(t *testing.T) {
 		f.set("", nil, 14*time.Second)
 		f.fails("a", ErrPending) // its fetch goes on, and still counts
 		f.fails("b", ErrPending)
-		f.fails("c", upstream.ErrOverShare)
+		f.fails("c", ErrOverShare)
 		f.wantCalls("c", 0)
 		f.set("", nil, 0)
 		f.left("d", neighbour)
@@ -416,7 +412,10 @@ func TestAnAnswerThatHasAlreadyExpiredIsNotServed(t *testing.T) {
 	stale := func(context.Context, string) (Item[time.Time], error) {
 		return Item[time.Time]{Expires: time.Now().Add(-time.Second)}, nil
 	}
-	withCache(t, config{Fetch: stale}, func(_ *testing.T, f fixture) { f.fails("role", ErrExpired) })
+	withCache(t, config{}, func(_ *testing.T, f fixture) {
+		f.Cache.fetch = stale
+		f.fails("role", ErrExpired)
+	})
 }
 
 // Fake time has one clock, so a step of the wall clock is staged by moving the

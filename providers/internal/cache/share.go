@@ -19,9 +19,10 @@ const maxShares = 2048
 // share is one caller's part of the cache and of the upstream's capacity. A caller
 // that exceeds it evicts and delays only itself.
 type share[K comparable, V any] struct {
-	id      callerID
-	entries []*entry[K, V] // those that only this caller has asked for, oldest first
-	fetches *rate.Limiter
+	id       callerID
+	entries  []*entry[K, V] // those that only this caller has asked for, oldest first
+	fetches  *rate.Limiter
+	inFlight upstream.Semaphore
 }
 
 // callerID is a pod's UID, so that a pod has one share at all its addresses, and
@@ -55,11 +56,11 @@ func (c *Cache[K, V]) charge(ctx context.Context, caller *providers.Caller) (rel
 	rateCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if s.fetches.Wait(rateCtx) != nil {
-		return nil, cmp.Or(context.Cause(ctx), upstream.ErrOverShare)
+		return nil, cmp.Or(context.Cause(ctx), error(ErrOverShare))
 	}
-	ctx, cancel = context.WithTimeoutCause(ctx, timeout, upstream.ErrOverShare)
+	ctx, cancel = context.WithTimeoutCause(ctx, timeout, ErrOverShare)
 	defer cancel()
-	return c.inFlight.Acquire(ctx, s.id)
+	return s.inFlight.Release, s.inFlight.Acquire(ctx)
 }
 
 // add makes an entry on demand. If the caller's share is full, it evicts the
@@ -81,7 +82,8 @@ func (c *Cache[K, V]) add(key K, caller *providers.Caller) *entry[K, V] {
 func (c *Cache[K, V]) shareOf(caller *providers.Caller) *share[K, V] {
 	s, ok := c.shares.Get(idOf(caller))
 	if !ok {
-		s = &share[K, V]{id: idOf(caller), fetches: rate.NewLimiter(cmp.Or(c.cfg.CallerRate, rate.Inf), max(c.cfg.CallerBurst, 1))}
+		s = &share[K, V]{id: idOf(caller), inFlight: upstream.NewSemaphore(c.cfg.CallerInFlight)}
+		s.fetches = rate.NewLimiter(cmp.Or(c.cfg.CallerRate, rate.Inf), max(c.cfg.CallerBurst, 1))
 		c.shares.Add(s.id, s)
 	}
 	return s

@@ -7,27 +7,34 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Codec carries a store's credentials to the new process in an upgrade.
-type Codec[K, V any] struct {
-	// Settings starts with the store's name and the version of Encode's format.
-	// The rest is every input of a fetch that is not in the key. A credential is
-	// restored only if all of these are the same in both processes.
-	Settings []string
-	// Encode returns JSON, secrets included. Decode is not ok for any other input.
-	Encode func(value V) []byte
-	Decode func(key K, encoded []byte) (value V, ok bool)
+// Secret is a secret in a Credential. Unlike any other secret it is written to JSON,
+// so that a snapshot can carry it to the new process in an upgrade.
+type Secret struct{ providers.Secret }
+
+// NewSecret wraps a secret.
+func NewSecret(text string) Secret { return Secret{providers.NewSecret(text)} }
+
+// MarshalText reveals the secret.
+func (s Secret) MarshalText() ([]byte, error) { return []byte(s.Reveal()), nil }
+
+// UnmarshalText wraps the text.
+func (s *Secret) UnmarshalText(text []byte) error {
+	*s = NewSecret(string(text))
+	return nil
 }
 
 // record is one line of a snapshot. Each line has the digest of its settings, so
 // the snapshots of several stores can be joined. Releases exchange records as
 // JSON, so the fields must keep their names.
-type record struct {
+type record[K, V any] struct {
 	Settings string
-	Key      json.RawMessage
+	Key      K
 	Entry    savedEntry
-	Value    json.RawMessage
+	Value    V
 }
 
 type savedEntry struct {
@@ -45,12 +52,11 @@ type savedEntry struct {
 // Snapshot implements providers.Provider.
 func (s *Store[K, V]) Snapshot() []byte {
 	var snapshot bytes.Buffer
-	encoder, settings, now := json.NewEncoder(&snapshot), s.codec.digest(), time.Now()
+	encoder, settings, now := json.NewEncoder(&snapshot), s.settingsDigest(), time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, e := range s.inEvictionOrder() {
-		key, err := json.Marshal(e.key)
-		if err != nil || !e.valid(now) {
+		if !e.valid(now) {
 			continue
 		}
 		saved := savedEntry{
@@ -61,7 +67,7 @@ func (s *Store[K, V]) Snapshot() []byte {
 			saved.EvictIn = max(e.evictAt.left(now), 1)
 		}
 		// If JSON cannot hold an entry, as with an absurd expiry, the new process fetches it again.
-		_ = encoder.Encode(record{settings, key, saved, s.codec.Encode(e.value)})
+		_ = encoder.Encode(record[K, V]{settings, e.key, saved, e.value})
 	}
 	return snapshot.Bytes()
 }
@@ -69,27 +75,28 @@ func (s *Store[K, V]) Snapshot() []byte {
 // Restore implements providers.Provider. Even when it returns an error, it has
 // taken in every line that could be read.
 func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
-	settings := s.codec.digest()
+	settings := s.settingsDigest()
 	for line := range bytes.Lines(snapshot) {
-		var r record
+		var r record[json.RawMessage, json.RawMessage]
 		if json.Unmarshal(line, &r) != nil {
 			// The parser's error could quote a secret.
 			err = errors.New("a line of the snapshot is malformed")
 			continue
 		}
+		var value, none V
 		key, known := decodeKey[K](r.Key)
-		if r.Settings != settings || !known || r.Entry.Expires.IsZero() {
+		if r.Settings != settings || !known || r.Entry.Expires.IsZero() || json.Unmarshal(r.Value, &value) != nil || value == none {
 			continue
 		}
-		if value, ok := s.codec.Decode(key, r.Value); ok && s.load(key, r.Entry, value) {
+		if _, _, err := value.Prepare(key); err == nil && s.load(key, r.Entry, value) {
 			restored++
 		}
 	}
 	return restored, err
 }
 
-func (c *Codec[K, V]) digest() string {
-	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", c.Settings)))
+func (s *Store[K, V]) settingsDigest() string {
+	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", s.source.Settings)))
 }
 
 // decodeKey refuses a key from a release whose keys have other fields. With one

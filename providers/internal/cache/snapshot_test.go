@@ -13,6 +13,10 @@ type roleKey struct{ Role string }
 func (k roleKey) Names() (identity, resource string) { return k.Role, "" }
 func (k roleKey) Identities() []roleKey              { return []roleKey{k} }
 
+type keys string
+
+func (keys) Prepare(roleKey) (expires, renews time.Time, err error) { return expires, renews, nil }
+
 // The first release and this one must read each other's snapshots. Fake time
 // starts at midnight on 1 January 2000.
 func TestASnapshotKeepsItsFormat(t *testing.T) {
@@ -20,11 +24,7 @@ func TestASnapshotKeepsItsFormat(t *testing.T) {
 		`"Expires":"2000-01-01T00:50:00Z","Renews":"2000-01-01T00:20:00Z","Left":3000000000000,"Lingers":60000000000,` +
 		`"Used":true,"Needed":false,"Failures":2,"TryAgain":"2000-01-01T00:00:04Z"},"Value":"keys"}` + "\n"
 	synctest.Test(t, func(t *testing.T) {
-		s := NewStore(providers.Config{}, nil, Codec[roleKey, string]{
-			Settings: []string{"test", "v1"},
-			Encode:   func(value string) []byte { return []byte(value) },
-			Decode:   func(_ roleKey, encoded []byte) (string, bool) { return string(encoded), true },
-		}, Config[roleKey, string]{})
+		s := NewStore(providers.Config{}, Source[roleKey, keys]{Settings: []string{"test", "v1"}}, Config{})
 		defer s.Close()
 		if restored, err := s.Restore([]byte(line)); restored != 1 || err != nil {
 			t.Fatalf("restored %d, %v", restored, err)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
@@ -22,16 +23,30 @@ type Key[K any] interface {
 	Identities() []K
 }
 
-// Granted returns a caller's identities, and the keys to prefetch for it. An identity
-// is a key without the parts that a request chooses, such as Azure's resource.
-type Granted[K any] func(access *providers.Access) (identities, prefetch []K)
+// Credential is what a store holds. A snapshot has its exported fields as JSON.
+type Credential[K any] interface {
+	comparable
+	// Prepare checks a credential that was fetched or restored, and makes it ready to be served.
+	Prepare(key K) (expires, renews time.Time, err error)
+}
+
+// Source is the part of a store that differs between the clouds.
+type Source[K, V any] struct {
+	// Granted returns a caller's identities, and the keys to prefetch for it. An identity
+	// is a key without the parts that a request chooses, such as Azure's resource.
+	Granted func(access *providers.Access) (identities, prefetch []K)
+	Fetch   func(ctx context.Context, key K) (V, error)
+	// Settings starts with the store's name and the version of its credentials' JSON.
+	// The rest is every input of a fetch that is not in the key. A credential is
+	// restored only if all of these are the same in both processes.
+	Settings []string
+}
 
 // Store is a cache of credentials that knows which pods need them. A provider
 // embeds it for Retain, Credentials, Forget, Snapshot and Restore.
-type Store[K Key[K], V any] struct {
+type Store[K Key[K], V Credential[K]] struct {
 	*Cache[K, V]
-	granted   Granted[K]
-	codec     Codec[K, V]
+	source    Source[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
 
 	podsMu sync.Mutex // guards the fields below, and is taken before the cache's lock
@@ -49,11 +64,19 @@ type report struct {
 }
 
 // NewStore makes a store.
-func NewStore[K Key[K], V any](cfg providers.Config, granted Granted[K], codec Codec[K, V], settings Config[K, V]) *Store[K, V] {
-	s := &Store[K, V]{granted: granted, codec: codec, onFailure: cfg.OnFailure, reported: map[K]map[report]bool{}}
-	settings.prefetchSpread, settings.onHealth = cfg.PrefetchSpread, s.healthChanged
-	s.Cache = New(settings)
+func NewStore[K Key[K], V Credential[K]](cfg providers.Config, source Source[K, V], limits Config) *Store[K, V] {
+	s := &Store[K, V]{source: source, onFailure: cfg.OnFailure, reported: map[K]map[report]bool{}}
+	limits.prefetchSpread = cfg.PrefetchSpread
+	s.Cache = New(s.fetchCredential, limits)
+	s.onHealth = s.healthChanged
 	return s
+}
+
+func (s *Store[K, V]) fetchCredential(ctx context.Context, key K) (item Item[V], err error) {
+	if item.Value, err = s.source.Fetch(ctx, key); err == nil {
+		item.Expires, item.Renews, err = item.Value.Prepare(key)
+	}
+	return item, err
 }
 
 // Get returns a credential that the caller was granted.
@@ -67,16 +90,19 @@ func (s *Store[K, V]) Get(ctx context.Context, key K, caller *providers.Caller) 
 
 func refusalFor[K Key[K]](key K, err error) *providers.Refusal {
 	identity, _ := key.Names()
-	refusal := *upstream.Failure(err, providers.ReasonCredentialUnavailable, "credentials for "+identity)
+	refusal := upstream.Failure(err, "credentials for "+identity)
 	refusal.Identity = identity
-	return &refusal
+	if refusal.Reason == providers.ReasonUpstreamUnavailable {
+		refusal.Reason = providers.ReasonCredentialUnavailable
+	}
+	return refusal
 }
 
 // Retain implements providers.Provider.
 func (s *Store[K, V]) Retain(pods []*providers.Access) {
 	byIdentity, keys := map[K][]*providers.Access{}, make([]K, 0, len(pods))
 	for _, pod := range pods {
-		identities, prefetch := s.granted(pod)
+		identities, prefetch := s.source.Granted(pod)
 		keys = append(keys, prefetch...)
 		for _, identity := range identities {
 			byIdentity[identity] = append(byIdentity[identity], pod)
@@ -139,7 +165,7 @@ func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller)
 
 // Credentials implements providers.Provider. An identity with no credential is listed too.
 func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []providers.CredentialStatus) {
-	identities, keys := s.granted(access)
+	identities, keys := s.source.Granted(access)
 	for _, identity := range identities {
 		if slices.Contains(keys, identity) {
 			continue // a request chooses nothing, so this is the identity's only key
@@ -165,7 +191,7 @@ func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []provider
 }
 
 func statusOf[K Key[K]](key K, state State) providers.CredentialStatus {
-	status := providers.CredentialStatus{Cached: state.Cached, Fetched: state.Fetched, Expires: state.Expires, Renews: state.Renews, FailedAt: state.FailedAt}
+	status := state.CredentialStatus
 	status.Identity, status.Resource = key.Names()
 	if state.Err != nil {
 		status.Failure = refusalFor(key, state.Err)

@@ -1,55 +1,70 @@
 // Package upstream calls the metadata service and the clouds' token services, and
-// turns their failures into refusals. Its HTTP clients are bounded in time, size
-// and rate, and follow no redirect.
+// turns their failures into refusals. Its clients are bounded in time, size and
+// rate, and follow no redirect.
 package upstream
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"strconv"
+	"net/url"
+	"strings"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// MaxReply bounds a reply's body. The largest real reply, Azure's instance
+// maxReply bounds a reply's body. The largest real reply, Azure's instance
 // document with 64 KiB of user data, is under a tenth of it.
-const MaxReply = 1 << 20
+const maxReply = 1 << 20
 
-// ErrTooLarge is a reply over MaxReply.
-var ErrTooLarge = fmt.Errorf("the reply is over the limit of %d bytes", MaxReply)
+var errTooLarge = fmt.Errorf("the reply is over the limit of %d bytes", maxReply)
+
+// Client calls one service. A request's context bounds the call.
+type Client struct {
+	// URL is where Call sends its requests.
+	URL *url.URL
+
+	// name is the service's name in messages, and fix says how to make it reachable.
+	name, fix string
+	service   providers.Service
+	transport http.RoundTripper
+	limiter   *limiter
+	observer  providers.Observer // may be nil
+}
 
 // Metadata returns a client for the metadata service, which must never be
-// reached through an HTTP proxy. A request's context bounds the call.
-func Metadata(limits Limits, observer providers.Observer) *http.Client {
-	return client(&transport{
-		next:     newTransport(2 * time.Second),
-		limiter:  newLimiter(limits),
-		service:  providers.ServiceIMDS,
-		observer: observer,
-	})
-}
-
-// Credentials returns a client for a token service, which honours HTTPS_PROXY. A
-// request's context bounds the call.
-func Credentials(service providers.Service, observer providers.Observer) *http.Client {
-	next := newTransport(5 * time.Second)
-	next.Proxy = http.ProxyFromEnvironment
-	return client(&transport{next: next, limiter: newLimiter(Limits{}), service: service, observer: observer})
-}
-
-func client(t *transport) *http.Client {
-	return &http.Client{
-		Transport:     t,
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+// reached through an HTTP proxy.
+func Metadata(cfg providers.Config, limits Limits) *Client {
+	c := &Client{
+		URL: cfg.Upstream, name: "the node's metadata service", fix: "check --upstream, and run imds-proxy doctor on the node",
+		service: providers.ServiceIMDS, observer: cfg.Observer, transport: cfg.Transport, limiter: newLimiter(Limits{}),
 	}
+	if c.transport == nil {
+		c.transport, c.limiter = newTransport(2*time.Second, nil), newLimiter(limits)
+	}
+	return c
 }
 
-func newTransport(connect time.Duration) *http.Transport {
+// TokenService returns a client for a token service, which honours HTTPS_PROXY.
+// The endpoint is nil if an SDK chooses it.
+func TokenService(cfg providers.Config, service providers.Service, name string, endpoint *url.URL) *Client {
+	c := &Client{
+		URL: endpoint, name: name, fix: "set HTTPS_PROXY if the node needs an HTTP proxy",
+		service: service, observer: cfg.Observer, transport: cfg.Transport, limiter: newLimiter(Limits{}),
+	}
+	if c.transport == nil {
+		c.transport = newTransport(5*time.Second, http.ProxyFromEnvironment)
+	}
+	return c
+}
+
+func newTransport(connect time.Duration, proxy func(*http.Request) (*url.URL, error)) *http.Transport {
 	return &http.Transport{
+		Proxy:                  proxy,
 		DialContext:            (&net.Dialer{Timeout: connect}).DialContext,
 		TLSHandshakeTimeout:    connect,
 		IdleConnTimeout:        30 * time.Second,
@@ -58,75 +73,87 @@ func newTransport(connect time.Duration) *http.Transport {
 	}
 }
 
-type transport struct {
-	next     *http.Transport
-	limiter  *limiter
-	service  providers.Service
-	observer providers.Observer // may be nil
+// Close closes the idle connections.
+func (c *Client) Close() { (&http.Client{Transport: c.transport}).CloseIdleConnections() }
+
+// Call sends a new request, so that nothing of a pod's request goes upstream but the
+// values given here. It is a GET, or a POST if there is a body, which must be JSON.
+func (c *Client) Call(ctx context.Context, path, query string, header http.Header, body string) *Result {
+	target, method := c.URL.JoinPath(path), http.MethodGet
+	target.RawQuery = query
+	if body != "" {
+		method = http.MethodPost
+		header.Set("Content-Type", "application/json")
+	}
+	r, err := http.NewRequestWithContext(ctx, method, target.String(), strings.NewReader(body))
+	if err != nil {
+		return &Result{Err: err, client: c, host: target.Host}
+	}
+	r.Header = header
+	return c.Send(r)
 }
 
-// RoundTrip returns a reply whose body is already in memory.
-func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
-	done, err := t.limiter.admit(r.Context())
-	if err != nil {
-		if r.Body != nil {
-			_ = r.Body.Close()
-		}
-		return nil, err
+type recordKey struct{}
+
+// Record returns a context for a call through an SDK, and a result that will hold the
+// latest exchange of that call. SDKs drop a reply's status and headers, and their
+// errors may quote a token, so refusals are worded from the result.
+func (c *Client) Record(ctx context.Context) (context.Context, *Result) {
+	latest := &Result{client: c}
+	return context.WithValue(ctx, recordKey{}, latest), latest
+}
+
+// RoundTrip makes the client an SDK's transport.
+func (c *Client) RoundTrip(r *http.Request) (*http.Response, error) {
+	got := c.Send(r)
+	if latest, ok := r.Context().Value(recordKey{}).(*Result); ok {
+		*latest = *got
 	}
-	defer done()
+	return got.Response(r)
+}
+
+// Send waits until the limits allow a call, and then makes it.
+func (c *Client) Send(r *http.Request) *Result {
+	got := &Result{Method: r.Method, client: c, host: r.URL.Host}
+	if got.Err = c.limiter.admit(r.Context()); got.Err != nil {
+		return got
+	}
+	defer c.limiter.inFlight.Release()
 
 	start := time.Now()
-	reply, body, err := t.exchange(r)
-	if t.observer != nil {
-		t.observer.Observe(t.service, t.observedStatus(reply, body), time.Since(start), err)
+	got.Err = c.exchange(r, got)
+	if c.observer != nil {
+		c.observer.Observe(c.service, c.observedStatus(got), time.Since(start), got.Err)
 	}
-	return reply, err
+	return got
 }
 
-func (t *transport) exchange(r *http.Request) (*http.Response, []byte, error) {
-	reply, err := t.next.RoundTrip(r)
+func (c *Client) exchange(r *http.Request, got *Result) error {
+	response, err := c.transport.RoundTrip(r)
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
-	defer reply.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(reply.Body, MaxReply+1))
+	defer response.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxReply+1))
 	if err != nil {
-		return nil, nil, fmt.Errorf("reading the reply: %w", err)
+		return fmt.Errorf("reading the reply: %w", err)
 	}
-	if len(body) > MaxReply {
-		return nil, nil, ErrTooLarge
+	if len(body) > maxReply {
+		return errTooLarge
 	}
-	reply.Body = io.NopCloser(bytes.NewReader(body))
-	return reply, body, nil
+	got.Status, got.Header, got.Body = response.StatusCode, response.Header, body
+	return nil
 }
 
 // observedStatus is the status to count in the metrics. STS answers 400 even when
 // it is throttling, or could not reach the cluster's issuer.
-func (t *transport) observedStatus(reply *http.Response, body []byte) int {
+func (c *Client) observedStatus(got *Result) int {
 	switch {
-	case reply == nil:
-		return 0
-	case t.service != providers.ServiceSTS || reply.StatusCode != http.StatusBadRequest:
-	case bytes.Contains(body, []byte("<Code>Throttling")):
+	case c.service != providers.ServiceSTS || got.Status != http.StatusBadRequest:
+	case bytes.Contains(got.Body, []byte("<Code>Throttling")):
 		return http.StatusTooManyRequests
-	case bytes.Contains(body, []byte("<Code>IDPCommunicationError")):
+	case bytes.Contains(got.Body, []byte("<Code>IDPCommunicationError")):
 		return http.StatusServiceUnavailable
 	}
-	return reply.StatusCode
-}
-
-// CloseIdleConnections is called by http.Client's method of the same name.
-func (t *transport) CloseIdleConnections() { t.next.CloseIdleConnections() }
-
-// RetryAfter reads a reply's Retry-After header; it is zero if there is none.
-func RetryAfter(header http.Header) time.Duration {
-	value := header.Get("Retry-After")
-	if seconds, err := strconv.ParseUint(value, 10, 31); err == nil {
-		return time.Duration(seconds) * time.Second
-	}
-	if at, err := http.ParseTime(value); err == nil {
-		return max(time.Until(at), 0)
-	}
-	return 0
+	return got.Status
 }

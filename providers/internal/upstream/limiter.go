@@ -4,17 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync"
+	"math"
 	"time"
 
 	"golang.org/x/time/rate"
 )
 
-// ErrBusy is a call that was not admitted before its context ended.
-var ErrBusy = errors.New("the node has used up its budget of calls to the metadata service")
-
-// ErrOverShare is a call that was not made because its caller had made too many.
-var ErrOverShare = errors.New("the caller has used up its share of upstream calls")
+var errBusy = errors.New("the node has used up its budget of calls to the metadata service")
 
 // Limits keep the node under the metadata service's own limits. Zero means no limit.
 type Limits struct {
@@ -37,9 +33,9 @@ func Urgent(ctx context.Context) context.Context {
 }
 
 type limiter struct {
-	pace  *rate.Limiter
-	next  Semaphore[struct{}] // held by the ordinary call that is next
-	slots Semaphore[struct{}]
+	pace     *rate.Limiter
+	next     Semaphore // held by the ordinary call that is next
+	inFlight Semaphore
 
 	borrowAfter time.Duration
 	// lastWait is when an ordinary call last found the rate used up. next guards it.
@@ -47,23 +43,24 @@ type limiter struct {
 }
 
 func newLimiter(limits Limits) *limiter {
-	l := &limiter{pace: rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)), borrowAfter: limits.BorrowAfter}
-	l.next.Slots, l.slots.Slots = 1, limits.InFlight
-	return l
+	return &limiter{
+		pace: rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
+		next: NewSemaphore(1), inFlight: NewSemaphore(limits.InFlight), borrowAfter: limits.BorrowAfter,
+	}
 }
 
-// admit waits until the call may be sent. The caller runs done when it is over.
-func (l *limiter) admit(ctx context.Context) (done func(), err error) {
-	// The slot comes first: calls that were paced while they waited for one
+// admit waits until the call may be sent. The caller releases inFlight when the call is over.
+func (l *limiter) admit(ctx context.Context) error {
+	// The slot comes first: calls that were paced while they waited for a slot
 	// would all be sent at the same moment.
-	if done, err = l.slots.Acquire(ctx, struct{}{}); err != nil {
-		return nil, ErrBusy
+	if l.inFlight.Acquire(ctx) != nil {
+		return errBusy
 	}
 	if l.wait(ctx) != nil {
-		done()
-		return nil, ErrBusy
+		l.inFlight.Release()
+		return errBusy
 	}
-	return done, nil
+	return nil
 }
 
 // wait applies the rate limit. Urgent calls reserve their turn in advance. Ordinary
@@ -72,11 +69,10 @@ func (l *limiter) wait(ctx context.Context) error {
 	if ctx.Value(urgentKey{}) != nil {
 		return l.pace.Wait(ctx)
 	}
-	release, err := l.next.Acquire(ctx, struct{}{})
-	if err != nil {
+	if err := l.next.Acquire(ctx); err != nil {
 		return err
 	}
-	defer release()
+	defer l.next.Release()
 	for !l.pace.Allow() {
 		idle := l.borrowAfter > 0 && time.Since(l.lastWait) >= l.borrowAfter
 		l.lastWait = time.Now()
@@ -94,56 +90,21 @@ func (l *limiter) wait(ctx context.Context) error {
 	return nil
 }
 
-// Semaphore bounds the calls in flight for each of many keys, so that a key whose
-// calls hang delays no other. It holds no memory for an idle key.
-type Semaphore[K comparable] struct {
-	// Slots is how many calls each key may have at once. Zero means any number.
-	Slots int
+// Semaphore bounds the calls in flight.
+type Semaphore chan struct{}
 
-	mu   sync.Mutex
-	keys map[K]*queue
-}
+// NewSemaphore makes a semaphore. Zero slots means no bound.
+func NewSemaphore(slots int) Semaphore { return make(Semaphore, cmp.Or(slots, math.MaxInt32)) }
 
-type queue struct {
-	slots chan struct{}
-	users int // holders and waiters; guarded by Semaphore.mu
-}
-
-// Acquire waits for one of the key's slots. The caller runs release once.
-func (s *Semaphore[K]) Acquire(ctx context.Context, key K) (release func(), err error) {
-	if s.Slots == 0 {
-		return func() {}, nil
-	}
-	q := s.join(key)
+// Acquire waits for a slot.
+func (s Semaphore) Acquire(ctx context.Context) error {
 	select {
-	case q.slots <- struct{}{}:
-		return func() {
-			<-q.slots
-			s.leave(key, q)
-		}, nil
+	case s <- struct{}{}:
+		return nil
 	case <-ctx.Done():
-		s.leave(key, q)
-		return nil, context.Cause(ctx)
+		return context.Cause(ctx)
 	}
 }
 
-func (s *Semaphore[K]) join(key K) *queue {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.keys == nil {
-		s.keys = map[K]*queue{}
-	}
-	if s.keys[key] == nil {
-		s.keys[key] = &queue{slots: make(chan struct{}, s.Slots)}
-	}
-	s.keys[key].users++
-	return s.keys[key]
-}
-
-func (s *Semaphore[K]) leave(key K, q *queue) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if q.users--; q.users == 0 {
-		delete(s.keys, key)
-	}
-}
+// Release gives a slot back.
+func (s Semaphore) Release() { <-s }

@@ -22,18 +22,18 @@ var (
 	opaque = regexp.MustCompile(`[\w+/=%~-]{32,}`)
 )
 
-// PageText returns an Excerpt of an error page in HTML or plain text, such as a
+// pageText returns an Excerpt of an error page in HTML or plain text, such as a
 // firewall's. A page may quote the request, so the secrets that were sent are left
-// out, as is anything that looks like a secret. JSON could hold credentials, so it
-// gives no text.
-func PageText(body []byte, secrets ...string) string {
+// out, as is anything that looks like a secret. JSON and the XML of STS could
+// hold credentials, so they give no text.
+func pageText(body []byte, secrets ...string) string {
 	page := strings.TrimSpace(string(body[:min(len(body), maxPage)]))
-	if strings.HasPrefix(page, "{") || strings.HasPrefix(page, "[") {
+	if strings.HasPrefix(page, "{") || strings.HasPrefix(page, "[") || strings.Contains(page, "<Credentials>") {
 		return ""
 	}
 	var runs []string
 	for _, run := range markup.Split(page, -1) {
-		if words := strings.Fields(Redact(html.UnescapeString(run), secrets...)); len(words) > 0 {
+		if words := strings.Fields(redact(html.UnescapeString(run), secrets...)); len(words) > 0 {
 			runs = append(runs, strings.Join(words, " "))
 		}
 	}
@@ -43,8 +43,8 @@ func PageText(body []byte, secrets ...string) string {
 
 const redacted = "[redacted]"
 
-// Redact takes secrets out of a server's text, URL-encoded or not.
-func Redact(text string, secrets ...string) string {
+// redact takes secrets out of a server's text, URL-encoded or not.
+func redact(text string, secrets ...string) string {
 	for _, secret := range secrets {
 		if secret != "" {
 			text = strings.NewReplacer(secret, redacted, url.QueryEscape(secret), redacted).Replace(text)
@@ -53,9 +53,9 @@ func Redact(text string, secrets ...string) string {
 	return text
 }
 
-// Excerpt makes one short printable line of a server's text.
-func Excerpt(text string) string {
-	text, _, _ = strings.Cut(strings.TrimSpace(text), "\n")
+// Excerpt makes one short printable line of a server's text, without the secrets that were sent.
+func Excerpt(text string, secrets ...string) string {
+	text, _, _ = strings.Cut(strings.TrimSpace(redact(text, secrets...)), "\n")
 	if len(text) > maxExcerpt {
 		text = text[:maxExcerpt] + "..."
 	}

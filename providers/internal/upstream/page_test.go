@@ -17,7 +17,7 @@ func TestAPageBecomesOneShortLineWithoutSecrets(t *testing.T) {
 		` {"access_token":"short`:                       "",
 		"<p>" + strings.Repeat("word ", 1<<18) + "</p>": strings.Repeat("word ", maxExcerpt/5) + "...",
 	} {
-		if got := PageText([]byte(page), "a&b.c", ""); got != want {
+		if got := pageText([]byte(page), "a&b.c", ""); got != want {
 			t.Errorf("%.80q gives %q, want %q", page, got, want)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"slices"
 	"sync"
 	"testing"
@@ -25,7 +26,7 @@ func TestCredentialCallsGoBeforeWaitingMetadataCallsAndAllKeepThePace(t *testing
 		)
 		call := func(ctx context.Context, name string) {
 			calls.Go(func() {
-				if _, err := l.admit(ctx); err != nil {
+				if err := l.admit(ctx); err != nil {
 					t.Error(err)
 				}
 				mu.Lock()
@@ -52,14 +53,14 @@ func TestCredentialCallsGoBeforeWaitingMetadataCallsAndAllKeepThePace(t *testing
 func TestACallWithoutASlotGivesUpWithItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLimiter(Limits{InFlight: 1})
-		done, _ := l.admit(t.Context())
+		_ = l.admit(t.Context())
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		if _, err := l.admit(ctx); !errors.Is(err, ErrBusy) {
+		if err := l.admit(ctx); !errors.Is(err, errBusy) {
 			t.Fatalf("a second call in flight: %v", err)
 		}
-		done()
-		if _, err := l.admit(t.Context()); err != nil {
+		l.inFlight.Release()
+		if err := l.admit(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 	})
@@ -77,19 +78,16 @@ func TestRepliesAreBoundedObservedAndNeverFollowed(t *testing.T) {
 			http.Redirect(w, r, "/huge", http.StatusTemporaryRedirect)
 			return
 		}
-		_, _ = w.Write(make([]byte, MaxReply+1))
+		_, _ = w.Write(make([]byte, maxReply+1))
 	}))
 	defer service.Close()
 	var seen statuses
-	client := Metadata(Limits{}, &seen)
+	base, _ := url.Parse(service.URL)
+	client := Metadata(providers.Config{Upstream: base, Observer: &seen}, Limits{})
 
-	for path, want := range map[string]error{"/moved": nil, "/huge": ErrTooLarge} {
-		reply, err := client.Get(service.URL + path)
-		if !errors.Is(err, want) {
+	for path, want := range map[string]error{"/moved": nil, "/huge": errTooLarge} {
+		if err := client.Call(t.Context(), path, "", http.Header{}, "").Err; !errors.Is(err, want) {
 			t.Errorf("%s: %v, want %v", path, err, want)
-		}
-		if err == nil {
-			reply.Body.Close()
 		}
 	}
 	if slices.Sort(seen); !slices.Equal(seen, statuses{0, http.StatusTemporaryRedirect}) {
@@ -104,11 +102,11 @@ func TestSTSsThrottlingIsObservedAsSuch(t *testing.T) {
 	defer sts.Close()
 	var seen statuses
 	for _, code := range []string{"Throttling", "IDPCommunicationError", "InvalidIdentityToken"} {
-		reply, err := Credentials(providers.ServiceSTS, &seen).Get(sts.URL + "?" + code)
-		if err != nil || reply.StatusCode != http.StatusBadRequest {
-			t.Fatal(reply, err)
+		base, _ := url.Parse(sts.URL)
+		client := TokenService(providers.Config{Observer: &seen}, providers.ServiceSTS, "STS", base)
+		if got := client.Call(t.Context(), "/", code, http.Header{}, ""); got.Status != http.StatusBadRequest {
+			t.Fatal(got.Status, got.Err)
 		}
-		reply.Body.Close()
 	}
 	if !slices.Equal(seen, statuses{429, 503, 400}) {
 		t.Errorf("observed %v", seen)
@@ -116,8 +114,8 @@ func TestSTSsThrottlingIsObservedAsSuch(t *testing.T) {
 }
 
 func TestOnlyCredentialServicesGoThroughAnHTTPProxy(t *testing.T) {
-	proxied := func(c *http.Client) bool { return c.Transport.(*transport).next.Proxy != nil }
-	if proxied(Metadata(Limits{}, nil)) || !proxied(Credentials(providers.ServiceSTS, nil)) {
+	proxied := func(c *Client) bool { return c.transport.(*http.Transport).Proxy != nil }
+	if proxied(Metadata(providers.Config{}, Limits{})) || !proxied(TokenService(providers.Config{}, providers.ServiceSTS, "STS", nil)) {
 		t.Error("the wrong client honours HTTPS_PROXY")
 	}
 }

@@ -1,5 +1,5 @@
-// Package providertest is the test harness of the providers, with the
-// conformance suite that each must pass. Only tests import it.
+// Package providertest lets tests call a provider as the broker does, with the
+// emulators behind it and no socket in between.
 package providertest
 
 import (
@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -17,22 +18,27 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Client calls a handler without a socket, which would stop fake time. Like the
-// clients of package upstream, it follows no redirect.
-func Client(handler http.Handler) *http.Client {
-	return &http.Client{
-		Transport:     inMemory{handler},
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}
+const metadataHost = "imds.invalid"
+
+// Network is a transport that calls handlers without a socket, which would stop fake time.
+type Network struct {
+	// Metadata gets the calls to Upstream, and Tokens gets all others.
+	Metadata, Tokens http.Handler
 }
 
-type inMemory struct{ http.Handler }
+// Upstream returns the URL of a Network's metadata service.
+func Upstream() *url.URL { return &url.URL{Scheme: "http", Host: metadataHost} }
 
-func (m inMemory) RoundTrip(r *http.Request) (*http.Response, error) {
+// RoundTrip implements http.RoundTripper.
+func (n *Network) RoundTrip(r *http.Request) (*http.Response, error) {
+	handler := n.Tokens
+	if r.URL.Host == metadataHost {
+		handler = n.Metadata
+	}
 	r = r.Clone(r.Context())
 	r.Host = r.URL.Host
 	recorder := httptest.NewRecorder()
-	m.ServeHTTP(recorder, r)
+	handler.ServeHTTP(recorder, r)
 	if err := r.Context().Err(); err != nil {
 		return nil, err
 	}

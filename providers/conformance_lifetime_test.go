@@ -1,11 +1,15 @@
-package providertest
+package providers_test
 
 import (
 	"bytes"
+	"errors"
+	"os"
 	"strings"
+	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 )
@@ -26,7 +30,7 @@ var lifetimeChecks = []check{
 		pod := n.Pod("api")
 		n.retain(pod)
 		n.outage()
-		mistaken := &Pod{Access: &providers.Access{Caller: pod.Caller}}
+		mistaken := &providertest.Pod{Access: &providers.Access{Caller: pod.Caller}}
 		n.retain(mistaken)
 		n.refused(n.ask(mistaken), providers.ReasonNoIdentity)
 		time.Sleep(time.Minute)
@@ -93,7 +97,7 @@ var lifetimeChecks = []check{
 		n.retain(pod)
 		time.Sleep(cache.UnusedTTL - time.Minute)
 		next, _ := n.upgrade(n.Config)
-		demoted := &Pod{Access: &providers.Access{Caller: pod.Caller}}
+		demoted := &providertest.Pod{Access: &providers.Access{Caller: pod.Caller}}
 		next.retain(demoted)
 		next.refused(next.ask(demoted), providers.ReasonNoIdentity)
 		next.wantCached(job, true)
@@ -106,7 +110,7 @@ var lifetimeChecks = []check{
 		pod := n.Pod("api")
 		n.retain(pod)
 		if len(n.OtherSettings) == 0 {
-			n.Fatal("Cloud.OtherSettings is empty")
+			n.Fatal("OtherSettings is empty")
 		}
 		for setting, change := range n.OtherSettings {
 			cfg := n.Config
@@ -119,7 +123,7 @@ var lifetimeChecks = []check{
 	{"a snapshot that is expired, damaged or of other keys gives nothing", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
-		whole, next := n.Snapshot(), newNode(n.T, n.Cloud)
+		whole, next := n.Snapshot(), newNode(n.T, n.emulated)
 		restore := next.Restore
 		line, _, _ := bytes.Cut(whole, []byte("\n"))
 		if restored, err := restore(line[:len(line)-10]); restored != 0 || err == nil {
@@ -137,7 +141,7 @@ var lifetimeChecks = []check{
 		api, billing, job := n.Pod("api"), n.Pod("billing"), n.Pod("job")
 		n.retain(api, billing, job)
 		n.retain(api, billing)
-		forget := func(pod *Pod, want int) {
+		forget := func(pod *providertest.Pod, want int) {
 			n.Helper()
 			if got := n.Forget(strings.ToUpper(n.Credentials(pod.Access)[0].Identity)); got != want {
 				n.Fatalf("forgot %d credentials, want %d", got, want)
@@ -157,7 +161,7 @@ var lifetimeChecks = []check{
 	}},
 }
 
-func (n *node) wantCached(pod *Pod, want bool) {
+func (n *node) wantCached(pod *providertest.Pod, want bool) {
 	n.Helper()
 	synctest.Wait()
 	if statuses := n.Credentials(pod.Access); statuses[0].Cached != want {
@@ -167,7 +171,7 @@ func (n *node) wantCached(pod *Pod, want bool) {
 
 // upgrade starts a second provider from this one's snapshot.
 func (n *node) upgrade(cfg providers.Config) (next *node, restored int) {
-	cloud := n.Cloud
+	cloud := n.emulated
 	cloud.Config = cfg
 	next = newNode(n.T, cloud)
 	restored, err := next.Restore(n.Snapshot())
@@ -175,4 +179,28 @@ func (n *node) upgrade(cfg providers.Config) (next *node, restored int) {
 		n.Fatal(err)
 	}
 	return next, restored
+}
+
+// The files in testdata were written by the first release (3d6d454) against the
+// emulators, at the start of fake time.
+func TestTheFirstReleasesSnapshotsAreServedAsItServedThem(t *testing.T) {
+	for name, start := range setups {
+		t.Run(name, func(t *testing.T) {
+			snapshot, err := os.ReadFile("testdata/" + name + ".snapshot")
+			reply, replyErr := os.ReadFile("testdata/" + name + ".reply")
+			if err := errors.Join(err, replyErr); err != nil {
+				t.Fatal(err)
+			}
+			synctest.Test(t, func(t *testing.T) {
+				n := newNode(t, start())
+				n.outage()
+				if restored, err := n.Restore(snapshot); restored != bytes.Count(snapshot, []byte("\n")) || err != nil {
+					t.Fatalf("restored %d, %v", restored, err)
+				}
+				if got := n.ask(n.Pod("api")).Body; !bytes.Equal(got, reply) {
+					t.Errorf("got\n%s\nwant\n%s", got, reply)
+				}
+			})
+		})
+	}
 }

@@ -71,7 +71,7 @@ func TestEachEntraErrorHasItsRemedy(t *testing.T) {
 			if code == 700024 {
 				status, reason = http.StatusServiceUnavailable, providers.ReasonCredentialUnavailable
 			}
-			n.pod(identity).get(vaultToken, header).refused(status, reason, fmt.Sprintf(`"AADSTS%d: something new"`, code), says)
+			n.pod(identity).get(vaultToken, header).refused(status, reason, fmt.Sprintf("AADSTS%d: something new", code), says)
 		})
 	}
 }

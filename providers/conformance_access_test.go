@@ -1,4 +1,4 @@
-package providertest
+package providers_test
 
 import (
 	"fmt"
@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -29,7 +30,7 @@ var accessChecks = []check{
 	}},
 	{"a pod with no identity is told what would give it one", func(n *node) {
 		n.served(n.Pod("api"), "api")
-		pod := NewPod(providers.Grant{})
+		pod := providertest.NewPod(providers.Grant{})
 		got := n.ask(pod)
 		if n.refused(got, providers.ReasonNoIdentity); got.Refusal.Fix == "" || len(n.Credentials(pod.Access)) != 0 {
 			n.Errorf("got %s, and the status %+v", got.Body, n.Credentials(pod.Access))
@@ -58,7 +59,7 @@ var accessChecks = []check{
 		n.served(n.Pod("api"), "api")
 		otherAccount, otherNamespace := n.Pod("api"), n.Pod("api")
 		otherAccount.Caller.ServiceAccount, otherNamespace.Caller.Namespace = "other", "other"
-		for _, pod := range []*Pod{otherAccount, otherNamespace} {
+		for _, pod := range []*providertest.Pod{otherAccount, otherNamespace} {
 			got := n.ask(pod)
 			n.refused(got, providers.ReasonCredentialRefused)
 			if subject := emulator.Subject(pod.Caller.Namespace, pod.Caller.ServiceAccount); !strings.Contains(got.Refusal.Fix, subject) {

@@ -1,10 +1,10 @@
-package providertest
+package providers_test
 
 import (
 	"net/http"
-	"net/url"
 	"strings"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -27,26 +27,26 @@ var nativePaths = []string{
 var federatedChecks = []check{
 	{"it owns the requests of its SDKs, and none of a native service's", func(n *node) {
 		pod := n.Pod("api")
-		n.Ask(func(r *http.Request) Answer {
+		n.Ask(func(r *http.Request) providertest.Answer {
 			if !n.Owns(r) {
 				n.Errorf("it does not own %s %s", r.Method, r.URL)
 			}
 			return pod.Send(n, n.Provider, r)
 		})
 		for _, path := range nativePaths {
-			if n.Owns(Request(http.MethodGet, path, "")) {
+			if n.Owns(providertest.Request(http.MethodGet, path, "")) {
 				n.Errorf("it owns %s", path)
 			}
 		}
 	}},
 	{"it never describes a machine, even if given an upstream", func(n *node) {
-		cloud := n.Cloud
-		cloud.Config.Upstream = &url.URL{Scheme: "http", Host: "imds.invalid"}
+		cloud := n.emulated
+		cloud.Config.Upstream = providertest.Upstream()
 		n = newNode(n.T, cloud)
 		pod := n.Pod("api")
 		pod.Grant.AllowGroups = []providers.PathGroup{providers.GroupUserData, providers.GroupSignedIdentity, providers.GroupUnlisted}
 		for _, path := range machinePaths {
-			r := Request(http.MethodGet, path+"?api-version=2021-02-01", "", "Metadata: true", "Metadata-Flavor: Google")
+			r := providertest.Request(http.MethodGet, path+"?api-version=2021-02-01", "", "Metadata: true", "Metadata-Flavor: Google")
 			if !n.Owns(r) {
 				continue // the home cloud answers
 			}

@@ -1,4 +1,4 @@
-package providertest
+package providers_test
 
 import (
 	"net/http"
@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -25,7 +26,7 @@ var cacheChecks = []check{
 	{"a declared pod never waits for the cloud", func(n *node) {
 		n.Issuer.Inject(emulator.Fault{Path: n.CallPath, Delay: 2 * time.Second})
 		pod := n.Pod("api")
-		n.retain(pod, NewPod(providers.Grant{}))
+		n.retain(pod, providertest.NewPod(providers.Grant{}))
 		const hours = 6
 		for range hours * 4 {
 			time.Sleep(15 * time.Minute)
@@ -75,7 +76,7 @@ var cacheChecks = []check{
 	{"each pod hears once of each new failure", func(n *node) {
 		first, second := n.Pod("api"), n.Pod("api")
 		n.outage()
-		n.retain(first, NewPod(providers.Grant{}))
+		n.retain(first, providertest.NewPod(providers.Grant{}))
 		n.wantFailure(10*time.Minute, first, false)
 		n.retain(first, second)
 		n.wantFailure(10*time.Minute, second, false)
@@ -97,7 +98,7 @@ var cacheChecks = []check{
 }
 
 // wantFailure checks that one failure is reported in the coming period.
-func (n *node) wantFailure(period time.Duration, pod *Pod, stillServed bool) {
+func (n *node) wantFailure(period time.Duration, pod *providertest.Pod, stillServed bool) {
 	n.Helper()
 	time.Sleep(period)
 	synctest.Wait()

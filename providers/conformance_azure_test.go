@@ -1,42 +1,38 @@
-package azure
+package providers_test
 
 import (
 	"encoding/json"
 	"net/http"
 	"net/url"
 	"sync"
-	"testing"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
+	"github.com/imds-proxy/imds-proxy/providers/azure"
 )
 
-func TestConformance(t *testing.T) {
-	for name, via := range map[string]providers.Via{"managed-identity": providers.ViaManagedIdentity, "federated": providers.ViaFederated} {
-		t.Run(name, func(t *testing.T) {
-			providertest.Conform(t, func(*testing.T) providertest.Cloud { return emulatedCloud(via) })
-		})
-	}
-	t.Run("federated cloud", func(t *testing.T) {
-		providertest.Conform(t, func(*testing.T) providertest.Cloud {
-			cloud := emulatedCloud(providers.ViaFederated)
-			cloud.Config.Federated, cloud.Config.Upstream, cloud.RequiredFlag = true, nil, "--azure-tenant-id"
-			return cloud
-		})
-	})
+func federatedAzure() emulated {
+	cloud := emulatedAzure(providers.ViaFederated)
+	cloud.Config.Federated, cloud.Config.Upstream, cloud.RequiredFlag = true, nil, "--azure-tenant-id"
+	return cloud
 }
 
-func emulatedCloud(via providers.Via) providertest.Cloud {
+func emulatedAzure(via providers.Via) emulated {
+	const (
+		vault      = "https://vault.azure.net"
+		vaultToken = "/metadata/identity/oauth2/token?api-version=2018-02-01&resource=" + vault
+	)
 	issuer, imds := emulator.NewIssuer(issuerURL), emulator.NewAzure(emulator.AzureConfig{Lifetime: time.Hour})
 	entra := emulator.NewEntra(emulator.EntraConfig{Cluster: issuer.Cluster(), Lifetime: time.Hour})
 	var names sync.Map // by client id
-	cloud := providertest.Cloud{
+	cloud := emulated{
 		Config: providers.Config{
-			Upstream: &url.URL{Scheme: "http", Host: "imds.invalid"},
-			Azure:    providers.AzureConfig{TenantID: emulator.AzureTenantID},
-			Tokens:   providertest.Tokens(issuer),
+			Upstream:  providertest.Upstream(),
+			Transport: &providertest.Network{Metadata: imds, Tokens: entra},
+			Azure:     providers.AzureConfig{TenantID: emulator.AzureTenantID},
+			Tokens:    providertest.Tokens(issuer),
 		},
 		Issuer: &imds.Service, CallPath: "/token",
 		OtherSettings: map[string]func(*providers.Config){
@@ -47,10 +43,7 @@ func emulatedCloud(via providers.Via) providertest.Cloud {
 			},
 		},
 		Unguarded: providertest.Request(http.MethodGet, vaultToken, ""),
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			service := providertest.Client(imds)
-			return newProvider(cfg, clients{metadata: service, identity: service, entra: providertest.Client(entra)}), validate(cfg)
-		},
+		New:       azure.Cloud().New,
 		Pod: func(name string) *providertest.Pod {
 			identity := emulator.NewAzureIdentity(name)
 			if _, known := names.Swap(identity.ClientID, name); !known {
@@ -60,7 +53,7 @@ func emulatedCloud(via providers.Via) providertest.Cloud {
 			return providertest.NewPod(providers.Grant{Azure: []providers.AzureIdentity{{Via: via, ClientID: identity.ClientID, Resources: []string{vault}}}})
 		},
 		Ask: func(send func(*http.Request) providertest.Answer) providertest.Answer {
-			return send(providertest.Request(http.MethodGet, vaultToken, "", header))
+			return send(providertest.Request(http.MethodGet, vaultToken, "", "Metadata: true"))
 		},
 		Read: func(body []byte) (string, time.Time) {
 			var fields map[string]string

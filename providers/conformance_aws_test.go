@@ -1,39 +1,34 @@
-package aws
+package providers_test
 
 import (
 	"encoding/json"
 	"net/http"
 	"net/url"
-	"testing"
+	"path"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/providertest"
+	"github.com/imds-proxy/imds-proxy/providers/aws"
 )
 
-func TestConformance(t *testing.T) {
-	for name, via := range map[string]providers.Via{"assume-role": providers.ViaAssumeRole, "web-identity": providers.ViaWebIdentity} {
-		t.Run(name, func(t *testing.T) {
-			providertest.Conform(t, func(*testing.T) providertest.Cloud { return emulatedCloud(via) })
-		})
-	}
-	t.Run("federated cloud", func(t *testing.T) {
-		providertest.Conform(t, func(*testing.T) providertest.Cloud {
-			cloud := emulatedCloud(providers.ViaWebIdentity)
-			cloud.Config.Federated, cloud.Config.Upstream, cloud.Config.AWS.Region = true, nil, emulator.AWSRegion
-			cloud.RequiredFlag = "--aws-region"
-			return cloud
-		})
-	})
+func federatedAWS() emulated {
+	cloud := emulatedAWS(providers.ViaWebIdentity)
+	cloud.Config.Federated, cloud.Config.Upstream, cloud.Config.AWS.Region = true, nil, emulator.AWSRegion
+	cloud.RequiredFlag = "--aws-region"
+	return cloud
 }
 
-func emulatedCloud(via providers.Via) providertest.Cloud {
-	issuer, imds := emulator.NewIssuer(testIssuer), emulator.NewAWS(emulator.AWSConfig{})
+func emulatedAWS(via providers.Via) emulated {
+	const credentials = "/latest/meta-data/iam/security-credentials/"
+	issuer, imds := emulator.NewIssuer(issuerURL), emulator.NewAWS(emulator.AWSConfig{})
 	sts := emulator.NewSTS(emulator.STSConfig{Node: imds, Cluster: issuer.Cluster()})
-	cfg := testConfig()
-	cfg.Tokens = providertest.Tokens(issuer)
-	return providertest.Cloud{
+	cfg := providers.Config{
+		Upstream: providertest.Upstream(), Transport: &providertest.Network{Metadata: imds, Tokens: sts},
+		TokenKey: []byte("0123456789abcdef0123456789abcdef"), Tokens: providertest.Tokens(issuer),
+	}
+	return emulated{
 		Config: cfg, Issuer: &sts.Service, Exchanged: via == providers.ViaWebIdentity,
 		OtherSettings: map[string]func(*providers.Config){
 			"region":            func(c *providers.Config) { c.AWS.Region = "ap-south-1" },
@@ -46,21 +41,19 @@ func emulatedCloud(via providers.Via) providertest.Cloud {
 				c.Federated, c.Upstream = false, &url.URL{Scheme: "http", Host: "other.invalid"}
 			},
 		},
-		Unguarded: newRequest(http.MethodGet, credentials+"api"),
-		New: func(cfg providers.Config) (providers.Provider, error) {
-			return newProvider(cfg, providertest.Client(imds), providertest.Client(sts))
-		},
+		Unguarded: providertest.Request(http.MethodGet, credentials+"api", ""),
+		New:       aws.Cloud().New,
 		Pod: func(name string) *providertest.Pod {
 			sts.PutRole(emulator.Role{ARN: name, Principals: []string{emulator.AWSNodeRole}, Subjects: []string{emulator.Subject("shop", "api")}})
 			return providertest.NewPod(providers.Grant{AWS: &providers.AWSIdentity{Via: via, Role: imds.RoleARN(name)}})
 		},
 		Ask: func(send func(*http.Request) providertest.Answer) providertest.Answer {
-			token := tokenHeader + ": " + string(send(newRequest(http.MethodPut, "/latest/api/token", ttlHeader+": 60")).Body)
-			listing := send(newRequest(http.MethodGet, credentials, token))
+			token := "X-Aws-Ec2-Metadata-Token: " + string(send(providertest.Request(http.MethodPut, "/latest/api/token", "", "X-Aws-Ec2-Metadata-Token-Ttl-Seconds: 60")).Body)
+			listing := send(providertest.Request(http.MethodGet, credentials, "", token))
 			if listing.Status != http.StatusOK {
 				return listing
 			}
-			return send(newRequest(http.MethodGet, credentials+string(listing.Body), token))
+			return send(providertest.Request(http.MethodGet, credentials+string(listing.Body), "", token))
 		},
 		Read: func(body []byte) (string, time.Time) {
 			var document struct {
@@ -69,7 +62,7 @@ func emulatedCloud(via providers.Via) providertest.Cloud {
 			}
 			_ = json.Unmarshal(body, &document)
 			session, _ := sts.Session(document.AccessKeyID)
-			return roleName(session.RoleARN), document.Expiration
+			return path.Base(session.RoleARN), document.Expiration
 		},
 	}
 }

@@ -1,4 +1,4 @@
-package providertest
+package providers_test
 
 import (
 	"net/http"
@@ -8,20 +8,20 @@ import (
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/loadtest/emulator"
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Cloud is one way to an identity, with the emulators behind it. Its
+// emulated is one way to an identity, with the emulators behind it. Its
 // credentials last an hour.
-type Cloud struct {
-	// New makes a provider that reaches the emulators through Client.
+type emulated struct {
 	New    func(providers.Config) (providers.Provider, error)
 	Config providers.Config
 	// Pod makes a pod with the named identity, which the cloud trusts from then
 	// on. The credential that Ask gets is the only one fetched ahead for it.
-	Pod func(identity string) *Pod
+	Pod func(identity string) *providertest.Pod
 	// Ask does what an SDK does for a credential, and returns the last answer.
-	Ask func(send func(*http.Request) Answer) Answer
+	Ask func(send func(*http.Request) providertest.Answer) providertest.Answer
 	// Unguarded asks for a credential as a forged request would.
 	Unguarded *http.Request
 	// Read asks the emulator whose credential a reply holds, and when it expires.
@@ -38,20 +38,40 @@ type Cloud struct {
 	RequiredFlag string
 }
 
+const issuerURL = "https://oidc.example.com/prod"
+
 type check struct {
 	name string
 	run  func(n *node)
 }
 
-// Conform runs the conformance suite, in fake time. It calls start for each test.
-func Conform(t *testing.T, start func(t *testing.T) Cloud) {
+// setups has every cloud, with every way to an identity.
+var setups = map[string]func() emulated{
+	"aws-assume-role":        func() emulated { return emulatedAWS(providers.ViaAssumeRole) },
+	"aws-web-identity":       func() emulated { return emulatedAWS(providers.ViaWebIdentity) },
+	"aws-federated-cloud":    federatedAWS,
+	"azure-managed-identity": func() emulated { return emulatedAzure(providers.ViaManagedIdentity) },
+	"azure-federated":        func() emulated { return emulatedAzure(providers.ViaFederated) },
+	"azure-federated-cloud":  federatedAzure,
+	"gcp-impersonation":      func() emulated { return emulatedGoogle(providers.ViaImpersonation) },
+	"gcp-direct":             func() emulated { return emulatedGoogle(providers.ViaDirect) },
+}
+
+func TestConformance(t *testing.T) {
+	for name, start := range setups {
+		t.Run(name, func(t *testing.T) { conform(t, start) })
+	}
+}
+
+// conform runs each check in fake time, on a new node.
+func conform(t *testing.T, start func() emulated) {
 	checks := slices.Concat(accessChecks, cacheChecks, lifetimeChecks)
-	if start(t).Config.Federated {
+	if start().Config.Federated {
 		checks = append(checks, federatedChecks...)
 	}
 	for _, check := range checks {
 		t.Run(check.name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { check.run(newNode(t, start(t))) })
+			synctest.Test(t, func(t *testing.T) { check.run(newNode(t, start())) })
 		})
 	}
 }
@@ -59,7 +79,7 @@ func Conform(t *testing.T, start func(t *testing.T) Cloud) {
 // node is a running provider.
 type node struct {
 	*testing.T
-	Cloud
+	emulated
 	providers.Provider
 	failures chan failure
 }
@@ -69,8 +89,8 @@ type failure struct {
 	providers.CredentialStatus
 }
 
-func newNode(t *testing.T, cloud Cloud) *node {
-	n := &node{T: t, Cloud: cloud, failures: make(chan failure, 1000)}
+func newNode(t *testing.T, cloud emulated) *node {
+	n := &node{T: t, emulated: cloud, failures: make(chan failure, 1000)}
 	n.Config.OnFailure = func(pod providers.Caller, status providers.CredentialStatus) { n.failures <- failure{pod, status} }
 	var err error
 	if n.Provider, err = n.New(n.Config); err != nil {
@@ -80,12 +100,12 @@ func newNode(t *testing.T, cloud Cloud) *node {
 	return n
 }
 
-func (n *node) ask(pod *Pod) Answer {
-	return n.Ask(func(r *http.Request) Answer { return pod.Send(n, n.Provider, r) })
+func (n *node) ask(pod *providertest.Pod) providertest.Answer {
+	return n.Ask(func(r *http.Request) providertest.Answer { return pod.Send(n, n.Provider, r) })
 }
 
 // served checks that a pod gets an unexpired credential of the identity.
-func (n *node) served(pod *Pod, identity string) (id string, expires time.Time) {
+func (n *node) served(pod *providertest.Pod, identity string) (id string, expires time.Time) {
 	n.Helper()
 	got := n.ask(pod)
 	if got.Status != http.StatusOK || got.Disclosure == nil {
@@ -98,7 +118,7 @@ func (n *node) served(pod *Pod, identity string) (id string, expires time.Time) 
 	return got.Disclosure.CredentialID, expires
 }
 
-func (n *node) refused(got Answer, reason providers.Reason) {
+func (n *node) refused(got providertest.Answer, reason providers.Reason) {
 	n.Helper()
 	if got.Refusal == nil || got.Refusal.Reason != reason || got.Status < http.StatusBadRequest || got.Disclosure != nil {
 		n.Fatalf("got %d %s (%#v), want the refusal %s", got.Status, got.Body, got.Refusal, reason)
@@ -106,7 +126,7 @@ func (n *node) refused(got Answer, reason providers.Reason) {
 }
 
 // retain declares the node's pods, and lets the fetches that are due run.
-func (n *node) retain(pods ...*Pod) {
+func (n *node) retain(pods ...*providertest.Pod) {
 	var all []*providers.Access
 	for _, pod := range pods {
 		all = append(all, pod.Access)
