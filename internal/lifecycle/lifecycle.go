@@ -11,30 +11,37 @@ import (
 
 // Milestone is something that happens once.
 type Milestone struct {
-	done    chan struct{}
+	// pending ends when the milestone is reached. reached is quicker to read.
+	pending context.Context
+	end     context.CancelFunc
 	reached atomic.Bool
 }
 
 // NewMilestone returns a milestone that has not been reached.
-func NewMilestone() *Milestone { return &Milestone{done: make(chan struct{})} }
+func NewMilestone() *Milestone {
+	pending, end := context.WithCancel(context.Background())
+	return &Milestone{pending: pending, end: end}
+}
 
 // Reach marks the milestone as reached. It may be called any number of times.
 func (m *Milestone) Reach() {
-	if m.reached.CompareAndSwap(false, true) {
-		close(m.done)
-	}
+	m.reached.Store(true)
+	m.end()
 }
 
 // Reached reports whether the milestone has been reached. It does not wait.
 func (m *Milestone) Reached() bool { return m.reached.Load() }
 
 // Done is closed when the milestone is reached.
-func (m *Milestone) Done() <-chan struct{} { return m.done }
+func (m *Milestone) Done() <-chan struct{} { return m.pending.Done() }
+
+// AfterFunc is context.AfterFunc for a milestone.
+func (m *Milestone) AfterFunc(f func()) (stop func() bool) { return context.AfterFunc(m.pending, f) }
 
 // Await reports whether the milestone was reached before ctx ended.
 func (m *Milestone) Await(ctx context.Context) bool {
 	select {
-	case <-m.done:
+	case <-m.Done():
 	case <-ctx.Done():
 	}
 	return m.Reached()

@@ -55,8 +55,8 @@ type Broker struct {
 	// so that prefetching keeps in step with the policy.
 	mu         sync.Mutex
 	prefetched prefetchState
-	// snapshots holds the old process's credentials until each cloud can take them in.
-	snapshots map[providers.CloudName][]byte
+	// snapshot holds the old process's credentials until each cloud can take them in.
+	snapshot map[string][]byte
 }
 
 // Outcome is how a request ends.

@@ -139,7 +139,7 @@ func withNode(t *testing.T, besideAWS bool, test func(*testing.T, *node)) {
 		ready.Reach()
 		var running sync.WaitGroup
 		t.Cleanup(running.Wait)
-		running.Go(func() { _ = n.Run(t.Context(), func(_ providers.CloudName, err error) { t.Error(err) }) })
+		running.Go(func() { n.Run(t.Context(), func(_ providers.CloudName, err error) { t.Error(err) }) })
 		synctest.Wait()
 		test(t, n)
 	})
@@ -344,8 +344,8 @@ func TestTheFirstListOfPodsWaitsForTheNodeIfTheirRolesDo(t *testing.T) {
 		n.Retain([]policy.Caller{{Pod: podIn("shop", "web", "")}})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		if err := n.Run(ctx, func(providers.CloudName, error) {}); err != nil || !slices.Equal(cloud.roles, []int{1}) {
-			t.Errorf("the lists had %v roles: %v", cloud.roles, err)
+		if n.Run(ctx, func(providers.CloudName, error) {}); !slices.Equal(cloud.roles, []int{1}) {
+			t.Errorf("the lists had %v roles", cloud.roles)
 		}
 	})
 }

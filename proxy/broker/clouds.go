@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,7 +31,7 @@ type cloud struct {
 // Open makes the clouds' providers. It calls nothing over the network.
 func (b *Broker) Open(homeCloud providers.Cloud, federated []providers.Cloud, settings providers.Config) error {
 	settings.OnFailure = b.prefetchFailed
-	first, err := newCloud(homeCloud, settings)
+	provider, err := homeCloud.New(settings)
 	if err != nil {
 		return err
 	}
@@ -41,9 +42,9 @@ func (b *Broker) Open(homeCloud providers.Cloud, federated []providers.Cloud, se
 
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.clouds = append([]*cloud{first}, others...)
+	b.clouds = append([]*cloud{newCloud(homeCloud.Name, provider)}, others...)
 	decider := *b.decider.Load()
-	decider.Env.Cloud = first.name
+	decider.Env.Cloud = homeCloud.Name
 	for _, c := range others {
 		decider.Federated = append(decider.Federated, c.name)
 	}
@@ -58,30 +59,25 @@ func CheckFederated(federated []providers.Cloud, settings providers.Config) erro
 	return err
 }
 
-func newFederated(federated []providers.Cloud, settings providers.Config) (clouds []*cloud, _ error) {
+func newFederated(federated []providers.Cloud, settings providers.Config) (clouds []*cloud, problems error) {
 	settings.Federated, settings.Upstream = true, nil
-	var errs []error
 	for _, kind := range federated {
-		c, err := newCloud(kind, settings)
+		provider, err := kind.New(settings)
 		if err != nil {
-			errs = append(errs, fmt.Errorf("--federate %s: %w", kind.Name, err))
+			problems = errors.Join(problems, fmt.Errorf("--federate %s: %w", kind.Name, err))
 		}
-		clouds = append(clouds, c)
+		clouds = append(clouds, newCloud(kind.Name, provider))
 	}
-	return clouds, errors.Join(errs...)
+	return clouds, problems
 }
 
-func newCloud(kind providers.Cloud, settings providers.Config) (*cloud, error) {
-	provider, err := kind.New(settings)
-	if err != nil {
-		return nil, err
-	}
-	return &cloud{Provider: provider, name: kind.Name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}, nil
+func newCloud(name providers.CloudName, provider providers.Provider) *cloud {
+	return &cloud{Provider: provider, name: name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}
 }
 
 // Run discovers the node, and closes the providers when ctx ends. Call it after
-// Open. Discovery is retried until it succeeds, and failed hears of each new error.
-func (b *Broker) Run(ctx context.Context, failed func(providers.CloudName, error)) error {
+// Open. Discovery is retried until it succeeds, and failed is called with each new error.
+func (b *Broker) Run(ctx context.Context, failed func(providers.CloudName, error)) {
 	var clouds sync.WaitGroup
 	for _, c := range b.clouds {
 		clouds.Go(func() {
@@ -91,7 +87,6 @@ func (b *Broker) Run(ctx context.Context, failed func(providers.CloudName, error
 		})
 	}
 	clouds.Wait()
-	return nil
 }
 
 // discover makes one attempt. Even a failure lets restoring and prefetching begin,
@@ -121,17 +116,9 @@ func (b *Broker) discover(ctx context.Context, c *cloud) error {
 	return err
 }
 
-// AwaitDiscovery reports whether every cloud discovered the node before ctx ended.
+// AwaitDiscovery reports whether every cloud discovered the node before ctx ended. Call it after Open.
 func (b *Broker) AwaitDiscovery(ctx context.Context) bool {
-	if !b.opened.Await(ctx) {
-		return false
-	}
-	for _, c := range b.clouds {
-		if !c.discovered.Await(ctx) {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(b.clouds, func(c *cloud) bool { return !c.discovered.Await(ctx) })
 }
 
 // Nodes returns what the clouds have discovered so far. The home cloud's
@@ -166,42 +153,41 @@ func (b *Broker) Forget(identity string) (dropped int, _ error) {
 	return dropped, nil
 }
 
+// snapshotPart names a cloud's part of a snapshot. The name must stay the same in every release.
+func (c *cloud) snapshotPart() string { return "cloud/" + string(c.name) }
+
 // Snapshot returns each cloud's cached credentials, for the new process in an
 // upgrade. They are secrets, and must never be stored or logged.
-func (b *Broker) Snapshot() map[providers.CloudName][]byte {
-	if !b.opened.Reached() {
-		return nil
-	}
-	snapshots := map[providers.CloudName][]byte{}
-	for _, c := range b.clouds {
-		if snapshot := c.Snapshot(); len(snapshot) > 0 {
-			snapshots[c.name] = snapshot
+func (b *Broker) Snapshot() map[string][]byte {
+	parts := map[string][]byte{}
+	if b.opened.Reached() {
+		for _, c := range b.clouds {
+			parts[c.snapshotPart()] = c.Snapshot()
 		}
 	}
-	return snapshots
+	return parts
 }
 
 // Restore takes in the old process's credentials. That grants nothing, because
 // this process's policy is applied to each request before the cache is read.
-func (b *Broker) Restore(snapshots map[providers.CloudName][]byte) {
+func (b *Broker) Restore(parts map[string][]byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.snapshots = snapshots
+	b.snapshot = parts
 	b.restore()
 }
 
-// restore hands its snapshot to each cloud that has tried discovery. b.mu must be held.
+// restore hands its part of the snapshot to each cloud that has tried discovery. b.mu must be held.
 func (b *Broker) restore() {
 	for _, c := range b.clouds {
-		if !c.tried.Reached() || len(b.snapshots[c.name]) == 0 {
+		part := b.snapshot[c.snapshotPart()]
+		if !c.tried.Reached() || len(part) == 0 {
 			continue
 		}
-		count, err := c.Restore(b.snapshots[c.name])
-		delete(b.snapshots, c.name)
-		if err != nil {
+		delete(b.snapshot, c.snapshotPart())
+		if count, err := c.Restore(part); err != nil {
 			b.cfg.Logger.Warn("cannot read all of the old process's credentials; fetching the rest", zap.String("cloud", string(c.name)), zap.Error(err))
-		}
-		if count > 0 {
+		} else if count > 0 {
 			b.cfg.Logger.Info("took over credentials", zap.String("cloud", string(c.name)), zap.Int("count", count))
 		}
 	}

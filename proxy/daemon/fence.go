@@ -21,9 +21,6 @@ import (
 )
 
 const (
-	// fenceInterval is how often a process that is otherwise ready looks for a missing fence.
-	fenceInterval = 500 * time.Millisecond
-
 	// Doctor's checks read every rule on the node, so they soon slow down. The first ones
 	// come quickly, since a booting node starts its network plugin at about that time.
 	firstCheckInterval = 5 * time.Second
@@ -40,9 +37,8 @@ type nodeFence struct {
 	// closedAt is when the fence went in. It is zero if an earlier process has already
 	// reported the pods that ran before then.
 	closedAt time.Time
-	// earlyPods counts those pods, once earlyPodsKnown is set.
-	earlyPods      atomic.Int64
-	earlyPodsKnown atomic.Bool
+	// earlyPods holds the pods that ran before closedAt, by NAMESPACE/POD. It is set during the start.
+	earlyPods map[string]*policy.Pod
 	// findings are the latest results of doctor's checks.
 	findings atomic.Pointer[[]report.Finding]
 }
@@ -90,7 +86,7 @@ func (d *Daemon) fenceStatus() report.InterceptStatus {
 	switch {
 	case d.fence == nil:
 		return report.InterceptStatus{}
-	case d.retired.Err() != nil:
+	case d.retired.Reached():
 		return report.InterceptStatus{Fault: "the rules were removed on request; restart the proxy to put them back"}
 	}
 	return d.fence.Status()
@@ -123,65 +119,58 @@ func (d *Daemon) checkFence(ctx context.Context) {
 	}
 }
 
-// reportEarlyPods names the pods that ran while the node had no fence, as after a reboot.
+// findEarlyPods logs the pods that ran while the node had no fence, as after a reboot.
 // They may hold the node's credentials.
-func (d *Daemon) reportEarlyPods(ctx context.Context) error {
-	if !d.serving.Await(ctx) || (d.pods != nil && !d.pods.Synced.Await(ctx)) {
-		return nil
-	}
+func (d *Daemon) findEarlyPods() {
 	closedAt, early := d.fence.closedAt, map[string]*policy.Pod{}
 	if d.pods != nil && time.Since(closedAt) < nodeCredentialLife {
 		for _, r := range d.network.Residents() {
 			if r.Unknown == nil && r.Since.Before(closedAt) {
-				early[r.Caller.Pod.UID] = r.Caller.Pod
+				early[r.String()] = r.Caller.Pod
 			}
 		}
 	}
-	if len(early) > 0 {
+	if d.fence.earlyPods = early; len(early) > 0 {
 		d.log.Warn("pods ran before the node had rules, and may hold its credentials; restart them",
-			zap.Strings("pods", podNames(early)), zap.Time("rulesSince", closedAt))
+			zap.Strings("pods", slices.Sorted(maps.Keys(early))), zap.Time("rulesSince", closedAt))
 	}
 	if err := fence.DeleteClosedAt(); err != nil {
 		d.log.Warn("the next proxy may name the same pods", zap.Error(err))
 	}
-	d.fence.earlyPods.Store(int64(len(early)))
-	d.fence.earlyPodsKnown.Store(true)
-	ctx, cancel := context.WithDeadline(ctx, closedAt.Add(nodeCredentialLife))
-	defer cancel()
-	d.countEarlyPods(ctx, early)
-	return nil
 }
 
-// countEarlyPods counts the pods until they are gone or ctx ends. Its Event waits until kubelet
-// reports one of them running, since a sandbox in which nothing runs holds no credentials.
-func (d *Daemon) countEarlyPods(ctx context.Context, early map[string]*policy.Pod) {
-	defer d.fence.earlyPods.Store(0)
-	for raised := false; len(early) > 0 && ctx.Err() == nil; {
-		next, running := d.pods.Next(), false
-		maps.DeleteFunc(early, func(uid string, pod *policy.Pod) bool {
-			entry, ok := d.pods.Find(pod.Namespace, pod.Name, uid)
-			running = running || entry.Running
-			return !ok
-		})
-		d.fence.earlyPods.Store(int64(len(early)))
-		if running && !raised {
-			raised = true
+// remainingEarlyPods names the early pods that still exist, while their credentials may be valid.
+func (d *Daemon) remainingEarlyPods() (names []string, anyRunning bool) {
+	if d.fence == nil || !d.started.Reached() || time.Since(d.fence.closedAt) > nodeCredentialLife {
+		return nil, false
+	}
+	for name, pod := range d.fence.earlyPods {
+		if entry, exists := d.pods.Find(pod.Namespace, pod.Name, pod.UID); exists {
+			names, anyRunning = append(names, name), anyRunning || entry.Running
+		}
+	}
+	slices.Sort(names)
+	return names, anyRunning
+}
+
+// raiseEarlyPodsEvent waits until kubelet reports an early pod as running, since a sandbox
+// in which nothing runs holds no credentials.
+func (d *Daemon) raiseEarlyPodsEvent(ctx context.Context) error {
+	for d.started.Await(ctx) && ctx.Err() == nil {
+		next := d.pods.Next()
+		names, anyRunning := d.remainingEarlyPods()
+		if anyRunning {
 			d.kube.NodeEvent(eventEarlyPods, fmt.Sprintf(
 				"%d pods ran before imds-proxy's rules were on the node, and may hold the node's credentials; restart them: %s",
-				len(early), strings.Join(podNames(early), ", ")))
+				len(names), strings.Join(names, ", ")))
+		}
+		if anyRunning || len(names) == 0 {
+			break
 		}
 		select {
 		case <-next:
-			lifecycle.Debounce(ctx)
 		case <-ctx.Done():
 		}
 	}
-}
-
-func podNames(byUID map[string]*policy.Pod) (names []string) {
-	for _, pod := range byUID {
-		names = append(names, pod.Namespace+"/"+pod.Name)
-	}
-	slices.Sort(names)
-	return names
+	return nil
 }

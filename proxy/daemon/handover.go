@@ -4,15 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"net"
-	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
@@ -29,11 +26,18 @@ const (
 	removalDelay = 20 * time.Second
 )
 
-// The names of a snapshot's parts must stay the same in every release.
-const (
-	podsPart    = "pods"
-	cloudPrefix = "cloud/"
-)
+// podsPart names the part of a snapshot that holds pods' namespaces and service accounts.
+// The name must stay the same in every release.
+const podsPart = "pods"
+
+// snapshot is what this process hands to a new process.
+func (d *Daemon) snapshot() upgrade.Snapshot {
+	parts := d.broker.Snapshot()
+	if d.pods != nil {
+		parts[podsPart], _ = json.Marshal(d.pods.Snapshot()) // it holds only strings, so this cannot fail
+	}
+	return parts
+}
 
 // restoreSnapshot gives the broker the old process's credentials. It returns the
 // namespaces and service accounts that the old process remembers.
@@ -42,16 +46,10 @@ func (d *Daemon) restoreSnapshot(ctx context.Context) (remembered []kube.Remembe
 	if err != nil {
 		return nil, err
 	}
-	clouds := map[providers.CloudName][]byte{}
-	for name, data := range parts {
-		if cloud, ok := strings.CutPrefix(name, cloudPrefix); ok {
-			clouds[providers.CloudName(cloud)] = data
-		}
-	}
-	d.broker.Restore(clouds)
 	if data, ok := parts[podsPart]; ok {
 		err = json.Unmarshal(data, &remembered)
 	}
+	d.broker.Restore(parts)
 	return remembered, err
 }
 
@@ -59,8 +57,8 @@ func (d *Daemon) restoreSnapshot(ctx context.Context) (remembered []kube.Remembe
 // has passed. If the cloud is down, only the old process has the missing credentials.
 func (d *Daemon) prepareHandover(ctx context.Context) {
 	for deadline := time.Now().Add(prefetchTimeout); d.pods != nil && !d.broker.Prefetched() && time.Now().Before(deadline); {
-		if !lifecycle.Sleep(ctx, prefetchInterval) {
-			return
+		if d.serving.AwaitFor(ctx, prefetchInterval) || ctx.Err() != nil {
+			return // there is no old process to take over from any more
 		}
 	}
 	// The old process has gone on serving, and may have learnt more. If it has ended, the
@@ -111,14 +109,14 @@ func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver f
 func (d *Daemon) writeRules(ctx context.Context, written func()) error {
 	d.writing.Lock()
 	defer d.writing.Unlock()
-	if d.retired.Err() != nil {
+	if d.retired.Reached() {
 		return nil
 	}
 	var background sync.WaitGroup
 	defer background.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	defer context.AfterFunc(d.retired, stop)()
+	defer d.retired.AfterFunc(stop)()
 
 	// Entering pods does not wait for the fence, whose installation may dial the real service.
 	var installing sync.WaitGroup
@@ -145,18 +143,6 @@ func (d *Daemon) writeRules(ctx context.Context, written func()) error {
 	})
 }
 
-// snapshot is what this process hands to a new process.
-func (d *Daemon) snapshot() upgrade.Snapshot {
-	parts := upgrade.Snapshot{}
-	for cloud, credentials := range d.broker.Snapshot() {
-		parts[cloudPrefix+string(cloud)] = credentials
-	}
-	if d.pods != nil {
-		parts[podsPart], _ = json.Marshal(d.pods.Snapshot()) // it holds only strings, so this cannot fail
-	}
-	return parts
-}
-
 // standBy closes this process's sockets in pods, since they would keep the pods' network
 // namespaces alive after the pods have ended.
 func (d *Daemon) standBy() {
@@ -170,7 +156,7 @@ func (d *Daemon) standBy() {
 // retire returns once this process will write no more rules. The process goes on answering
 // while the rules are removed, and asks pods to close their connections.
 func (d *Daemon) retire() {
-	d.markRetired()
+	d.retired.Reach()
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	d.log.Warn("the interception rules are being removed on request, and are no longer kept; restart the proxy to put them back")

@@ -60,7 +60,7 @@ func (d *Daemon) warnOfAudiences(ctx context.Context, minted []string) {
 	}
 	var pod providers.Caller
 	if present := d.pods.Pods(); len(present) > 0 {
-		pod = providers.Caller{Namespace: present[0].Namespace, Pod: present[0].Name, UID: present[0].UID, ServiceAccount: present[0].ServiceAccount}
+		pod = policy.Caller{Pod: present[0]}.Identity()
 	}
 	switch accepted, err := d.kube.AcceptedAudiences(ctx, minted, pod); {
 	case len(accepted) > 0:

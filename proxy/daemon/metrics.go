@@ -48,9 +48,7 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 	gauge("policy_rules", "Rules in the policy in force.", float64(policy.Rules), nil)
 	gauge("policy_loaded_timestamp_seconds", "When the policy in force was loaded, in Unix time.", float64(max(policy.Loaded.Unix(), 0)), nil)
 
-	var earlyPods int64
 	if d.fence != nil {
-		earlyPods = d.fence.earlyPods.Load()
 		rules := d.fenceStatus()
 		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(rules.Intact), nil)
 		missing := map[string]bool{}
@@ -72,7 +70,8 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Dropped), "dropped")
 		}
 	}
-	gauge("pods_started_before_rules", "Pods that ran before the node had a fence, and may still hold the node's credentials.", float64(earlyPods), nil)
+	earlyPods, _ := d.remainingEarlyPods()
+	gauge("pods_started_before_rules", "Pods that ran before the node had a fence, and may still hold the node's credentials.", float64(len(earlyPods)), nil)
 	if d.network != nil {
 		network := d.network.status()
 		gauge("namespaces_entered", "Network namespaces in which the proxy listens.", float64(network.Entered), nil)

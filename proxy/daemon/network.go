@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,14 +22,17 @@ import (
 )
 
 const (
-	// settleTimeout is how long a pod may lack its network namespace, or a namespace its pod.
-	// The API server's report, the mount and the CNI record all appear at different moments.
-	settleTimeout = 5 * time.Second
-	// settleInterval is how often the CNI record is looked for meanwhile. No event announces it.
-	settleInterval = 200 * time.Millisecond
+	// startingTimeout is how long a running pod may lack its network namespace. The API
+	// server's report, the mount and the CNI record all appear at different moments.
+	startingTimeout = 5 * time.Second
 	// endingTimeout is how long a pod that has lost its namespace is taken to be ending. A pod
 	// loses its namespace before the API server says that it has ended.
 	endingTimeout = time.Minute
+
+	// No event announces a CNI record, so the daemon polls while a pod or a namespace lacks
+	// its record. The longer nothing else has changed, the longer the interval.
+	minRecordInterval = 200 * time.Millisecond
+	maxRecordInterval = time.Minute
 
 	noNamespace = "no CNI record leads from it to a mounted network namespace; recreate the pod or, if others share this fault, check --cni-cache-dir and --netns-dir"
 )
@@ -43,14 +45,13 @@ type podNetwork struct {
 	kubernetes *podnet.Kubernetes
 	static     *podnet.Static
 
-	kernelWorks *lifecycle.Milestone
 	// problem says why the start is held up. It is empty otherwise.
 	problem  atomic.Pointer[string]
 	unserved atomic.Pointer[[]report.UnservedPod]
 }
 
 func (d *Daemon) newPodNetwork() *podNetwork {
-	n := &podNetwork{log: d.log, kernelWorks: lifecycle.NewMilestone()}
+	n := &podNetwork{log: d.log}
 	n.problem.Store(new(""))
 	n.unserved.Store(new([]report.UnservedPod))
 	cfg := podnet.Config{
@@ -96,15 +97,6 @@ func (n *podNetwork) retry(ctx context.Context, check func() error) bool {
 	})
 }
 
-// checkKernel starts before the other checks, since it also loads the kernel modules
-// that the first pod needs.
-func (n *podNetwork) checkKernel(ctx context.Context) error {
-	if n.retry(ctx, podnet.CheckKernel) {
-		n.kernelWorks.Reach()
-	}
-	return nil
-}
-
 // checkRunningPods fails if pods are running and this process could serve none of them.
 // An old process should then keep them.
 func (d *Daemon) checkRunningPods() error {
@@ -133,8 +125,8 @@ func (d *Daemon) checkRunningPods() error {
 // policy changes. It keeps the listeners for nested containers in step with the policy,
 // and reports the pods that are not served.
 func (d *Daemon) reviewPods(ctx context.Context) {
-	var last review
-	for d.decidable.Await(ctx) && ctx.Err() == nil {
+	var deadlines map[string]time.Time
+	for lastChange := time.Now(); d.decidable.Await(ctx) && ctx.Err() == nil; lifecycle.Debounce(ctx) {
 		var nextPod <-chan struct{}
 		if d.pods != nil {
 			nextPod = d.pods.Next()
@@ -149,89 +141,69 @@ func (d *Daemon) reviewPods(ctx context.Context) {
 			}
 			d.broker.KeepDecisions(containers)
 		}
-		last = d.findUnserved(residents, last)
+		var lacksRecord bool
+		deadlines, lacksRecord = d.reportUnserved(residents, deadlines)
 
-		var again <-chan time.Time
-		if last.settling {
-			again = time.After(settleInterval)
-		} else if d.awaitsRecord(last) {
-			again = time.After(settleTimeout)
+		var poll <-chan time.Time
+		if lacksRecord {
+			poll = time.After(min(max(time.Since(lastChange)/2, minRecordInterval), maxRecordInterval))
 		}
 		select {
-		case <-ctx.Done():
+		case <-poll:
+			continue
 		case <-nextNamespace:
 		case <-nextPod:
 		case <-nextPolicy:
-		case <-again:
+		case <-ctx.Done():
 		}
-		lifecycle.Debounce(ctx)
+		lastChange = time.Now()
 	}
 }
 
-// review is what one look at the node's pods and network namespaces found.
-type review struct {
-	// seen holds the UIDs of the pods that have a namespace, or are running and had one.
-	seen map[string]bool
-	// unmatched holds the time since when each running pod has lacked a namespace, and each
-	// namespace has lacked a pod. The keys are pods' UIDs and namespaces' IDs.
-	unmatched map[string]time.Time
-	// settling is set if one of those times is more recent than settleTimeout.
-	settling bool
-	// unserved holds the reason for each pod that is not served, by the pod's name.
-	unserved map[string]string
-}
-
-// findUnserved lists the pods that are not served, and logs those that the last review did not have.
-func (d *Daemon) findUnserved(residents []podnet.Resident, last review) review {
-	now := review{seen: map[string]bool{}, unmatched: map[string]time.Time{}, unserved: map[string]string{}}
-	unmatchedFor := func(key string) time.Duration {
-		now.unmatched[key] = cmp.Or(last.unmatched[key], time.Now())
-		waited := time.Since(now.unmatched[key])
-		now.settling = now.settling || waited < settleTimeout
-		return waited
-	}
+// reportUnserved lists the pods that are not served, and logs those that are new in the list.
+// It takes and returns the time by which each running pod needs a network namespace, by
+// the pod's UID. The time is zero for a pod that has its namespace.
+func (d *Daemon) reportUnserved(residents []podnet.Resident, before map[string]time.Time) (deadlines map[string]time.Time, lacksRecord bool) {
 	var list []report.UnservedPod
-	addUnserved := func(name string, caller policy.Caller, reason string) {
-		now.unserved[name] = reason
-		list = append(list, report.UnservedPod{Pod: name, Reason: reason})
-		if last.unserved[name] != reason {
+	add := func(name string, caller policy.Caller, reason string) {
+		unserved := report.UnservedPod{Pod: name, Reason: reason}
+		list = append(list, unserved)
+		if !slices.Contains(*d.network.unserved.Load(), unserved) {
 			d.log.Error("cannot serve a pod", zap.String("pod", name), zap.String("reason", reason))
 			d.broker.RaiseUnserved(caller.Identity(), reason)
 		}
 	}
+	deadlines = map[string]time.Time{}
 	for _, r := range residents {
 		if r.Unknown != nil {
-			unmatchedFor(r.Namespace.ID())
+			lacksRecord = true
 		} else if r.Caller.Pod != nil {
-			now.seen[r.Caller.Pod.UID] = true
+			deadlines[r.Caller.Pod.UID] = time.Time{}
 		}
 		if err := r.Namespace.Err(); err != nil {
-			addUnserved(r.String(), r.Caller, err.Error())
+			add(r.String(), r.Caller, err.Error())
 		}
 	}
+	var running []*policy.Pod
 	if d.pods != nil {
-		for _, pod := range d.pods.Running() {
-			if now.seen[pod.UID] {
-				continue
-			}
-			timeout := settleTimeout
-			if last.seen[pod.UID] {
-				now.seen[pod.UID], timeout = true, endingTimeout
-			}
-			if unmatchedFor(pod.UID) >= timeout {
-				addUnserved(pod.Namespace+"/"+pod.Name, policy.Caller{Pod: pod}, noNamespace)
-			}
+		running = d.pods.Running()
+	}
+	for _, pod := range running {
+		if _, hasNamespace := deadlines[pod.UID]; hasNamespace {
+			continue
 		}
+		deadline, known := before[pod.UID]
+		switch {
+		case !known:
+			deadline = time.Now().Add(startingTimeout)
+		case deadline.IsZero():
+			deadline = time.Now().Add(endingTimeout)
+		case time.Now().After(deadline):
+			add(pod.Namespace+"/"+pod.Name, policy.Caller{Pod: pod}, noNamespace)
+		}
+		deadlines[pod.UID], lacksRecord = deadline, true
 	}
 	slices.SortFunc(list, func(a, b report.UnservedPod) int { return strings.Compare(a.Pod, b.Pod) })
 	d.network.unserved.Store(&list)
-	return now
-}
-
-// awaitsRecord reports whether a late CNI record could still give a pod its network
-// namespace. A namespace that is no pod's, such as a Docker container's, is no reason to poll.
-func (d *Daemon) awaitsRecord(r review) bool {
-	return d.pods != nil && len(r.unmatched) > 0 && slices.ContainsFunc(d.pods.Pods(), func(pod *policy.Pod) bool {
-		return !pod.HostNetwork && (!r.seen[pod.UID] || !r.unmatched[pod.UID].IsZero())
-	})
+	return deadlines, lacksRecord
 }

@@ -48,11 +48,10 @@ func newOnNode(t *testing.T, api *apiserver.Server, cacheDir string, cfg Config)
 func followPods(t *testing.T, d *Daemon) {
 	var group sync.WaitGroup
 	t.Cleanup(group.Wait)
-	d.network.kernelWorks.Reach()
 	group.Go(func() { _ = d.pods.Run(t.Context()) })
 	group.Go(func() { _ = d.prefetchForPods(t.Context()) })
-	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}) })
-	group.Go(func() { _ = d.becomeReady(t.Context()) })
+	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}, nil) })
+	group.Go(func() { d.prepareToServe(t.Context()) })
 }
 
 func must(t *testing.T, err error) {

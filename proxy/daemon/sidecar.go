@@ -76,10 +76,11 @@ func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
 		return fmt.Errorf("%w; choose another port with --listen", err)
 	}
 	parts := []part{func(ctx context.Context) error {
-		return c.broker.Run(ctx, func(_ providers.CloudName, err error) {
+		c.broker.Run(ctx, func(_ providers.CloudName, err error) {
 			c.log.Warn("cannot read the metadata service; trying again", zap.Error(err),
 				zap.String("fix", "where the platform has none, give --token-file, or a file of a secret or certificate"))
 		})
+		return nil
 	}}
 	if cfg.PolicyFile != "" {
 		parts = append(parts, c.policy.watchFile)

@@ -22,7 +22,7 @@ func (d *Daemon) status() *report.Status {
 	status := &report.Status{
 		Readiness: d.readiness(),
 		Version:   d.cfg.Version,
-		Started:   d.started,
+		Started:   d.startTime,
 		Settings:  d.cfg.Settings,
 		Listen:    append([]netip.AddrPort{}, d.cfg.Listen...),
 		Policy:    d.policy.status(),

@@ -10,6 +10,7 @@ import (
 	"github.com/go-chi/chi/v5"
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -30,8 +31,8 @@ func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs 
 		}
 		return report.Readiness{Instance: instance, Ready: true}, nil
 	}))
-	now := make(chan struct{})
-	close(now)
+	now := lifecycle.NewMilestone()
+	now.Reach()
 	return upgrade.Run(ctx, upgrade.Config{
 		Dir: dir, Ready: now, Logger: zap.NewNop(),
 		// A proxy that was active in between has put its rules back, so Serve cleans again.

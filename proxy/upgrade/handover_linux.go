@@ -3,6 +3,7 @@ package upgrade
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -11,6 +12,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
 // The lock can be free for a moment while a process that is dying, or that is about to
@@ -25,8 +28,10 @@ type process struct {
 	Config
 	lock      dirLock
 	listeners listeners
-	// old is the process that has handed over to this process, if there is one.
-	old *peer
+	// The process has these sockets only while it is active.
+	handover, control socketFile
+	// old is the connection to the process that this process stands by for, or took over from.
+	old *connection
 	// wasActive is set once the process has served. From then on it takes only a free
 	// lock, or two processes would hand the node back and forth.
 	wasActive bool
@@ -34,7 +39,7 @@ type process struct {
 
 // claim is the request of a new process to take over.
 type claim struct {
-	*peer
+	*connection
 	// addrs are the addresses that the new process will listen on.
 	addrs []netip.AddrPort
 }
@@ -52,11 +57,9 @@ func Run(ctx context.Context, cfg Config) error {
 		if err := p.beActive(ctx); err != nil {
 			return err
 		}
-		select {
-		case <-cfg.Retired:
+		if cfg.Retired != nil && cfg.Retired.Reached() {
 			p.listeners.keepOnly(nil)
 			<-ctx.Done()
-		default:
 		}
 	}
 }
@@ -78,104 +81,86 @@ func (p *process) awaitLock(ctx context.Context) error {
 			continue
 		}
 		p.old.close()
-		active, err := dialActive(ctx, p.Dir)
-		if err != nil {
-			// As a rule, the other process has just taken the lock, and is about to listen.
-			if failedDials++; failedDials == int(repairTimeout/retryInterval) {
-				p.Logger.Error("the running proxy does not answer on its handover socket; stop it, and this one takes its place", zap.Error(err))
-			}
-			time.Sleep(retryInterval)
+		if p.old, err = dialActive(ctx, p.Dir); err == nil {
+			failedDials = 0
+			p.standBy(ctx, p.old)
 			continue
 		}
-		failedDials, p.old = 0, active
-		if p.standBy(ctx, active) != nil {
-			active.close()
+		// As a rule, the other process has just taken the lock, and is about to listen.
+		if failedDials++; failedDials == int(repairTimeout/retryInterval) {
+			p.Logger.Error("the running proxy does not answer on its handover socket; stop it, and this one takes its place", zap.Error(err))
 		}
+		time.Sleep(retryInterval)
 	}
 	return nil
 }
 
 // standBy copies the active process's listeners, and claims the node once this process
-// is ready. It returns nil if the active process has freed the lock for this process, and
-// an error if the connection has ended, after which the lock may be free too.
-func (p *process) standBy(ctx context.Context, active *peer) error {
+// is ready. It returns when the lock may be free: either the active process has freed it
+// for this process, or the connection has ended.
+func (p *process) standBy(ctx context.Context, active *connection) {
 	defer context.AfterFunc(ctx, active.close)()
 	offer, err := active.expect(stepOffer)
 	if err != nil {
-		return err
+		return
 	}
 	compatible := slices.Contains(offer.Versions, version) || slices.Contains(offer.Versions, version1)
 	if compatible {
-		p.listeners.adopt(offer.Addrs, offer.files, p.Addrs)
+		p.listeners.adopt(offer, p.Addrs)
 	} else {
-		offer.closeFiles()
 		p.Logger.Error("the running proxy's release cannot hand over to this one; stop it, and this one takes its place",
 			zap.Ints("itsVersions", offer.Versions), zap.Int("ourVersion", version))
 	}
-	var ready <-chan struct{}
+	offer.closeFiles()
 	if p.wasActive {
 		p.OnStandBy()
 	} else if compatible {
-		ready = p.Ready
 		p.Logger.Info("another proxy is running; taking over from it once ready")
+		// If the active process has died, expect fails too.
+		defer p.Ready.AfterFunc(func() { _ = active.send(message{Step: stepClaim, Addrs: p.Addrs}) })()
 	}
-
-	unlocked := make(chan error, 1)
-	go func() {
-		_, err := active.expect(stepUnlocked)
-		unlocked <- err
-	}()
-	select {
-	case <-ready:
-		_ = active.send(message{Step: stepClaim, Addrs: p.Addrs}) // if the process has died, expect fails too
-		return <-unlocked
-	case err := <-unlocked:
-		return err
-	}
+	_, _ = active.expect(stepUnlocked)
 }
 
 // beActive serves until ctx ends or a new process takes over. In the second case it
 // then waits for as long as the new process is active.
 func (p *process) beActive(ctx context.Context) error {
-	standbys := newStandbys(p)
-	defer standbys.disconnect()
-	next, err := p.serve(ctx, standbys)
-	if next.peer == nil || err != nil {
+	// The processes that stand by try the lock when their connections end.
+	connected, disconnect := context.WithCancel(context.Background())
+	defer disconnect()
+	claims := make(chan claim)
+	p.handover = socketFile{network: handoverNetwork, name: handoverSocket, serve: func(l net.Listener) { p.accept(connected, l, claims) }}
+	p.control = socketFile{network: "unix", name: ControlSocket, serve: p.ServeControl}
+	next, err := p.serve(ctx, claims)
+	defer next.close()
+	if next.connection == nil || err != nil {
 		p.lock.unlock()
-		next.close()
 		return err
 	}
-	defer next.close()
 	defer context.AfterFunc(ctx, next.close)()
 
 	// A port that the new process does not share may be in the way of its own ports.
 	p.listeners.keepOnly(next.addrs)
 	p.lock.unlock()
 	p.old.close()
-	if next.send(message{Step: stepUnlocked}) != nil {
-		return nil // the new process has died, and the lock is free again
-	}
+	_ = next.send(message{Step: stepUnlocked}) // if the new process has died, expect fails too
 	// The other processes learn of the change only once the new process holds the lock,
 	// so that none of them takes it first.
 	if _, err := next.expect(stepServing); err == nil {
 		p.Logger.Info("handed over to a new process; standing by until stopped")
-		standbys.disconnect()
+		disconnect()
 		p.OnStandBy()
-		next.awaitEnd()
+		_, _ = io.Copy(io.Discard, next.conn) // returns when the new process has ended
 	}
 	return nil
 }
 
 // serve runs Serve, and keeps the directory's files in place meanwhile. If it stops for a
 // new process, it returns the claim of that process.
-func (p *process) serve(ctx context.Context, standbys *standbys) (claim, error) {
-	files := &activeFiles{
-		dir: p.Dir, key: p.Key, lock: &p.lock, log: p.Logger,
-		handover: socketFile{network: handoverNetwork, name: handoverSocket, serve: standbys.accept},
-		control:  socketFile{network: "unix", name: ControlSocket, serve: p.ServeControl},
-	}
-	defer files.closeSockets()
-	if err := files.openSockets(); err != nil {
+func (p *process) serve(ctx context.Context, claims <-chan claim) (claim, error) {
+	defer p.handover.close()
+	defer p.control.close()
+	if err := p.openSockets(); err != nil {
 		return claim{}, err
 	}
 	if p.wasActive {
@@ -187,43 +172,27 @@ func (p *process) serve(ctx context.Context, standbys *standbys) (claim, error) 
 	defer keeping.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	keeping.Go(func() { files.keep(ctx, stop) })
-	served, tookOver := make(chan error, 1), make(chan struct{}, 1)
-	go func() {
-		served <- p.Serve(ctx, p.listeners.share(p.Addrs), sync.OnceFunc(func() { tookOver <- struct{}{} }))
-	}()
+	keeping.Go(func() { p.keepFiles(ctx, stop) })
+	served, tookOver := make(chan error, 1), lifecycle.NewMilestone()
+	go func() { served <- p.Serve(ctx, p.listeners.share(p.Addrs), tookOver.Reach) }()
 
-	var claims <-chan claim
-	for {
-		select {
-		case <-tookOver:
-			_ = p.old.send(message{Step: stepServing}) // there may be no old process
-			claims = standbys.claims
-		case err := <-served:
-			return claim{}, err
-		case next := <-claims:
-			stop()
-			return next, <-served
-		}
+	select {
+	case err := <-served:
+		return claim{}, err
+	case <-tookOver.Done():
+		_ = p.old.send(message{Step: stepServing}) // there may be no old process
+	}
+	select {
+	case err := <-served:
+		return claim{}, err
+	case next := <-claims:
+		stop()
+		return next, <-served
 	}
 }
 
-// standbys answers the processes that connect to the active process.
-type standbys struct {
-	active *process
-	claims chan claim
-	// connected ends when the other processes are told that this one is no longer active.
-	connected  context.Context
-	disconnect context.CancelFunc
-}
-
-func newStandbys(active *process) *standbys {
-	s := &standbys{active: active, claims: make(chan claim)}
-	s.connected, s.disconnect = context.WithCancel(context.Background())
-	return s
-}
-
-func (s *standbys) accept(listener net.Listener) {
+// accept makes an offer to each process that connects. The connections last until ctx ends.
+func (p *process) accept(ctx context.Context, listener net.Listener, claims chan<- claim) {
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -233,27 +202,27 @@ func (s *standbys) accept(listener net.Listener) {
 			time.Sleep(retryInterval) // out of descriptors, for now
 			continue
 		}
-		other := &peer{conn.(*net.UnixConn)}
-		if other.offer(s.active.listeners, s.active.ServesPods) != nil {
+		other := &connection{conn.(*net.UnixConn)}
+		if other.offer(p.listeners, p.ServesPods) != nil {
 			other.close()
 			continue
 		}
-		go s.answer(other)
+		go p.answer(ctx, other, claims)
 	}
 }
 
 // answer sends a snapshot, or passes a claim on to serve, which then owns the connection.
-func (s *standbys) answer(other *peer) {
-	keepOpen := context.AfterFunc(s.connected, other.close)
+func (p *process) answer(ctx context.Context, other *connection, claims chan<- claim) {
+	keepOpen := context.AfterFunc(ctx, other.close)
 	request, err := other.expect(stepClaim, stepSnapshot)
 	if err == nil && request.Step == stepSnapshot {
-		_ = other.sendSnapshot(s.active.Snapshot()) // the receiver reports a failure
+		_ = other.sendSnapshot(p.Snapshot()) // the receiver reports a failure
 	}
 	if keepOpen() && err == nil && request.Step == stepClaim {
 		select {
-		case s.claims <- claim{other, request.Addrs}:
+		case claims <- claim{other, request.Addrs}:
 			return
-		case <-s.connected.Done():
+		case <-ctx.Done():
 		}
 	}
 	other.close()

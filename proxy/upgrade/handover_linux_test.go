@@ -17,6 +17,8 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -34,7 +36,7 @@ type node struct {
 }
 
 type runner struct {
-	ready chan struct{}
+	ready *lifecycle.Milestone
 	logs  *observer.ObservedLogs
 	stop  func()
 }
@@ -52,7 +54,7 @@ func (n *node) launch(name string, addr netip.AddrPort) *runner {
 	core, logs := observer.New(zap.InfoLevel)
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
-	r := &runner{ready: make(chan struct{}), logs: logs, stop: sync.OnceFunc(func() {
+	r := &runner{ready: lifecycle.NewMilestone(), logs: logs, stop: sync.OnceFunc(func() {
 		cancel()
 		if err := <-ended; err != nil {
 			n.t.Errorf("%s: %v", name, err)
@@ -91,7 +93,7 @@ func (n *node) serve(ctx context.Context, name string, listener net.Listener) er
 
 func (n *node) start(name string) *runner {
 	r := n.launch(name, n.addr)
-	close(r.ready)
+	r.ready.Reach()
 	n.awaitServer(name)
 	return r
 }
@@ -143,7 +145,7 @@ func TestTheOldProcessServesUntilTheNewOneIsReady(t *testing.T) {
 	newer := n.launch("new", n.addr)
 	n.awaitLog(newer, "taking over from it once ready")
 	n.wantServer("old")
-	close(newer.ready)
+	newer.ready.Reach()
 	n.awaitLog(old, "handed over")
 	n.wantServer("new")
 	old.stop()
@@ -185,7 +187,7 @@ func TestAnUpgradeMayChangeTheAddressOfAPort(t *testing.T) {
 	n.start("old")
 	// The wildcard cannot be bound while the old process holds its address.
 	newer := n.launch("new", netip.AddrPortFrom(netip.IPv4Unspecified(), n.addr.Port()))
-	close(newer.ready)
+	newer.ready.Reach()
 	n.awaitServer("new")
 	newer.stop()
 	n.awaitServer("old")
@@ -216,7 +218,7 @@ func otherRelease(t *testing.T, n *node, offer string) (newer *runner, conn net.
 	}
 	defer listener.Close()
 	newer = n.launch("new", n.addr)
-	close(newer.ready)
+	newer.ready.Reach()
 	if conn, err = listener.Accept(); err != nil {
 		t.Fatal(err)
 	}

@@ -7,9 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"sync"
-	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/proxy/server"
@@ -25,31 +22,25 @@ func (s listeners) bind(addrs []netip.AddrPort) error {
 			continue
 		}
 		listener, err := server.Listen(addr, nil)
-		switch {
-		case errors.Is(err, syscall.EADDRINUSE):
-			return fmt.Errorf("%w; stop what holds the port, or choose another with --listen or --admin-listen "+
-				"(a running proxy hands over only to one with the same --state-dir)", err)
-		case errors.Is(err, syscall.EADDRNOTAVAIL):
-			return fmt.Errorf("%w; give --listen or --admin-listen an address that this machine has", err)
-		case err != nil:
-			return err
+		if err != nil {
+			return fmt.Errorf("%w; give --listen and --admin-listen free ports at addresses of this machine "+
+				"(a running proxy hands its ports over only to a proxy with the same --state-dir)", err)
 		}
 		s[addr] = listener
 	}
 	return nil
 }
 
-// adopt keeps the offered listeners that are wanted, and closes the files.
-func (s listeners) adopt(addrs []netip.AddrPort, files []*os.File, wanted []netip.AddrPort) {
-	for i, file := range files {
-		if i < len(addrs) && s[addrs[i]] == nil && slices.Contains(wanted, addrs[i]) {
+// adopt copies the offered listeners that are wanted.
+func (s listeners) adopt(offer message, wanted []netip.AddrPort) {
+	for i, addr := range offer.Addrs {
+		if i < len(offer.files) && s[addr] == nil && slices.Contains(wanted, addr) {
 			// A failure shows when the address is bound instead.
-			listener, _ := net.FileListener(file)
+			listener, _ := net.FileListener(offer.files[i])
 			if tcp, ok := listener.(*net.TCPListener); ok {
-				s[addrs[i]] = tcp
+				s[addr] = tcp
 			}
 		}
-		_ = file.Close()
 	}
 }
 
@@ -68,33 +59,21 @@ func (s listeners) share(addrs []netip.AddrPort) []net.Listener {
 	shared := make([]net.Listener, len(addrs))
 	for i, addr := range addrs {
 		_ = s[addr].SetDeadline(time.Time{})
-		shared[i] = &sharedListener{listener: s[addr]}
+		shared[i] = sharedListener{s[addr]}
 	}
 	return shared
 }
 
-// sharedListener stops accepting when it is closed, and leaves the socket open.
-type sharedListener struct {
-	listener *net.TCPListener
-	closed   atomic.Bool
-	once     sync.Once
-}
+// sharedListener stops accepting when it is closed, and leaves the socket open. It sets a
+// deadline in the past to do that.
+type sharedListener struct{ *net.TCPListener }
 
-func (l *sharedListener) Addr() net.Addr { return l.listener.Addr() }
+func (l sharedListener) Close() error { return l.SetDeadline(time.Unix(1, 0)) }
 
-func (l *sharedListener) Accept() (net.Conn, error) {
-	conn, err := l.listener.Accept()
-	if err != nil && l.closed.Load() {
+func (l sharedListener) Accept() (net.Conn, error) {
+	conn, err := l.TCPListener.Accept()
+	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return nil, net.ErrClosed
 	}
 	return conn, err
-}
-
-// Close acts once, so that a late call cannot interrupt the socket's next user.
-func (l *sharedListener) Close() (err error) {
-	l.once.Do(func() {
-		l.closed.Store(true)
-		err = l.listener.SetDeadline(time.Unix(1, 0))
-	})
-	return err
 }

@@ -25,8 +25,8 @@ import (
 // for each part, followed by packets of the part's bytes, and then an "end" message.
 const (
 	version = 2
-	// Version 1 has the same messages, but a process of that version cannot serve a pod that
-	// has been entered. So only a process that serves no pods offers version 1.
+	// Version 1 has the same messages, but its processes cannot serve a pod that has the
+	// proxy's rules inside it. So only a process that serves no pods offers version 1.
 	version1 = 1
 
 	handoverNetwork = "unixpacket"
@@ -65,25 +65,25 @@ func (m message) closeFiles() {
 	}
 }
 
-// peer is a connection to another process. A nil peer stands for no process.
-type peer struct{ conn *net.UnixConn }
+// connection leads to another process. A nil connection stands for no process.
+type connection struct{ conn *net.UnixConn }
 
-func dialActive(ctx context.Context, dir Dir) (*peer, error) {
+func dialActive(ctx context.Context, dir Dir) (*connection, error) {
 	conn, err := dir.Dial(ctx, handoverNetwork, handoverSocket)
 	if err != nil {
 		return nil, err
 	}
-	return &peer{conn.(*net.UnixConn)}, nil
+	return &connection{conn.(*net.UnixConn)}, nil
 }
 
-func (p *peer) close() {
-	if p != nil {
-		_ = p.conn.Close()
+func (c *connection) close() {
+	if c != nil {
+		_ = c.conn.Close()
 	}
 }
 
-func (p *peer) send(m message, fds ...int) error {
-	if p == nil {
+func (c *connection) send(m message, fds ...int) error {
+	if c == nil {
 		return net.ErrClosed
 	}
 	packet, err := json.Marshal(m)
@@ -94,13 +94,13 @@ func (p *peer) send(m message, fds ...int) error {
 	if len(fds) > 0 {
 		rights = syscall.UnixRights(fds...)
 	}
-	_, _, err = p.conn.WriteMsgUnix(packet, rights, nil)
+	_, _, err = c.conn.WriteMsgUnix(packet, rights, nil)
 	return err
 }
 
 // offer sends the listeners' descriptors. It does not go through File, which
 // would make the shared sockets blocking for both processes.
-func (p *peer) offer(offered listeners, servesPods bool) error {
+func (c *connection) offer(offered listeners, servesPods bool) error {
 	m := message{Step: stepOffer, Versions: []int{version}}
 	if !servesPods {
 		m.Versions = append(m.Versions, version1)
@@ -117,14 +117,14 @@ func (p *peer) offer(offered listeners, servesPods bool) error {
 		}
 		m.Addrs = append(m.Addrs, addr)
 	}
-	return p.send(m, fds...)
+	return c.send(m, fds...)
 }
 
 // expect waits for the next message, which must be of one of the given steps.
-func (p *peer) expect(steps ...string) (message, error) {
+func (c *connection) expect(steps ...string) (message, error) {
 	var m message
 	packet, control := make([]byte, maxMessage), make([]byte, syscall.CmsgSpace(4*maxSockets))
-	size, controlSize, _, _, err := p.conn.ReadMsgUnix(packet, control)
+	size, controlSize, _, _, err := c.conn.ReadMsgUnix(packet, control)
 	if err != nil {
 		return m, err
 	}
@@ -142,11 +142,6 @@ func (p *peer) expect(steps ...string) (message, error) {
 		m.closeFiles()
 	}
 	return m, err
-}
-
-// awaitEnd returns when the other process has closed the connection, or died.
-func (p *peer) awaitEnd() {
-	_, _ = io.Copy(io.Discard, p.conn)
 }
 
 // FetchSnapshot asks the active process for its snapshot. That process goes on serving.
@@ -171,24 +166,24 @@ func FetchSnapshot(ctx context.Context, dir Dir) (Snapshot, error) {
 	return active.receiveSnapshot()
 }
 
-func (p *peer) sendSnapshot(snapshot Snapshot) error {
+func (c *connection) sendSnapshot(snapshot Snapshot) error {
 	for name, data := range snapshot {
-		if err := p.send(message{Step: stepPart, Name: name, Size: len(data)}); err != nil {
+		if err := c.send(message{Step: stepPart, Name: name, Size: len(data)}); err != nil {
 			return err
 		}
 		for packet := range slices.Chunk(data, maxMessage) {
-			if _, err := p.conn.Write(packet); err != nil {
+			if _, err := c.conn.Write(packet); err != nil {
 				return err
 			}
 		}
 	}
-	return p.send(message{Step: stepEnd})
+	return c.send(message{Step: stepEnd})
 }
 
-func (p *peer) receiveSnapshot() (Snapshot, error) {
+func (c *connection) receiveSnapshot() (Snapshot, error) {
 	snapshot := Snapshot{}
 	for room := maxSnapshot; ; {
-		part, err := p.expect(stepPart, stepEnd)
+		part, err := c.expect(stepPart, stepEnd)
 		switch {
 		case err != nil:
 			return nil, err
@@ -199,7 +194,7 @@ func (p *peer) receiveSnapshot() (Snapshot, error) {
 		}
 		room -= part.Size
 		snapshot[part.Name] = make([]byte, part.Size)
-		if _, err := io.ReadFull(p.conn, snapshot[part.Name]); err != nil {
+		if _, err := io.ReadFull(c.conn, snapshot[part.Name]); err != nil {
 			return nil, err
 		}
 	}

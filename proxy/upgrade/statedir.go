@@ -82,6 +82,21 @@ func (d Dir) prepare() error {
 	return nil
 }
 
+// Dial connects to a socket in the directory.
+func (d Dir) Dial(ctx context.Context, network, name string) (net.Conn, error) {
+	dir, err := os.Open(string(d))
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	return new(net.Dialer).DialContext(ctx, network, socketPath(dir, name))
+}
+
+// socketPath goes through the open directory, because a socket's path may have only 107 bytes.
+func socketPath(dir *os.File, name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name)
+}
+
 // InUse reports whether a process is active in the directory.
 func (d Dir) InUse(ctx context.Context) bool { return connected(d.Dial(ctx, "unix", ControlSocket)) }
 

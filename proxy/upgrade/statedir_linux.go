@@ -26,97 +26,70 @@ const (
 	maxRepairDelay = 2 * time.Second
 )
 
-// activeFiles are the files that the active process keeps in the state directory. Without
-// them a new process would not find it, and would void the session tokens that pods hold.
-type activeFiles struct {
-	dir               Dir
-	key               []byte // nil if there is none to keep
-	lock              *dirLock
-	handover, control socketFile
-	log               *zap.Logger
-}
-
-// keep repairs the files whenever the directory changes, until ctx ends. It calls
-// overtaken if another process has become active before the repair. While the directory
-// cannot be watched, each new attempt to watch it checks the files too.
-func (f *activeFiles) keep(ctx context.Context, overtaken func()) {
+// keepFiles repairs the active process's files whenever the directory changes, until ctx
+// ends. Without those files, a new process would not find this process, and would void the
+// session tokens that pods hold. It calls stopServing if another process has become active.
+func (p *process) keepFiles(ctx context.Context, stopServing func()) {
 	attempt := func() error {
-		if intact, err := f.awaitChange(ctx); intact {
-			return err
+		// The watch starts before the check, so that no change is missed.
+		watcher, err := fsnotify.NewWatcher()
+		if err == nil {
+			defer func() { go watcher.Close() }() // closing takes milliseconds, which a handover should not wait for
+			err = watcher.Add(string(p.Dir))
 		}
-		// A process that takes the lock and then finds the ports in use unlocks again,
-		// and makes no control socket.
-		err := f.repair()
-		if errors.Is(err, errLocked) && !f.control.inPlace(f.dir) && f.dir.InUse(ctx) {
-			f.log.Warn("the state directory was emptied, and another process has become active; standing by")
-			overtaken()
+		if !p.lock.inPlace() || !p.keyInPlace() || !p.handover.inPlace(p.Dir) || !p.control.inPlace(p.Dir) {
+			return p.repair(ctx, stopServing)
 		}
-		return err
-	}
-	for ; ctx.Err() == nil; lifecycle.Sleep(ctx, repairDelay) {
-		lifecycle.Retry(ctx, maxRepairDelay, attempt, func(err error) {
-			f.log.Warn("cannot keep the files of the state directory in place; trying again", zap.String("dir", string(f.dir)), zap.Error(err))
-		})
-	}
-}
-
-// awaitChange returns false at once if a file needs repair. Otherwise it waits for the next
-// change in the directory. The watch starts before the check, so no change is missed.
-func (f *activeFiles) awaitChange(ctx context.Context) (intact bool, _ error) {
-	watcher, err := fsnotify.NewWatcher()
-	if err != nil {
-		return f.intact(), fmt.Errorf("watching it: %w; raise fs.inotify.max_user_instances", err)
-	}
-	defer func() { go watcher.Close() }() // closing takes milliseconds, which a handover should not wait for
-	err = watcher.Add(string(f.dir))
-	if intact = f.intact(); intact && err == nil {
+		if err != nil {
+			return fmt.Errorf("watching it: %w; raise fs.inotify.max_user_instances", err)
+		}
 		select {
 		case <-watcher.Events:
 		case <-watcher.Errors:
 		case <-ctx.Done():
 		}
+		return nil
 	}
-	return intact, err
+	for ; ctx.Err() == nil; lifecycle.Sleep(ctx, repairDelay) {
+		lifecycle.Retry(ctx, maxRepairDelay, attempt, func(err error) {
+			p.Logger.Warn("cannot keep the files of the state directory in place; trying again", zap.String("dir", string(p.Dir)), zap.Error(err))
+		})
+	}
 }
 
-func (f *activeFiles) intact() bool {
-	return f.lock.inPlace() && f.keyInPlace() && f.handover.inPlace(f.dir) && f.control.inPlace(f.dir)
+func (p *process) keyInPlace() bool {
+	text, _ := os.ReadFile(p.Dir.Path(keyFile)) // an unreadable file does not hold the key
+	return p.Key == nil || bytes.Equal(text, keyText(p.Key))
 }
 
-func (f *activeFiles) keyInPlace() bool {
-	text, _ := os.ReadFile(f.dir.Path(keyFile)) // an unreadable file does not hold the key
-	return f.key == nil || bytes.Equal(text, keyText(f.key))
-}
-
-var errLocked = errors.New("another process holds the lock")
-
-func (f *activeFiles) repair() error {
-	if err := f.dir.Prepare(); err != nil {
+func (p *process) repair(ctx context.Context, stopServing func()) error {
+	if err := p.Dir.Prepare(); err != nil {
 		return err
 	}
-	if held, err := f.lock.try(); !held {
-		return cmp.Or(err, errLocked)
+	if held, err := p.lock.try(); !held {
+		// Another process has become active only if it has made a control socket. A process
+		// that takes the lock and then finds the ports in use unlocks again.
+		if err == nil && !p.control.inPlace(p.Dir) && p.Dir.InUse(ctx) {
+			p.Logger.Warn("the state directory was emptied, and another process has become active; standing by")
+			stopServing()
+		}
+		return cmp.Or(err, errors.New("another process holds the lock"))
 	}
-	if !f.keyInPlace() {
-		if err := f.dir.Replace(keyFile, keyText(f.key)); err != nil {
+	if !p.keyInPlace() {
+		if err := p.Dir.Replace(keyFile, keyText(p.Key)); err != nil {
 			return err
 		}
 	}
-	if err := f.openSockets(); err != nil {
+	if err := p.openSockets(); err != nil {
 		return err
 	}
-	f.log.Warn("files of the state directory were deleted or replaced; put them back", zap.String("dir", string(f.dir)))
+	p.Logger.Warn("files of the state directory were deleted or replaced; put them back", zap.String("dir", string(p.Dir)))
 	return nil
 }
 
-// openSockets opens the control socket last, since it tells other processes that all is there.
-func (f *activeFiles) openSockets() error {
-	return errors.Join(f.handover.open(f.dir), f.control.open(f.dir))
-}
-
-func (f *activeFiles) closeSockets() {
-	f.control.close()
-	f.handover.close()
+// openSockets opens the control socket last, since it tells other processes that every file is there.
+func (p *process) openSockets() error {
+	return errors.Join(p.handover.open(p.Dir), p.control.open(p.Dir))
 }
 
 // dirLock is the lock that the active process holds.
@@ -131,11 +104,8 @@ func (l *dirLock) try() (bool, error) {
 	if l.inPlace() {
 		return true, nil
 	}
-	open := func() (*os.File, error) { return os.OpenFile(l.dir.Path(lockFile), os.O_CREATE|os.O_RDWR, 0o600) }
-	file, err := open()
-	if errors.Is(err, fs.ErrNotExist) && l.dir.Prepare() == nil {
-		file, err = open()
-	}
+	_ = os.MkdirAll(string(l.dir), 0o700) // if the directory cannot be put back, OpenFile fails too
+	file, err := os.OpenFile(l.dir.Path(lockFile), os.O_CREATE|os.O_RDWR, 0o600)
 	if err != nil {
 		return false, err
 	}
@@ -153,10 +123,7 @@ func (l *dirLock) try() (bool, error) {
 
 // inPlace reports whether the lock is held, on the file that the directory has now.
 func (l *dirLock) inPlace() bool {
-	if l.file == nil {
-		return false
-	}
-	held, err := l.file.Stat()
+	held, err := l.file.Stat() // fails for a nil file
 	return err == nil && l.dir.has(lockFile, held)
 }
 
@@ -223,33 +190,16 @@ func (d Dir) listen(network, name string) (*net.UnixListener, error) {
 		controlErr := raw.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) })
 		return errors.Join(controlErr, err)
 	}}
-	listener, err := atShortPath(d, name, func(path string) (net.Listener, error) {
-		return config.Listen(context.Background(), network, path)
-	})
+	dir, err := os.Open(string(d))
 	if err != nil {
 		return nil, err
+	}
+	defer dir.Close()
+	listener, err := config.Listen(context.Background(), network, socketPath(dir, name))
+	if err != nil {
+		return nil, fmt.Errorf("make %s: %w", d.Path(name), err)
 	}
 	unix := listener.(*net.UnixListener)
 	unix.SetUnlinkOnClose(false)
 	return unix, nil
-}
-
-// Dial connects to a socket in the directory.
-func (d Dir) Dial(ctx context.Context, network, name string) (net.Conn, error) {
-	return atShortPath(d, name, func(path string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, network, path)
-	})
-}
-
-// atShortPath gets round the limit of 107 bytes on a socket's path.
-func atShortPath[T any](d Dir, name string, use func(path string) (T, error)) (none T, err error) {
-	if path := d.Path(name); len(path) < len(syscall.RawSockaddrUnix{}.Path) {
-		return use(path)
-	}
-	dir, err := os.Open(string(d))
-	if err != nil {
-		return none, err
-	}
-	defer dir.Close()
-	return use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name))
 }

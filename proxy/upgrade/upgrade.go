@@ -17,6 +17,8 @@ import (
 	"net/netip"
 
 	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
 // Config holds the settings of one process.
@@ -26,11 +28,11 @@ type Config struct {
 	Key []byte
 	// Addrs are the TCP addresses to listen on.
 	Addrs []netip.AddrPort
-	// Ready is closed once this process may take over from a running process. If no
+	// Ready is reached once this process may take over from a running process. If no
 	// process is running, this one becomes active at once.
-	Ready <-chan struct{}
-	// Retired, once closed, keeps the process from becoming active again.
-	Retired <-chan struct{}
+	Ready *lifecycle.Milestone
+	// Retired, if set and reached, keeps the process from becoming active again.
+	Retired *lifecycle.Milestone
 	// ServesPods is false for a process that only holds the lock, as uninstall does.
 	ServesPods bool
 

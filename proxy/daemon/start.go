@@ -1,0 +1,121 @@
+package daemon
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
+	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+)
+
+const (
+	// maxDetectDelay limits the back-off while the node's cloud is not known.
+	maxDetectDelay = 5 * time.Second
+	// fenceInterval is how often a process that is otherwise ready looks for a missing fence.
+	fenceInterval = 500 * time.Millisecond
+)
+
+// runClouds finds out which cloud the node is in, and runs the providers. It lets the broker
+// decide on requests as soon as it can, even before the node's description has been read.
+func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remembered []kube.Remembered) error {
+	var home providers.Cloud
+	if !lifecycle.Retry(ctx, maxDetectDelay, func() (err error) {
+		home, err = d.cfg.Clouds.Detect(ctx, settings.Upstream)
+		return err
+	}, func(err error) { d.log.Warn("cannot tell which cloud this is; trying again", zap.Error(err)) }) {
+		return nil
+	}
+	// --federate may list the home cloud, so that one list serves a fleet in several clouds.
+	federated := slices.DeleteFunc(slices.Clone(d.cfg.Federated), func(c providers.Cloud) bool { return c.Name == home.Name })
+	if err := d.broker.Open(home, federated, settings); err != nil {
+		return err
+	}
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() {
+		d.broker.Run(ctx, func(cloud providers.CloudName, err error) {
+			d.log.Warn("cannot read the node's description from the metadata service; trying again",
+				zap.String("provider", string(cloud)), zap.Stringer("upstream", settings.Upstream), zap.Error(err))
+		})
+	})
+
+	switch {
+	case !d.policy.loaded.Await(ctx):
+	case d.pods == nil:
+		d.decidable.Reach()
+	case d.pods.Tried.Await(ctx):
+		d.pods.Restore(remembered)
+		d.decidable.Reach()
+		d.warnOfAudiences(ctx, append(providers.Clouds{home}, federated...).Audiences(settings))
+	}
+	return nil
+}
+
+// becomeReady takes the process through the steps of its start. It returns early only if ctx ends.
+func (d *Daemon) becomeReady(ctx context.Context) error {
+	// The kernel is checked first, since that also loads the modules that the first pod needs.
+	if d.network != nil && !d.network.retry(ctx, podnet.CheckKernel) {
+		return nil
+	}
+	if !d.prepareToServe(ctx) || !d.serving.Await(ctx) {
+		return nil
+	}
+	if d.fence != nil {
+		d.findEarlyPods()
+	}
+	d.started.Reach()
+	for d.lacksFence() {
+		if !lifecycle.Sleep(ctx, fenceInterval) {
+			return nil
+		}
+	}
+	d.log.Info("ready")
+	if d.taintPending.Load() {
+		d.liftTaint(ctx)
+	}
+	return nil
+}
+
+// prepareToServe reaches mayTakeOver once this process can serve pods as well as an old
+// process does. It reports false if ctx ends first.
+func (d *Daemon) prepareToServe(ctx context.Context) bool {
+	if !d.decidable.Await(ctx) || !d.broker.AwaitDiscovery(ctx) || (d.pods != nil && !d.pods.Synced.Await(ctx)) {
+		return false
+	}
+	if d.network != nil && !d.network.retry(ctx, d.checkRunningPods) {
+		return false
+	}
+	if d.upgrading {
+		d.prepareHandover(ctx)
+	}
+	d.mayTakeOver.Reach()
+	return true
+}
+
+// readiness says whether pods are being answered. An outage of the cloud or of the API
+// server does not make the process unready, since known pods are still served.
+func (d *Daemon) readiness() report.Readiness {
+	var waiting []string
+	waitsFor := func(what string, missing bool) {
+		if missing {
+			waiting = append(waiting, what)
+		}
+	}
+	node, _ := d.broker.Nodes()
+	waitsFor("the metadata service", node == nil)
+	waitsFor("a valid policy", !d.policy.loaded.Reached())
+	waitsFor("the API server's list of pods", d.pods != nil && !d.pods.Synced.Reached())
+	waitsFor("a readable CNI cache", d.callersStatus().CacheFault != "")
+	waitsFor("the interception rules", d.lacksFence())
+	waitsFor("a way into pods' network namespaces", d.network != nil && d.network.status().Fault != "")
+	waitsFor("its takeover of pods' requests", !d.active.Load())
+	waitsFor("the last checks of its start", len(waiting) == 0 && !d.started.Reached())
+	return report.Readiness{Instance: d.cfg.Instance, Ready: len(waiting) == 0, Waiting: waiting}
+}
