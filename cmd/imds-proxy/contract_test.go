@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"gotest.tools/v3/golden"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/cmd/internal/migrate"
 	"github.com/imds-proxy/imds-proxy/cmd/internal/plan"
-	"github.com/imds-proxy/imds-proxy/internal/golden"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -28,6 +28,7 @@ func eachCommand(cmd *cobra.Command, visit func(*cobra.Command)) {
 	}
 }
 
+// If no user depends on what has changed, "go test -update" rewrites the files of these tests.
 func TestFlagsKeepTheirNamesAndDefaults(t *testing.T) {
 	var got strings.Builder
 	eachCommand(newCommand(), func(cmd *cobra.Command) {
@@ -35,7 +36,7 @@ func TestFlagsKeepTheirNamesAndDefaults(t *testing.T) {
 			fmt.Fprintf(&got, "%s --%s=%s %s\n", cmd.CommandPath(), f.Name, f.DefValue, strings.TrimSpace(envName(f.Name)+" "+f.Shorthand))
 		})
 	})
-	golden.Lines(t, "testdata/flags.txt", got.String())
+	golden.Assert(t, got.String(), "flags.txt")
 }
 
 // Commands share many flags, so the manual describes each once, and serve comes
@@ -77,15 +78,14 @@ func TestTheManualListsEveryFlag(t *testing.T) {
 			got.WriteString("\n" + own.String())
 		}
 	}
-	golden.Section(t, "../../docs/flags.md", got.String())
+	const page, mark = "../../../docs/flags.md", "<!-- generated -->\n" // the path starts in testdata
+	handwritten, _, _ := strings.Cut(string(golden.Get(t, page)), mark)
+	golden.Assert(t, handwritten+mark+got.String(), page)
 }
 
 func describeFlag(f *pflag.Flag) string {
 	_, usage := pflag.UnquoteUsage(f)
 	value := f.DefValue
-	if strings.HasSuffix(f.Value.Type(), "Slice") {
-		value = strings.Trim(value, "[]")
-	}
 	if value != "" {
 		value = "=" + value
 	}
@@ -108,7 +108,7 @@ func TestJSONOutputsKeepTheirFields(t *testing.T) {
 	for _, reason := range providers.Reasons() {
 		fmt.Fprintln(&got, "reason", reason)
 	}
-	golden.File(t, "testdata/json.txt", got.String())
+	golden.Assert(t, got.String(), "json.txt")
 }
 
 func listFields(out *strings.Builder, path string, of reflect.Type) {

@@ -33,11 +33,10 @@ are those of serve. A flag that is not given takes the running proxy's value.`,
 	serve := &cobra.Command{}
 	f.add(serve)
 	cmd.Flags().SortFlags = false
-	names := []string{"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir"}
-	for _, cloud := range allClouds() {
-		names = append(names, cloud.doctorFlags...)
-	}
-	for _, name := range names {
+	for _, name := range []string{
+		"state-dir", "provider", "federate", "callers", "intercept", "netns-dir", "upstream", "kubeconfig", "node-name", "cni-cache-dir",
+		"aws-sts-endpoint", "aws-token-audience", "azure-authority-host", "gcp-sts-endpoint", "gcp-workload-identity-provider",
+	} {
 		cmd.Flags().AddFlag(serve.Flags().Lookup(name))
 	}
 	out := cli.AddOutputFlag(cmd)
@@ -82,7 +81,7 @@ func doctorConfig(cmd *cobra.Command, f *serveFlags) (doctor.Config, error) {
 		Explain: func(ctx context.Context, target string) (*report.Explanation, error) {
 			return daemon.FetchExplanation(ctx, f.cfg.StateDir, target)
 		},
-		Clouds: homeClouds(f.provider), Federated: federated, AllClouds: allProviders(), Provider: f.cfg.Provider,
+		Clouds: homeClouds(f.provider), Federated: federated, AllClouds: allClouds(), Provider: f.cfg.Provider,
 		Intercept: f.intercept != "none", NetnsDirs: f.cfg.NetnsDirs,
 		StaticCallers: f.callers == "static",
 		Kubeconfig:    f.kubernetes.Kubeconfig, NodeName: f.kubernetes.NodeName, CNICacheDir: f.kubernetes.CNICacheDir,

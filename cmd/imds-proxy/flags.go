@@ -4,7 +4,6 @@ import (
 	"errors"
 	"net/netip"
 	"net/url"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -49,62 +48,13 @@ func addTokenlessFlag(cmd *cobra.Command, target *bool) {
 }
 
 func addNetnsDirFlag(cmd *cobra.Command, target *[]string) {
-	*target = podnet.DefaultDirs()
-	cmd.Flags().Var(&dirsValue{dirs: target}, "netns-dir", "`LIST` of the folders in which the container runtime mounts pods' network namespaces")
-}
-
-// dirsValue is a repeatable list of folders.
-type dirsValue struct {
-	dirs *[]string
-	set  bool // whether the defaults have been replaced
-}
-
-func (v *dirsValue) Type() string { return "folders" }
-
-func (v *dirsValue) String() string { return strings.Join(*v.dirs, ",") }
-
-func (v *dirsValue) Set(value string) error {
-	if !v.set {
-		*v.dirs, v.set = nil, true
-	}
-	for dir := range strings.SplitSeq(value, ",") {
-		if dir = tidy(dir); dir != "" {
-			*v.dirs = append(*v.dirs, dir)
+	cmd.Flags().StringSliceVar(target, "netns-dir", podnet.DefaultDirs(), "`LIST` of the folders in which the container runtime mounts pods' network namespaces")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if len(*target) == 0 {
+			return errors.New("--netns-dir is empty; name at least one folder, or leave the flag out")
 		}
+		return nil
 	}
-	if len(*v.dirs) == 0 {
-		return errors.New("name at least one folder, or leave the flag out")
-	}
-	return nil
-}
-
-// addrsValue is a repeatable list of addresses with ports.
-type addrsValue struct{ addrs *[]netip.AddrPort }
-
-func (v addrsValue) Type() string { return "addresses" }
-
-func (v addrsValue) String() string {
-	texts := make([]string, len(*v.addrs))
-	for i, addr := range *v.addrs {
-		texts[i] = addr.String()
-	}
-	return strings.Join(texts, ",")
-}
-
-func (v addrsValue) Set(value string) error {
-	for text := range strings.FieldsFuncSeq(value, func(r rune) bool { return r == ',' || r == ' ' }) {
-		addr, err := parseListenAddr(text)
-		if err != nil {
-			return err
-		}
-		if !slices.Contains(*v.addrs, addr) {
-			*v.addrs = append(*v.addrs, addr)
-		}
-	}
-	if len(*v.addrs) == 0 {
-		return errors.New("name at least one address")
-	}
-	return nil
 }
 
 // addrValue is one address with a port.

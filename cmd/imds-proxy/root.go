@@ -24,16 +24,11 @@ The flag wins.`,
 	root.SetErrPrefix("imds-proxy:")
 	root.SetFlagErrorFunc(cli.ExplainFlagError)
 
-	root.AddCommand(newServeCommand())
-	root.AddCommand(newSidecarCommand(allClouds()))
-	root.AddCommand(newStatusCommand())
-	root.AddCommand(newExplainCommand())
-	root.AddCommand(newForgetCommand())
-	root.AddCommand(newDoctorCommand())
-	root.AddCommand(newInterceptCommand())
-	root.AddCommand(newReadyCommand())
-	root.AddCommand(newProbeCommand())
-	root.AddCommand(newUninstallCommand())
+	root.AddCommand(
+		newServeCommand(), newSidecarCommand(allClouds()),
+		newStatusCommand(), newExplainCommand(), newForgetCommand(), newReadyCommand(),
+		newDoctorCommand(), newProbeCommand(), newInterceptCommand(), newUninstallCommand(),
+	)
 	root.AddCommand(cli.PortableCommands(cli.Cluster{})...)
 
 	tidyFlags(root)

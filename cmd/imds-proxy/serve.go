@@ -31,12 +31,12 @@ const (
 
 // serveFlags holds the flags of serve. Most of them are set straight in cfg.
 type serveFlags struct {
-	cfg                          daemon.Config
-	kubernetes                   daemon.KubernetesConfig
-	provider, callers, intercept string
-	policyConfigMap              string
-	annotations, federate        []string
-	log                          logFlags
+	cfg                           daemon.Config
+	kubernetes                    daemon.KubernetesConfig
+	provider, callers, intercept  string
+	policyConfigMap               string
+	annotations, federate, listen []string
+	log                           logFlags
 }
 
 func newServeCommand() *cobra.Command {
@@ -82,9 +82,10 @@ running, the new process takes over from it once the new process is ready.`,
 func (f *serveFlags) add(cmd *cobra.Command) {
 	flags, cfg := cmd.Flags(), &f.cfg
 	flags.SortFlags = false
-	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud that the node is in", homeChoices()...)
+	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud that the node is in",
+		slices.Concat([]string{auto}, cloudNames(homeClouds(auto)), []string{string(providers.None)})...)
 	flags.StringSliceVar(&f.federate, "federate", nil,
-		"`LIST` of other clouds in which pods get identities by exchanging their service account tokens: "+strings.Join(cloudNames(allProviders()), ", "))
+		"`LIST` of other clouds in which pods get identities by exchanging their service account tokens: "+strings.Join(cloudNames(allClouds()), ", "))
 	cli.ChoiceFlag(cmd, &f.callers, "callers", "", "whether callers are Kubernetes pods, or containers that rules match by address", "kubernetes", "static")
 	flags.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE`, which is reloaded when it changes")
 	flags.StringVar(&f.policyConfigMap, "policy-configmap", "", "`NAMESPACE/NAME` of a ConfigMap that holds the policy under the key policy.yaml")
@@ -93,7 +94,7 @@ func (f *serveFlags) add(cmd *cobra.Command) {
 	cli.ChoiceFlag(cmd, &f.intercept, "intercept", "", "whether to listen inside each pod and install the fence, or to listen only at --listen", "nftables", "none")
 	addUplinkGuardFlag(cmd, &cfg.UplinkGuard)
 	addNetnsDirFlag(cmd, &cfg.NetnsDirs)
-	flags.Var(addrsValue{&cfg.Listen}, "listen", "`ADDR`:PORT at which callers are answered with --intercept none; repeatable")
+	flags.StringSliceVar(&f.listen, "listen", nil, "`ADDR`:PORT at which callers are answered with --intercept none; repeatable")
 	addUpstreamFlag(cmd, &cfg.Provider.Upstream)
 	cfg.AdminListen = netip.MustParseAddrPort("127.0.0.1:9169")
 	flags.Var(addrValue{&cfg.AdminListen}, "admin-listen", "`ADDR`:PORT at which /healthz, /readyz and /metrics are served")
@@ -101,9 +102,9 @@ func (f *serveFlags) add(cmd *cobra.Command) {
 	addInstanceFlag(cmd, &cfg.Instance)
 	addNodeFlags(cmd, &f.kubernetes)
 	flags.StringVar(&f.kubernetes.CNICacheDir, "cni-cache-dir", "/var/lib/cni", "`DIR` in which the container runtime keeps its CNI records")
-	for _, cloud := range allClouds() {
-		cloud.addServeFlags(flags, &cfg.Provider)
-	}
+	addAWSServeFlags(flags, &cfg.Provider.AWS)
+	addAzureFlags(flags, &cfg.Provider.Azure)
+	addGCPFlags(flags, &cfg.Provider.GCP)
 	addTokenlessFlag(cmd, &cfg.Tokenless)
 	flags.IntVar(&cfg.RateLimit, "pod-rate-limit", 1000, "how many requests one pod may send in a second; 0 turns the limit off")
 	addLogFlags(cmd, &f.log)
@@ -138,6 +139,11 @@ func (f *serveFlags) completeConfig(cmd *cobra.Command) error {
 		cfg.UplinkGuard = false
 	}
 
+	for _, text := range f.listen {
+		addr, err := parseListenAddr(text)
+		refuseIf(err != nil, "--listen %s: %w", text, err)
+		cfg.Listen = append(cfg.Listen, addr)
+	}
 	var err error
 	cfg.Sources, err = policy.ParseSources(f.annotations)
 	refuseIf(err != nil, "--annotations: %w", err)
@@ -145,7 +151,7 @@ func (f *serveFlags) completeConfig(cmd *cobra.Command) error {
 	refuseIf(err != nil, "--federate: %w", err)
 	refuseIf(slices.Contains(cloudNames(cfg.Federated), f.provider),
 		"--federate lists %s, which is the node's own cloud; leave it out", f.provider)
-	problems = append(problems, allProviders().CheckMachine(cfg.Provider.Upstream))
+	problems = append(problems, allClouds().CheckMachine(cfg.Provider.Upstream))
 	refuseIf(cfg.StateDir == "", "--state-dir is empty; give a directory, or leave the flag out")
 	refuseIf(cfg.RateLimit < 0, "--pod-rate-limit %d is negative; 0 turns the limit off", cfg.RateLimit)
 	refuseIf(cfg.Intercept && len(cfg.Listen) > 0,

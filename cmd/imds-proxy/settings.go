@@ -82,13 +82,21 @@ func eachFlag(cmd *cobra.Command, visit func(*pflag.Flag)) {
 func tidyFlags(root *cobra.Command) {
 	eachFlag(root, func(f *pflag.Flag) {
 		f.Value = tidyValue{f.Value}
-		if f.DefValue == "[]" || f.DefValue == "0s" {
-			f.DefValue = "" // pflag hides these deproblems only for its own types
+		if f.DefValue = f.Value.String(); f.DefValue == "0s" {
+			f.DefValue = "" // pflag hides this default only for its own type
 		}
 	})
 }
 
 type tidyValue struct{ pflag.Value }
+
+// String writes a list as it is typed, without pflag's brackets.
+func (v tidyValue) String() string {
+	if list, ok := v.Value.(pflag.SliceValue); ok {
+		return strings.Join(list.GetSlice(), ",")
+	}
+	return v.Value.String()
+}
 
 func (v tidyValue) Set(value string) error {
 	value = tidy(value)
@@ -108,6 +116,12 @@ func (v tidyValue) Set(value string) error {
 			return errors.New("use a whole number")
 		}
 		value = strconv.Itoa(number) // pflag would read a leading zero as octal
+	case "stringSlice":
+		items := strings.Split(value, ",")
+		for i := range items {
+			items[i] = tidy(items[i])
+		}
+		value = strings.Join(slices.DeleteFunc(items, func(item string) bool { return item == "" }), ",")
 	}
 	return v.Value.Set(value)
 }
@@ -126,9 +140,6 @@ func tidy(value string) string {
 func settingsInForce(cmd *cobra.Command) (settings []report.Setting) {
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
 		setting := report.Setting{Name: f.Name, Value: f.Value.String(), Source: "default"}
-		if strings.HasSuffix(f.Value.Type(), "Slice") {
-			setting.Value = strings.TrimSuffix(strings.TrimPrefix(setting.Value, "["), "]")
-		}
 		if _, ok := f.Annotations[fromEnv]; ok {
 			setting.Source = "environment"
 		} else if f.Changed {

@@ -9,19 +9,18 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
-	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 // These limit --wait.
@@ -30,16 +29,21 @@ const (
 	waitInterval = 20 * time.Millisecond
 )
 
+// identityHeader is no secret, since every container of the pod may have the pod's tokens.
+// Like Metadata: true, it shows that the client can set a header. A request that an
+// application was tricked into making cannot.
+const identityHeader = "imds-proxy"
+
+// sidecarFlags holds the flags of the sidecar. Most of them are set straight in cfg.
 type sidecarFlags struct {
-	*pflag.FlagSet
 	cfg            daemon.SidecarConfig
-	clouds         []cloud
+	identity       identityFlags
 	provider       string
 	printEnv, wait bool
 	log            logFlags
 }
 
-func newSidecarCommand(clouds []cloud) *cobra.Command {
+func newSidecarCommand(clouds providers.Clouds) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "sidecar",
 		Short: "Answer one pod on its own loopback, where no proxy can run on the node",
@@ -61,7 +65,7 @@ certificate file is given. Then the metadata service is used only with --upstrea
   export $(imds-proxy sidecar --provider azure --print-env)`,
 		Args: cobra.NoArgs,
 	}
-	f := sidecarFlags{FlagSet: cmd.Flags(), clouds: clouds}
+	var f sidecarFlags
 	f.add(cmd)
 	cmd.RunE = f.log.logged(func(cmd *cobra.Command, log *zap.Logger, _ *daemon.LogQueue) error {
 		switch addr := f.cfg.Listen; {
@@ -74,7 +78,7 @@ certificate file is given. Then the metadata service is used only with --upstrea
 		case f.printEnv:
 			return f.printEnvironment(cmd.OutOrStdout())
 		}
-		if err := f.completeConfig(); err != nil {
+		if err := f.completeConfig(cmd, clouds); err != nil {
 			return err
 		}
 		f.cfg.Version, f.cfg.Logger = cli.Version(), log
@@ -84,22 +88,32 @@ certificate file is given. Then the metadata service is used only with --upstrea
 }
 
 func (f *sidecarFlags) add(cmd *cobra.Command) {
-	cfg := &f.cfg
-	f.SortFlags = false
+	flags, cfg := cmd.Flags(), &f.cfg
+	flags.SortFlags = false
 	cli.ChoiceFlag(cmd, &f.provider, "provider", "", "the cloud to serve; auto picks the cloud of the given identity",
-		append([]string{auto}, cloudNames(allProviders())...)...)
+		append([]string{auto}, cloudNames(allClouds())...)...)
 	cfg.Listen = netip.MustParseAddrPort("127.0.0.1:8169")
-	f.Var(addrValue{&cfg.Listen}, "listen", "loopback `ADDR`:PORT at which the sidecar answers the pod")
-	for _, cloud := range f.clouds {
-		cloud.addSidecarFlags(f.FlagSet, &cfg.Provider)
-	}
-	f.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE` whose rule for 127.0.0.1 gives the identity, in place of flags such as --aws-role")
-	f.StringVar(&cfg.TokenFile, "token-file", "", "`FILE` that holds a token to exchange for credentials, such as a projected service account token")
+	flags.Var(addrValue{&cfg.Listen}, "listen", "loopback `ADDR`:PORT at which the sidecar answers the pod")
+	flags.StringVar(&f.identity.awsRole, "aws-role", "", "`ROLE` to serve: an ARN, or the name of a role in the machine's account")
+	addAWSFlags(flags, &cfg.Provider.AWS, "the machine's, or $AWS_REGION if there is no upstream")
+	azure := &cfg.Provider.Azure
+	azure.AppServiceHeader = identityHeader
+	flags.StringSliceVar(&f.identity.azureClientIDs, "azure-client-id", nil, "client `ID` of an identity to serve; repeatable, and the first is the default")
+	flags.StringSliceVar(&f.identity.azureResources, "azure-resource", nil,
+		"`URI` of a resource whose token is prefetched; repeatable, and other resources are then refused")
+	flags.StringVar(&azure.ClientSecretFile, "azure-client-secret-file", "", "`FILE` that holds the application's client secret")
+	flags.StringVar(&azure.ClientCertificateFile, "azure-client-certificate-file", "", "`FILE` that holds the application's certificate and key, as PEM or PKCS#12")
+	addAzureFlags(flags, azure)
+	flags.StringVar(&f.identity.gcpAccount, "gcp-service-account", "",
+		"`EMAIL` of the Google service account to impersonate, or the word direct to impersonate none; needs --token-file")
+	addGCPFlags(flags, &cfg.Provider.GCP)
+	flags.StringVar(&cfg.PolicyFile, "policy", "", "policy `FILE` whose rule for 127.0.0.1 gives the identity, in place of flags such as --aws-role")
+	flags.StringVar(&cfg.TokenFile, "token-file", "", "`FILE` that holds a token to exchange for credentials, such as a projected service account token")
 	addUpstreamFlag(cmd, &cfg.Provider.Upstream)
 	addTokenlessFlag(cmd, &cfg.Tokenless)
-	f.DurationVar(&cfg.ShutdownDelay, "shutdown-delay", 0, "how long to keep serving after SIGTERM, while the pod's other containers stop")
-	f.BoolVar(&f.printEnv, "print-env", false, "print the environment variables that point SDKs at the sidecar, and exit")
-	f.BoolVar(&f.wait, "wait", false, "wait up to 30 seconds until a sidecar listens, and exit; use it in a probe or a hook")
+	flags.DurationVar(&cfg.ShutdownDelay, "shutdown-delay", 0, "how long to keep serving after SIGTERM, while the pod's other containers stop")
+	flags.BoolVar(&f.printEnv, "print-env", false, "print the environment variables that point SDKs at the sidecar, and exit")
+	flags.BoolVar(&f.wait, "wait", false, "wait up to 30 seconds until a sidecar listens, and exit; use it in a probe or a hook")
 	addLogFlags(cmd, &f.log)
 	cmd.MarkFlagsMutuallyExclusive("print-env", "wait")
 }
@@ -115,155 +129,64 @@ func waitForSidecar(ctx context.Context, addr netip.AddrPort) error {
 	return fmt.Errorf("no sidecar listens on %s; its log says why", addr)
 }
 
-// printEnvironment reads no secret and calls nothing, so it works on a laptop.
-func (f *sidecarFlags) printEnvironment(out io.Writer) error {
-	rules, err := f.policy()
-	if err != nil && f.provider == auto {
-		return fmt.Errorf("%w; for --print-env, --provider is enough", err)
+// printEnvironment prints the variables that point a cloud's SDKs at the sidecar. It reads
+// no secret and calls nothing, so it works on a laptop.
+func (f *sidecarFlags) printEnvironment(out io.Writer) (err error) {
+	cloud := providers.CloudName(f.provider)
+	if f.provider == auto {
+		if _, cloud, err = f.loadIdentity(); err != nil {
+			return fmt.Errorf("%w; for --print-env, --provider is enough", err)
+		}
 	}
-	cloud, err := f.chooseCloud(rules)
-	if err != nil {
-		return err
+	host, region := f.cfg.Listen.String(), f.cfg.Provider.AWS.Region
+	var variables []string
+	switch origin := "http://" + host; cloud {
+	case providers.AWS:
+		variables = []string{"AWS_EC2_METADATA_SERVICE_ENDPOINT=" + origin}
+		// A shell may evaluate the output.
+		if !regexp.MustCompile(`^[a-z0-9-]*$`).MatchString(region) {
+			return fmt.Errorf("--aws-region %q is not a region, such as eu-west-1", region)
+		}
+		if region != "" {
+			variables = append(variables, "AWS_REGION="+region, "AWS_DEFAULT_REGION="+region)
+		}
+	case providers.Azure:
+		variables = []string{
+			"IDENTITY_ENDPOINT=" + origin + providers.AzureAppServicePath,
+			"IDENTITY_HEADER=" + identityHeader,
+			"AZURE_POD_IDENTITY_AUTHORITY_HOST=" + origin,
+		}
+	case providers.GCP:
+		// Python's SDK looks for the server at GCE_METADATA_IP, and gcloud reads only GCE_METADATA_ROOT.
+		variables = []string{"GCE_METADATA_HOST=" + host, "GCE_METADATA_IP=" + host, "GCE_METADATA_ROOT=" + host}
 	}
-	variables, err := cloud.variables("http://"+f.cfg.Listen.String(), f.cfg.Provider)
-	if err == nil {
-		_, err = fmt.Fprintln(out, strings.Join(variables, "\n"))
-	}
+	_, err = fmt.Fprintln(out, strings.Join(variables, "\n"))
 	return err
 }
 
 // completeConfig checks the flags, and fills in the settings that follow from them.
-func (f *sidecarFlags) completeConfig() (err error) {
-	cfg, files := &f.cfg, f.credentialFiles()
-	if len(files) > 0 && !f.Changed("upstream") {
+func (f *sidecarFlags) completeConfig(cmd *cobra.Command, clouds providers.Clouds) error {
+	cfg := &f.cfg
+	if f.credentialFiles() > 0 && !cmd.Flags().Changed("upstream") {
 		cfg.Provider.Upstream = nil
 	}
-	upstream := cfg.Provider.Upstream
-	if upstream == nil {
-		cfg.Provider.AWS.Region = cmp.Or(cfg.Provider.AWS.Region, os.Getenv("AWS_REGION"))
-	}
-	if cfg.Policy, err = f.policy(); err != nil {
-		return err
-	}
-	cloud, err := f.chooseCloud(cfg.Policy)
-	switch {
-	case err != nil:
-		return err
-	case cfg.PolicyFile == "" && len(f.given(cloud.identityFlags[0])) == 0:
-		return fmt.Errorf("--provider is %s, and the identity is on another cloud", cloud.Name)
-	case len(files) > 1:
-		return fmt.Errorf("give only one of --%s", strings.Join(files, " and --"))
-	case upstream != nil && (upstream.Path != "" || upstream.Host == cfg.Listen.String()):
-		return fmt.Errorf("--upstream %s must be the platform's metadata service, as a scheme and host", upstream)
+	switch upstream := cfg.Provider.Upstream; {
+	case f.credentialFiles() > 1:
+		return errors.New("give only one of --token-file, --azure-client-secret-file and --azure-client-certificate-file")
 	case cfg.ShutdownDelay < 0:
 		return fmt.Errorf("--shutdown-delay %s is negative", cfg.ShutdownDelay)
+	case upstream == nil:
+		cfg.Provider.AWS.Region = cmp.Or(cfg.Provider.AWS.Region, os.Getenv("AWS_REGION"))
+	case upstream.Path != "" || upstream.Host == cfg.Listen.String():
+		return fmt.Errorf("--upstream %s must be the platform's metadata service, as a scheme and host", upstream)
 	}
-	cfg.Cloud = cloud.Cloud
-	cfg.Check = func(rules *policy.Policy) error { return f.checkPolicy(cloud, rules) }
-	_, err = sidecarRule(cfg.Policy)
+	rules, cloud, err := f.loadIdentity()
+	cfg.Policy, cfg.Cloud, cfg.Check = rules, clouds.Named(cloud), f.checkPolicy
 	return err
 }
 
-// policy loads --policy, or else makes a policy of one rule from the identity's flags.
-func (f *sidecarFlags) policy() (*policy.Policy, error) {
-	var required, given []string
-	for _, cloud := range f.clouds {
-		required = append(required, cloud.identityFlags[0])
-		given = append(given, f.given(cloud.identityFlags...)...)
-	}
-	switch file := f.cfg.PolicyFile; {
-	case file != "" && len(given) > 0:
-		return nil, fmt.Errorf("--policy is set beside --%s; give the identity in one place", given[0])
-	case file != "":
-		return policy.Load(file)
-	case len(f.given(required...)) == 0:
-		return nil, fmt.Errorf("no identity is given; use --%s or --policy", strings.Join(required, ", --"))
-	}
-	// The rule's name becomes the AWS session's name, and a pod's host name is the pod's name.
-	host, _ := os.Hostname()
-	rule := policy.Rule{Name: cmp.Or(host, "sidecar"), Match: policy.Match{CIDRs: []string{daemon.SidecarCaller.Addr.String()}}}
-	for _, cloud := range f.clouds {
-		if len(f.given(cloud.identityFlags[0])) > 0 {
-			cloud.grant(&rule, len(f.credentialFiles()) > 0)
-		}
-	}
-	return policyOf(rule)
-}
-
-// policyOf writes a rule out and parses it, so that flags are checked as a file would be.
-func policyOf(rule policy.Rule) (*policy.Policy, error) {
-	text, err := policy.Document{Version: policy.Version, Rules: []policy.Rule{rule}}.YAML()
-	if err != nil {
-		return nil, err
-	}
-	parsed, err := policy.Parse("flags", text)
-	if problems, ok := errors.AsType[policy.Problems](err); ok {
-		var causes []error
-		for _, problem := range problems {
-			causes = append(causes, fmt.Errorf("in the identity's flags: %s", problem.Cause))
-		}
-		return nil, errors.Join(causes...)
-	}
-	return parsed, err
-}
-
-// chooseCloud returns the cloud of --provider, or else the only cloud in which the pod has an identity.
-func (f *sidecarFlags) chooseCloud(rules *policy.Policy) (cloud, error) {
-	names := []providers.CloudName{providers.CloudName(f.provider)}
-	if f.provider == auto {
-		rule, err := sidecarRule(rules)
-		if err != nil {
-			return cloud{}, err
-		}
-		names = rule.Clouds()
-	}
-	for _, cloud := range f.clouds {
-		if len(names) == 1 && cloud.Name == names[0] {
-			return cloud, nil
-		}
-	}
-	return cloud{}, errors.New("the identity does not show which cloud this is; set --provider")
-}
-
-func sidecarRule(rules *policy.Policy) (policy.Rule, error) {
-	rule, ok := rules.RuleOf(daemon.SidecarCaller)
-	if !ok {
-		return rule, fmt.Errorf("no rule of the policy matches a sidecar's only caller; give one match: {cidrs: [%s]}", daemon.SidecarCaller.Addr)
-	}
-	return rule, nil
-}
-
-// checkPolicy checks that each identity of the pod has a source of credentials. A policy
-// with no rule for the pod passes, since a reload may revoke the identity that way.
-func (f *sidecarFlags) checkPolicy(cloud cloud, rules *policy.Policy) error {
-	rule, _ := sidecarRule(rules)
-	var problems []error
-	if cloud.checkSidecar != nil {
-		problems = append(problems, cloud.checkSidecar(rule, f.cfg.Provider))
-	}
-	files := append([]string{"token-file"}, cloud.credentialFlags...)
-	for _, id := range rule.Identities(cloud.Name) {
-		switch needsFile := policy.ExchangesToken(id.Via); {
-		case needsFile && len(f.given(files...)) == 0:
-			problems = append(problems, fmt.Errorf("rule %q: via: %s needs --%s", rule.Name, id.Via, strings.Join(files, " or --")))
-		case !needsFile && f.cfg.Provider.Upstream == nil:
-			problems = append(problems, fmt.Errorf("rule %q: via: %s needs the metadata service; "+
-				"give --upstream, which a token, secret or certificate file otherwise turns off", rule.Name, id.Via))
-		}
-	}
-	return errors.Join(problems...)
-}
-
-// credentialFiles lists the given flags that name a token, secret or certificate file.
-func (f *sidecarFlags) credentialFiles() []string {
-	names := []string{"token-file"}
-	for _, cloud := range f.clouds {
-		names = append(names, cloud.credentialFlags...)
-	}
-	return f.given(names...)
-}
-
-// given returns the names of those flags that have a value.
-func (f *sidecarFlags) given(names ...string) []string {
-	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return strings.Trim(f.Lookup(name).Value.String(), "[]") == "" })
+// credentialFiles counts the token, secret and certificate files that are given.
+func (f *sidecarFlags) credentialFiles() int {
+	files := []string{f.cfg.TokenFile, f.cfg.Provider.Azure.ClientSecretFile, f.cfg.Provider.Azure.ClientCertificateFile}
+	return len(slices.DeleteFunc(files, func(file string) bool { return file == "" }))
 }

@@ -7,7 +7,6 @@ import (
 	"io"
 
 	"github.com/spf13/cobra"
-	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
@@ -49,27 +48,22 @@ func (f *uninstallFlags) run(ctx context.Context, out io.Writer) error {
 	if f.node.StartupTaint != "" && f.node.NodeName == "" {
 		return errors.New("--startup-taint needs --node-name")
 	}
-	if err := f.clean(ctx, out); err != nil || !f.stay {
-		return err
-	}
-	return daemon.KeepClean(ctx, f.stateDir, f.instance, f.netnsDirs)
-}
-
-func (f *uninstallFlags) clean(ctx context.Context, out io.Writer) error {
 	if _, err := removeRules(ctx, f.stateDir, f.netnsDirs); err != nil {
 		return err
 	}
 	fmt.Fprintln(out, "The rules are gone from the node and its pods: pods now reach the real metadata service.")
-	if f.node.StartupTaint == "" {
+	if f.node.StartupTaint != "" {
+		client, err := kube.New(kube.Config{Kubeconfig: f.node.Kubeconfig, NodeName: f.node.NodeName})
+		if err != nil {
+			return err
+		}
+		if err := client.LiftTaint(ctx, f.node.StartupTaint); err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "Node %s has no taint %s.\n", f.node.NodeName, f.node.StartupTaint)
+	}
+	if !f.stay {
 		return nil
 	}
-	client, err := kube.New(kube.Config{Kubeconfig: f.node.Kubeconfig, NodeName: f.node.NodeName, Logger: zap.NewNop()})
-	if err != nil {
-		return err
-	}
-	if err := client.LiftTaint(ctx, f.node.StartupTaint); err != nil {
-		return err
-	}
-	fmt.Fprintf(out, "Node %s has no taint %s.\n", f.node.NodeName, f.node.StartupTaint)
-	return nil
+	return daemon.KeepClean(ctx, f.stateDir, f.instance, f.netnsDirs)
 }

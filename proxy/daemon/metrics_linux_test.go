@@ -9,8 +9,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"go.uber.org/zap"
+	"gotest.tools/v3/golden"
 
-	"github.com/imds-proxy/imds-proxy/internal/golden"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
@@ -53,6 +53,8 @@ func TestMetricsKeepTheirNamesAndTheManualListsThem(t *testing.T) {
 		fmt.Fprintf(&names, "%s{%s} %s\n", family.GetName(), strings.Join(labels, ","), kind)
 		fmt.Fprintf(&table, "| `%s` | %s | %s | %s |\n", family.GetName(), kind, strings.Join(labels, ", "), family.GetHelp())
 	}
-	golden.File(t, "testdata/metrics.txt", names.String())
-	golden.Section(t, "../../docs/metrics.md", table.String())
+	golden.Assert(t, names.String(), "metrics.txt")
+	const page, mark = "../../../docs/metrics.md", "<!-- generated -->\n" // the path starts in testdata
+	handwritten, _, _ := strings.Cut(string(golden.Get(t, page)), mark)
+	golden.Assert(t, handwritten+mark+table.String(), page)
 }

@@ -15,10 +15,10 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"gotest.tools/v3/golden"
 	"k8s.io/client-go/rest"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
-	"github.com/imds-proxy/imds-proxy/internal/golden"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
@@ -187,8 +187,8 @@ func TestTheReportKeepsItsFormats(t *testing.T) {
 		t.Fatal(err)
 	}
 	asJSON, _ := json.MarshalIndent(report, "", "  ")
-	golden.File(t, "testdata/kube2iam.values.yaml", string(text))
-	golden.File(t, "testdata/kube2iam.report.json", string(asJSON)+"\n")
+	golden.Assert(t, string(text), "kube2iam.values.yaml")
+	golden.Assert(t, string(asJSON)+"\n", "kube2iam.report.json")
 	if strings.Contains(string(text)+string(asJSON), "hunter2") {
 		t.Error("the report shows a secret")
 	}

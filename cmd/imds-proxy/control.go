@@ -1,0 +1,137 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/imds-proxy/imds-proxy/cmd/internal/cli"
+	"github.com/imds-proxy/imds-proxy/proxy/daemon"
+	"github.com/imds-proxy/imds-proxy/proxy/report"
+	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
+)
+
+// The commands in this file ask the running proxy, through its control socket.
+
+func newStatusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the running proxy's settings, policy, pods and upstreams",
+		Example: `  kubectl -n kube-system exec imds-proxy-x7k2p -- imds-proxy status
+  sudo imds-proxy status -o json`,
+		Args: cobra.NoArgs,
+	}
+	var stateDir upgrade.Dir
+	addStateDirFlag(cmd, &stateDir)
+	out := cli.AddOutputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		status, err := daemon.FetchStatus(cmd.Context(), stateDir)
+		if err != nil {
+			return err
+		}
+		return out.Print(cmd, status, status.Print)
+	}
+	return cmd
+}
+
+func newExplainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain NAMESPACE/POD|ADDRESS",
+		Short: "Say what a pod gets from the proxy, and why",
+		Long: `Explain asks the proxy on the pod's node how it recognises the pod, which rules it
+tried, what it granted, what state the credentials are in, and what it refused
+recently. The answer comes from the code that serves requests, and holds no secret.`,
+		Example: `  kubectl -n kube-system exec imds-proxy-x7k2p -- imds-proxy explain payments/api-0
+  sudo imds-proxy explain 192.0.2.7 -o json`,
+		Args:              oneArgument("name one caller, as NAMESPACE/POD or by its IP address"),
+		ValidArgsFunction: cobra.NoFileCompletions,
+	}
+	var stateDir upgrade.Dir
+	addStateDirFlag(cmd, &stateDir)
+	out := cli.AddOutputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		explanation, err := daemon.FetchExplanation(cmd.Context(), stateDir, tidy(args[0]))
+		if err != nil {
+			return err
+		}
+		return out.Print(cmd, explanation, explanation.Print)
+	}
+	return cmd
+}
+
+func newForgetCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "forget IDENTITY",
+		Short: "Drop the cached credentials of an identity, for example after revoking them in the cloud",
+		Long: `Forget has the proxy on this node drop what it has cached for an identity, named as
+'imds-proxy status' shows it. Pods that still have the identity get new credentials.
+Credentials that pods already hold stay valid until the cloud revokes them.
+
+Neither an upgrade nor deleting the pods discards cached credentials at once.`,
+		Example: `  sudo imds-proxy forget arn:aws:iam::111122223333:role/payments
+
+  # On every node
+  kubectl imds-proxy forget arn:aws:iam::111122223333:role/payments`,
+		Args:              oneArgument("name one identity, such as a role's ARN or a client id; 'imds-proxy status' lists them"),
+		ValidArgsFunction: cobra.NoFileCompletions,
+	}
+	var stateDir upgrade.Dir
+	addStateDirFlag(cmd, &stateDir)
+	out := cli.AddOutputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		forgotten, err := daemon.Forget(cmd.Context(), stateDir, tidy(args[0]))
+		if err != nil {
+			return err
+		}
+		return out.Print(cmd, forgotten, func(w io.Writer) {
+			if forgotten.Credentials == 0 {
+				fmt.Fprintf(w, "nothing is cached for %q on this node; 'imds-proxy status' lists the identities\n", forgotten.Identity)
+				return
+			}
+			fmt.Fprintf(w, "dropped %s of %q\n", report.Count(forgotten.Credentials, "credential"), forgotten.Identity)
+		})
+	}
+	return cmd
+}
+
+func oneArgument(usage string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		if len(args) != 1 || tidy(args[0]) == "" {
+			return errors.New(usage)
+		}
+		return nil
+	}
+}
+
+func newReadyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ready",
+		Short: "Exit with 0 if the proxy is ready to answer pods",
+		Long: `Ready asks the process that answers pods whether it is ready. With --instance, the
+process must also have that ID. During an upgrade two processes share the node's ports,
+so an answer from /readyz could come from the old process.`,
+		Example: `  imds-proxy ready --instance "$POD_UID"`,
+		Args:    cobra.NoArgs,
+	}
+	var stateDir upgrade.Dir
+	var instance string
+	addStateDirFlag(cmd, &stateDir)
+	addInstanceFlag(cmd, &instance)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		state, err := daemon.FetchReadiness(cmd.Context(), stateDir)
+		switch {
+		case err != nil:
+			return err
+		case instance != "" && state.Instance != instance:
+			return fmt.Errorf("instance %q answers pods, and %q has not taken over; its log says what it waits for", state.Instance, instance)
+		case !state.Ready:
+			return fmt.Errorf("waiting for %s", strings.Join(state.Waiting, ", "))
+		}
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), "ready")
+		return err
+	}
+	return cmd
+}
