@@ -20,7 +20,7 @@ func newDoctorCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	return askNodes(&cobra.Command{
 		Use:   "doctor",
 		Short: "Check every node for what keeps pods from their identities",
-		Long: `Doctor runs each node's checks, and prints like findings once, with their nodes.
+		Long: `Doctor runs each node's checks, and prints each finding once, with the nodes that share it.
 It changes nothing, and exits 1 if a check fails or a proxy does not answer.`,
 		Example: `  kubectl imds-proxy doctor
   kubectl imds-proxy doctor --context prod -o json`,

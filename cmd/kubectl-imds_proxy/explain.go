@@ -20,7 +20,7 @@ func newExplainCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 		Use:   "explain [NAMESPACE/]POD",
 		Short: "Say what a pod gets from the proxy, and why",
 		Long: `Explain finds the pod's node, and asks the proxy there what the pod gets, by which
-rule, what state its credentials are in, and what was refused of late.`,
+rule, what state its credentials are in, and which requests were recently refused.`,
 		Example: `  kubectl imds-proxy explain api-0 -n payments
   kubectl imds-proxy explain payments/api-0 -o json`,
 		Args: func(_ *cobra.Command, args []string) error {

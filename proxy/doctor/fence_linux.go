@@ -19,6 +19,7 @@ func checkRules(n *node) finding {
 	case !n.Intercept:
 		return notChecked("with --intercept none, something else must send callers to the proxy")
 	case len(guardProblems(state)) == 0 && (!state.Installed || n.whyMissing(fence.PartTable) != nil && len(state.Faults) > 0):
+		// The tables are absent, or another program owns their name, so that the proxy cannot write them.
 		return warning("the fence has no rules in place: the uplink guard alone keeps pods from the real service").WithEvidence(n.whyMissing(fence.PartTable)...)
 	case !state.Installed && n.Proxy == nil:
 		return warning("no rules are installed: pods reach the real metadata service").
@@ -48,7 +49,7 @@ func checkUplinkGuard(n *node) finding {
 			WithFix("# A running proxy puts it back. Without one:", "imds-proxy intercept install", "# To see whose program is ahead of it:", "bpftool net show")
 	case n.whyMissing(fence.PartGuard) != nil:
 		return failure("it is in place, but the proxy cannot repair it or put it on a new uplink").WithEvidence(n.whyMissing(fence.PartGuard)...).
-			WithFix("# Put that right and restart the proxy. If pods do not skip netfilter, the guard can go instead:", helmSet("uplinkGuard=false"))
+			WithFix("# Correct the cause and restart the proxy. If pods do not skip netfilter, the guard can go instead:", helmSet("uplinkGuard=false"))
 	case n.Proxy != nil && n.Proxy.Intercept.Uplink != nil: // only the proxy can read the counters
 		return passed("%s", n.Proxy.Intercept.Uplink)
 	}
@@ -66,7 +67,7 @@ func guardProblems(state *fence.Report) []string {
 	return state.Uplink.Faults
 }
 
-// whyUnguarded adds what the proxy says to guardProblems.
+// whyUnguarded lists the guard's problems, and the proxy's own reason if it cannot install the guard.
 func (n *node) whyUnguarded(state *fence.Report) []string {
 	return slices.Concat(guardProblems(state), n.whyMissing(fence.PartGuard))
 }

@@ -64,6 +64,7 @@ func checkIssuer(n *node) finding {
 	if len(n.Federated) > 0 {
 		ifUnreachable = report.Warning
 	}
+	// A cloud that takes an upload of the keys does not need the published files.
 	uploadsOnly := len(n.Federated) > 0
 	for _, cloud := range n.Federated {
 		advice := cloud.Advice

@@ -28,22 +28,22 @@ type installed struct {
 	closedAt time.Time
 }
 
-func read(conn *nftables.Conn) (got installed, err error) {
-	if got.tables, err = listTables(conn); err != nil {
-		return got, err
+func readInstalled(conn *nftables.Conn) (held installed, err error) {
+	if held.tables, err = listTables(conn); err != nil {
+		return held, err
 	}
-	for _, t := range got.tables {
+	for _, t := range held.tables {
 		rules := map[string][]rule{}
 		err := Dump(unix.NFT_MSG_GETRULE, t.Family, map[int]string{unix.NFTA_RULE_TABLE: TableName}, func(_ nftables.TableFamily, r Attributes) {
 			name := r.Get(unix.NFTA_RULE_CHAIN).Text()
 			rules[name] = append(rules[name], decodeRule(t.Family, r))
 		})
 		if err != nil {
-			return got, err
+			return held, err
 		}
 		chains, err := conn.ListChainsOfTableFamily(t.Family)
 		if err != nil {
-			return got, err
+			return held, err
 		}
 		for _, c := range slices.DeleteFunc(chains, func(c *nftables.Chain) bool { return c.Table.Name != TableName }) {
 			found := chain{family: t.Family, name: c.Name, rules: rules[c.Name]}
@@ -52,13 +52,13 @@ func read(conn *nftables.Conn) (got installed, err error) {
 			}
 			text, isRecord := strings.CutPrefix(c.Name, closedPrefix)
 			if millis, err := strconv.ParseInt(text, 10, 64); isRecord && err == nil && found.hook == (hook{}) {
-				got.closedAt = time.UnixMilli(millis)
+				held.closedAt = time.UnixMilli(millis)
 			} else {
-				got.chains = append(got.chains, found)
+				held.chains = append(held.chains, found)
 			}
 		}
 	}
-	return got, nil
+	return held, nil
 }
 
 func listTables(conn *nftables.Conn) ([]*nftables.Table, error) {
@@ -102,25 +102,25 @@ func decodeExpression(family nftables.TableFamily, name string, data Attributes)
 
 func (r rule) same(other rule) bool { return reflect.DeepEqual(r.exprs, other.exprs) }
 
-func find(chains []chain, family nftables.TableFamily, name string) (chain, bool) {
+func findChain(chains []chain, family nftables.TableFamily, name string) (chain, bool) {
 	if i := slices.IndexFunc(chains, func(c chain) bool { return c.family == family && c.name == name }); i >= 0 {
 		return chains[i], true
 	}
 	return chain{}, false
 }
 
-func (got installed) wanted() []chain {
-	_, noBridge := find(got.chains, inet, noBridgeChain)
+func (held installed) wanted() []chain {
+	_, noBridge := findChain(held.chains, inet, noBridgeChain)
 	return wantedChains(!noBridge)
 }
 
 // differences says how the tables in the kernel differ from the wanted tables.
-func (got installed) differences() (differences []string) {
+func (held installed) differences() (differences []string) {
 	add := func(family nftables.TableFamily, format string, args ...any) {
 		differences = append(differences, fmt.Sprintf("table %s %s: ", FamilyName(family), TableName)+fmt.Sprintf(format, args...))
 	}
-	want := got.wanted()
-	for _, t := range got.tables {
+	want := held.wanted()
+	for _, t := range held.tables {
 		if !slices.ContainsFunc(want, func(c chain) bool { return c.family == t.Family }) {
 			add(t.Family, "it is not needed")
 		} else if t.Flags != 0 {
@@ -128,7 +128,7 @@ func (got installed) differences() (differences []string) {
 		}
 	}
 	for _, w := range want {
-		g, ok := find(got.chains, w.family, w.name)
+		g, ok := findChain(held.chains, w.family, w.name)
 		lacking := slices.IndexFunc(w.rules, func(r rule) bool { return !slices.ContainsFunc(g.rules, r.same) })
 		switch {
 		case !ok:
@@ -141,8 +141,8 @@ func (got installed) differences() (differences []string) {
 			add(w.family, "chain %s has rules added or moved", w.name)
 		}
 	}
-	for _, g := range got.chains {
-		if _, ok := find(want, g.family, g.name); !ok {
+	for _, g := range held.chains {
+		if _, ok := findChain(want, g.family, g.name); !ok {
 			add(g.family, "chain %q is not one that this release writes", g.name)
 		}
 	}
@@ -150,20 +150,20 @@ func (got installed) differences() (differences []string) {
 }
 
 func inspectTables() (*Report, error) {
-	var got installed
+	var held installed
 	if err := withNftables("read the nftables tables", func(conn *nftables.Conn) (err error) {
-		got, err = read(conn)
+		held, err = readInstalled(conn)
 		return err
 	}); err != nil {
 		return nil, err
 	}
-	r := &Report{Installed: len(got.tables) > 0, Rules: []Rule{}, Faults: []string{}, ClosedAt: got.closedAt}
+	r := &Report{Installed: len(held.tables) > 0, Rules: []Rule{}, Faults: []string{}, ClosedAt: held.closedAt}
 	if r.Installed {
-		r.Faults = append(r.Faults, got.differences()...)
+		r.Faults = append(r.Faults, held.differences()...)
 	}
 	// A rule is recognised by its expressions, since an edit can keep its comment.
-	for _, c := range got.chains {
-		want, _ := find(got.wanted(), c.family, c.name)
+	for _, c := range held.chains {
+		want, _ := findChain(held.wanted(), c.family, c.name)
 		for _, found := range c.rules {
 			meaning := "a rule that this release of imds-proxy did not write"
 			if i := slices.IndexFunc(want.rules, found.same); i >= 0 {

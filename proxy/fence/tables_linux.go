@@ -25,7 +25,7 @@ func tableChanges() topic {
 	}}
 }
 
-// tables keeps the nftables tables.
+// tables is the part of the fence that is in nftables.
 type tables struct {
 	// seen is whether this process has found or written any tables.
 	seen bool
@@ -34,21 +34,21 @@ type tables struct {
 // sync rewrites the tables unless the kernel holds exactly the wanted ones.
 func (t *tables) sync(bool) (repaired []string, err error) {
 	err = withNftables("install the nftables rules", func(conn *nftables.Conn) error {
-		got, err := read(conn)
+		held, err := readInstalled(conn)
 		if err != nil {
 			return err
 		}
-		if repaired = got.differences(); len(repaired) == 0 {
+		if repaired = held.differences(); len(repaired) == 0 {
 			return nil
 		}
-		if !t.seen && len(got.tables) == 0 {
-			got.closedAt = time.Now()
+		if !t.seen && len(held.tables) == 0 {
+			held.closedAt = time.Now()
 		}
-		if err = got.replace(conn, wantedChains(true)); !unsupported(err) {
+		if err = held.replace(conn, wantedChains(true)); !unsupported(err) {
 			return err
 		}
 		// After an error, replies may be left unread on the first connection.
-		return withNftables("leave out the bridge table", func(conn *nftables.Conn) error { return got.replace(conn, wantedChains(false)) })
+		return withNftables("leave out the bridge table", func(conn *nftables.Conn) error { return held.replace(conn, wantedChains(false)) })
 	})
 	if err != nil {
 		return nil, err
@@ -58,12 +58,12 @@ func (t *tables) sync(bool) (repaired []string, err error) {
 }
 
 // replace swaps the tables in one transaction, so that no packet finds the node open.
-func (got installed) replace(conn *nftables.Conn, chains []chain) error {
-	if !got.closedAt.IsZero() {
-		chains = append(chains, chain{family: inet, name: got.closedAtChain()})
+func (held installed) replace(conn *nftables.Conn, chains []chain) error {
+	if !held.closedAt.IsZero() {
+		chains = append(chains, chain{family: inet, name: held.closedAtChain()})
 	}
 	// Delete the tables that were read, and any that another process may have written since.
-	for _, t := range got.tables {
+	for _, t := range held.tables {
 		queueDelete(conn, t.Family)
 	}
 	for _, c := range chains {
@@ -82,8 +82,8 @@ func (got installed) replace(conn *nftables.Conn, chains []chain) error {
 	return conn.Flush()
 }
 
-func (got installed) closedAtChain() string {
-	return fmt.Sprint(closedPrefix, got.closedAt.UnixMilli())
+func (held installed) closedAtChain() string {
+	return fmt.Sprint(closedPrefix, held.closedAt.UnixMilli())
 }
 
 // queueDelete adds the table first, since deleting an absent table is an error.
@@ -102,8 +102,8 @@ func deleteTables() error {
 }
 
 // IsBeingRepaired reports whether some proxy is repairing the tables, whatever its state
-// directory. It adds an empty chain, which opens nothing, and sees whether the chain stays.
-func IsBeingRepaired() (kept bool) {
+// directory. It adds an empty chain, which opens nothing, and sees whether the chain is removed.
+func IsBeingRepaired() (repaired bool) {
 	trial := &nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: "about-to-be-removed"}
 	// Tables that cannot be written are not being repaired either.
 	_ = withNftables("try the nftables tables", func(conn *nftables.Conn) error {
@@ -113,20 +113,20 @@ func IsBeingRepaired() (kept bool) {
 		}
 		time.Sleep(20 * repairInterval)
 		conn.DelChain(trial)
-		kept = errors.Is(conn.Flush(), unix.ENOENT)
+		repaired = errors.Is(conn.Flush(), unix.ENOENT)
 		return nil
 	})
-	return kept
+	return repaired
 }
 
 // DeleteClosedAt deletes the kernel's record of Report.ClosedAt.
 func DeleteClosedAt() error {
 	return withNftables("delete the record of when the node was closed", func(conn *nftables.Conn) error {
-		got, err := read(conn)
-		if err != nil || got.closedAt.IsZero() {
+		held, err := readInstalled(conn)
+		if err != nil || held.closedAt.IsZero() {
 			return err
 		}
-		conn.DelChain(&nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: got.closedAtChain()})
+		conn.DelChain(&nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: held.closedAtChain()})
 		return conn.Flush()
 	})
 }

@@ -37,8 +37,8 @@ type component struct {
 	read map[string]bool
 	// nodes holds the nodes on which it runs.
 	nodes map[string]bool
-	// unlike names a second place where it runs with other flags, or in another namespace.
-	unlike string
+	// otherPlace names a second place where it runs with other flags, or in another namespace.
+	otherPlace string
 }
 
 // find looks for a program in DaemonSets, which hold the intended flags, and
@@ -60,7 +60,7 @@ func (m *migration) find(wanted program, namespace string) *component {
 			found.namespace = p.Namespace()
 			found.place, found.container, found.flags = p.Name(), in, flags
 		} else if !maps.Equal(flags, found.flags) || !found.runs(p) {
-			found.unlike = cmp.Or(found.unlike, p.Name())
+			found.otherPlace = cmp.Or(found.otherPlace, p.Name())
 		}
 		if p.Spec.NodeName != "" && found.runs(p) {
 			found.nodes[p.Spec.NodeName] = true

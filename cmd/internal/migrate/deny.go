@@ -72,7 +72,7 @@ func (m *migration) denyRules(others []policy.Rule) (rules []policy.Rule, err er
 	}
 	for _, namespace := range slices.Sorted(maps.Keys(m.blocks)) {
 		for _, b := range m.blocks[namespace] {
-			loaded, err := load(policy.Rule{Name: "networkpolicy", Deny: true, Match: policy.Match{Namespaces: []string{namespace}, PodLabels: b.pods.String()}})
+			loaded, err := loadRules(policy.Rule{Name: "networkpolicy", Deny: true, Match: policy.Match{Namespaces: []string{namespace}, PodLabels: b.pods.String()}})
 			if err != nil {
 				return nil, fmt.Errorf("the NetworkPolicy %s/%s makes no valid rule:\n%w", namespace, b.by.name, err)
 			}

@@ -70,7 +70,8 @@ func (d *draft) load() (*policy.Policy, error) {
 	return policy.FromConfigMap("policy", data)
 }
 
-func load(rules ...policy.Rule) (*policy.Policy, error) { return (&draft{rules: rules}).load() }
+// loadRules makes a policy that has only these rules.
+func loadRules(rules ...policy.Rule) (*policy.Policy, error) { return (&draft{rules: rules}).load() }
 
 // insert adds a rule under a name that no other rule has.
 func (d *draft) insert(at int, rule policy.Rule) {

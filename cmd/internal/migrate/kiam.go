@@ -65,12 +65,12 @@ func (k *kiam) today(p *pod) podIdentity {
 	}
 	annotations := p.Metadata.Annotations
 	role := strings.TrimPrefix(annotations[policy.AnnotationRole], "/")
-	a := podIdentity{role: role, arn: wholeARN(k.base, role)}
+	identity := podIdentity{role: role, arn: wholeARN(k.base, role)}
 	permitted := k.Namespaces[p.Namespace()].Annotations[policy.AnnotationPermitted]
 	if role == "" || permitted == "" {
 		return podIdentity{}
 	}
-	subject := a.arn
+	subject := identity.arn
 	if k.version3 {
 		subject = annotations[policy.AnnotationRole]
 	} else if k.strict {
@@ -79,8 +79,8 @@ func (k *kiam) today(p *pod) podIdentity {
 	if !search(permitted, subject) {
 		return podIdentity{}
 	}
-	a.externalID, a.session = annotations[policy.AnnotationExternalID], annotations[policy.AnnotationSessionName]
-	return a
+	identity.externalID, identity.session = annotations[policy.AnnotationExternalID], annotations[policy.AnnotationSessionName]
+	return identity
 }
 
 func (k *kiam) consent(namespace string, roles []podIdentity) (key, value string, ok bool) {

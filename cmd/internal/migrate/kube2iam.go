@@ -66,17 +66,17 @@ func (m *migration) readKube2iam() *oldTool {
 }
 
 func (k *kube2iam) today(p *pod) podIdentity {
-	a := k.fallback
+	identity := k.fallback
 	if role, annotated := p.Metadata.Annotations[k.roleKey]; annotated {
-		a = podIdentity{role: role, arn: wholeARN(k.base, role)}
-		if role == "" || !policy.IsARN(a.arn) || k.restricted && a.arn != k.fallback.arn && !k.allows(p.Namespace(), a.arn) {
+		identity = podIdentity{role: role, arn: wholeARN(k.base, role)}
+		if role == "" || !policy.IsARN(identity.arn) || k.restricted && identity.arn != k.fallback.arn && !k.allows(p.Namespace(), identity.arn) {
 			return podIdentity{}
 		}
 	}
-	if a.arn != "" {
-		a.externalID = p.Metadata.Annotations[k.externalIDKey]
+	if identity.arn != "" {
+		identity.externalID = p.Metadata.Annotations[k.externalIDKey]
 	}
-	return a
+	return identity
 }
 
 func (k *kube2iam) allows(namespace, arn string) bool {

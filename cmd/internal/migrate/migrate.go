@@ -164,7 +164,7 @@ func (m *migration) readInstallation(ctx context.Context) (inventory.Settings, *
 	})
 	m.note("The policy is that of the ConfigMap %s, with rules added. Give helm these values after your own, or copy the new rules to where you keep your policy.", installation.Settings.PolicyConfigMap)
 	for _, problem := range installed.Broken() {
-		m.note("An included file has a fault, so the pods that it touches were taken to have no identity: %s", problem)
+		m.note("An included file has an error, so the pods that it touches were taken to have no identity: %s", problem)
 	}
 	return installation.Settings, installed, nil
 }

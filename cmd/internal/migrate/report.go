@@ -43,7 +43,7 @@ type Component struct {
 	Flags []Flag `json:"flags"`
 }
 
-// Flag says what became of one of the old tool's flags.
+// Flag says whether one of the old tool's flags was carried over.
 type Flag struct {
 	Name string `json:"name"`
 	Fate string `json:"fate"`

@@ -17,10 +17,10 @@ import (
 type takeover struct {
 	*migration
 	tool *oldTool
-	// served and blocked map each pod to its identity today. The pods that a NetworkPolicy
-	// blocks are kept apart, so that they get no annotation, and no rule other than a deny rule.
-	served, blocked map[*pod]podIdentity
-	rules           []policy.Rule
+	// served maps each pod to its identity today. It leaves out the pods that a NetworkPolicy
+	// blocks, so that they get no annotation, and no rule other than a deny rule.
+	served map[*pod]podIdentity
+	rules  []policy.Rule
 }
 
 func (m *migration) takeOver(tool *oldTool) error {
@@ -35,12 +35,10 @@ func (m *migration) takeOver(tool *oldTool) error {
 		m.note("imds-proxy is installed too, and these values ignore its policy. To start from that policy, give --from none.")
 	}
 
-	t := &takeover{migration: m, tool: tool, served: map[*pod]podIdentity{}, blocked: map[*pod]podIdentity{}}
+	t := &takeover{migration: m, tool: tool, served: map[*pod]podIdentity{}}
 	for _, p := range m.Pods {
 		if blocker(m.blocks, p) == nil {
 			t.served[p] = tool.today(p)
-		} else {
-			t.blocked[p] = tool.today(p)
 		}
 	}
 	initial, err := t.policy()
@@ -69,8 +67,8 @@ func (m *migration) describe(tool *oldTool) {
 			continue
 		}
 		m.report.Components = append(m.report.Components, c.describe())
-		if c.unlike != "" {
-			m.note("%s also runs as %s, with other flags or in another namespace. Only %s was followed: check that it is the right one.", c.program, c.unlike, c.place)
+		if c.otherPlace != "" {
+			m.note("%s also runs as %s, with other flags or in another namespace. Only %s was followed: check that it is the right one.", c.program, c.otherPlace, c.place)
 		}
 	}
 	if m.report.Values.TokenlessCredentials {
@@ -177,7 +175,7 @@ func (t *takeover) addRules(initial *policy.Policy) {
 			if slices.ContainsFunc(taken, func(other *pod) bool { return !t.served[other].same(today) }) {
 				continue
 			}
-			if _, err := load(rule); err != nil {
+			if _, err := loadRules(rule); err != nil {
 				break // the pod's own values are malformed, so it will be listed as differing
 			}
 			t.rules = append(t.rules, rule)
@@ -245,7 +243,7 @@ func (t *takeover) reportDifferences(rules *policy.Policy) {
 	for _, p := range t.Pods {
 		today, served := t.served[p]
 		if !served {
-			if identity := t.blocked[p]; !identity.none() {
+			if identity := t.tool.today(p); !identity.none() {
 				t.reportDenied(p, identity.String(), blocker(t.blocks, p))
 			}
 			continue
