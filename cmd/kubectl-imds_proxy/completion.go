@@ -19,40 +19,32 @@ const completionTimeout = 5 * time.Second
 func completeKubectlFlags(root *cobra.Command, kubectl *genericclioptions.ConfigFlags) {
 	// Registering fails only if the flag is missing or already has a completion.
 	_ = root.RegisterFlagCompletionFunc("namespace", completeNames(kubectl, "namespaces", false))
-	_ = root.RegisterFlagCompletionFunc("context", func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
-		config, err := kubectl.ToRawKubeConfigLoader().RawConfig()
-		return completions(slices.Sorted(maps.Keys(config.Contexts)), typed, err)
+	_ = root.RegisterFlagCompletionFunc("context", func(_ *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
+		config, _ := kubectl.ToRawKubeConfigLoader().RawConfig() // a broken file has no contexts to offer
+		return slices.Sorted(maps.Keys(config.Contexts)), cobra.ShellCompDirectiveNoFileComp
 	})
 }
 
 // completeNames offers the names of a core resource, such as "pods".
 func completeNames(kubectl *genericclioptions.ConfigFlags, resource string, namespaced bool) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
-		names, err := listNames(cmd.Context(), kubectl, resource, namespaced)
-		return completions(names, typed, err)
+		var f fleet
+		if err := f.connect(kubectl); err != nil {
+			return nil, cobra.ShellCompDirectiveError
+		}
+		path := "/api/v1/" + resource
+		if namespaced {
+			path = "/api/v1/namespaces/" + f.namespace + "/" + resource
+		}
+		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
+		defer cancel()
+		objects, _ := kube.List[kube.Object](ctx, f.client, path, nil) // a shell has nowhere to show an error
+		var names []string
+		for _, object := range objects {
+			if strings.HasPrefix(object.Metadata.Name, typed) {
+				names = append(names, object.Metadata.Name)
+			}
+		}
+		return names, cobra.ShellCompDirectiveNoFileComp
 	}
-}
-
-func completions(names []string, typed string, err error) ([]string, cobra.ShellCompDirective) {
-	if err != nil {
-		return nil, cobra.ShellCompDirectiveError
-	}
-	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, typed) }), cobra.ShellCompDirectiveNoFileComp
-}
-
-func listNames(ctx context.Context, kubectl *genericclioptions.ConfigFlags, resource string, namespaced bool) (names []string, err error) {
-	var f fleet
-	if err := f.connect(kubectl); err != nil {
-		return nil, err
-	}
-	if namespaced {
-		resource = "namespaces/" + f.namespace + "/" + resource
-	}
-	ctx, cancel := context.WithTimeout(ctx, completionTimeout)
-	defer cancel()
-	objects, err := kube.List[kube.Object](ctx, f.client, "/api/v1/"+resource, nil)
-	for _, object := range objects {
-		names = append(names, object.Metadata.Name)
-	}
-	return names, err
 }

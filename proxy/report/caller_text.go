@@ -77,30 +77,24 @@ func ruleLines(steps []RuleStep) (lines []string) {
 }
 
 func identityLines(e *Explanation) (lines []string) {
-	if len(e.Clouds) < 2 {
-		return homeLines(e.MainCloud(), e.Grant)
-	}
-	// A caller that has an identity in a federated cloud often wants none in the home cloud.
-	if home := e.Clouds[0]; home.Source != "" {
-		lines = homeLines(home, e.Grant)
-	}
-	for _, cloud := range e.Clouds[1:] {
-		if cloud.Refusal != nil {
+	for i, cloud := range e.Clouds {
+		switch {
+		case i == 0 && len(e.Clouds) > 1 && cloud.Source == "":
+			// A caller that has an identity in a federated cloud often wants none in the home cloud.
+		case len(cloud.Identities) == 0 && cloud.Refusal == nil:
+			lines = append(lines, "none")
+		case len(cloud.Identities) == 0:
 			lines = append(lines, causeAndFix(fmt.Sprintf("none in %s: ", cloud.Cloud), cloud.Refusal)...)
-			continue
+		case i == 0:
+			lines = append(lines, homeLines(cloud, e.Grant)...)
+		default:
+			lines = append(lines, fmt.Sprintf("%s in %s, federated, from %s", strings.Join(cloud.Identities, ", "), cloud.Cloud, cloud.Source))
 		}
-		lines = append(lines, fmt.Sprintf("%s in %s, federated, from %s", strings.Join(cloud.Identities, ", "), cloud.Cloud, cloud.Source))
 	}
 	return lines
 }
 
 func homeLines(home CloudStatus, grant *providers.Grant) (lines []string) {
-	if len(home.Identities) == 0 {
-		if home.Refusal == nil {
-			return []string{"none"}
-		}
-		return causeAndFix("none: ", home.Refusal)
-	}
 	if aws := grant.AWS; aws != nil {
 		lines = append(lines, fmt.Sprintf("%s via %s", cmp.Or(aws.Role, "the node's role"), aws.Via))
 		lines = appendIf(lines, "session ", aws.SessionName)
