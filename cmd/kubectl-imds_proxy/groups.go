@@ -33,13 +33,11 @@ func (all *groups[T]) add(key string, n *node, value T) {
 	}
 }
 
-// numberedWord matches the words that differ from node to node: addresses, counts, times and links.
-var numberedWord = regexp.MustCompile(`[\w.:/-]*\d[\w.:/-]*`)
-
-// generalize makes a key from a node's message, by blanking out what is particular to that node.
+// generalize makes a key from a node's message, by blanking out what is particular to that node:
+// its name, its proxy's name, and every word with a digit, such as an address, a count or a time.
 func generalize(n *node, message string) string {
-	message = strings.ReplaceAll(message, n.proxy.Metadata.Name, "0")
-	return numberedWord.ReplaceAllString(strings.ReplaceAll(message, n.Name, "0"), "0")
+	particular := fmt.Sprintf(`\b(%s|%s)\b|[\w.:/-]*\d[\w.:/-]*`, regexp.QuoteMeta(n.proxy.Metadata.Name), regexp.QuoteMeta(n.Name))
+	return regexp.MustCompile(particular).ReplaceAllString(message, "0")
 }
 
 // largestFirst returns a sorted copy. The copy is never nil, so it is a list in JSON.

@@ -134,17 +134,17 @@ func (n *node) runningPods() []clusterPod {
 }
 
 // anyPod returns a pod that a token can be bound to, or zero if the node has no such pod.
-func (c cluster) anyPod() (pod providers.Caller) {
-	if i := slices.IndexFunc(c.pods, func(p clusterPod) bool { return p.Metadata.Annotations[mirrorPod] == "" }); i >= 0 {
-		meta := c.pods[i].Metadata
-		pod = providers.Caller{Namespace: meta.Namespace, Pod: meta.Name, UID: meta.UID, ServiceAccount: cmp.Or(c.pods[i].Spec.ServiceAccountName, "default")}
+func (c cluster) anyPod() providers.Caller {
+	for _, pod := range c.pods {
+		if meta := pod.Metadata; meta.Annotations[mirrorPod] == "" {
+			return providers.Caller{Namespace: meta.Namespace, Pod: meta.Name, UID: meta.UID, ServiceAccount: cmp.Or(pod.Spec.ServiceAccountName, "default")}
+		}
 	}
-	return pod
+	return providers.Caller{}
 }
 
 // mirrorPod is the annotation of a static pod, which has no service account. It holds the hash of the pod's manifest.
 const mirrorPod = "kubernetes.io/config.mirror"
-
 
 func checkRuntimeClass(n *node) finding {
 	if err := n.whyPodsUnknown(); err != nil {

@@ -100,7 +100,6 @@ func (n *node) isFenced() bool {
 	return err == nil && (state.Installed || len(guardProblems(state)) == 0) || !n.Intercept && n.Proxy != nil
 }
 
-
 // checkEBPF asks whether pods' packets can skip netfilter, and with it the fence's tables,
 // on a node that has no uplink guard to stop them. Pods are served either way.
 func checkEBPF(n *node) finding {

@@ -76,30 +76,23 @@ func run(ctx context.Context, cfg Config, legacyLimit uint32, list []check) []re
 	defer cancelChecks()
 
 	n := newNode(checkCtx, cfg, legacyLimit)
-	answers := make([]chan finding, len(list))
-	for i, c := range list {
-		answers[i] = make(chan finding, 1)
-		go func() { answers[i] <- c.runSafely(n) }()
-	}
-	findings := make([]report.Finding, len(list))
-	for i, c := range list {
+	return inParallel(list, func(c check) finding {
+		answer := make(chan finding, 1)
+		go func() { answer <- c.runSafely(n) }()
 		f := notChecked("it did not finish in %s", runTimeout)
 		select {
-		case f = <-answers[i]:
+		case f = <-answer:
 		case <-ctx.Done():
-			if len(answers[i]) > 0 {
-				f = <-answers[i]
-			}
 		}
-		f.Check, f.Summary = c.name, report.EscapeLine(f.Summary)
-		for _, lines := range [][]string{f.Evidence, f.Fix} {
-			for j, line := range lines {
-				lines[j] = report.EscapeLine(line)
-			}
-		}
-		findings[i] = f
+		return finding{Check: c.name, Result: f.Result, Summary: report.EscapeLine(f.Summary), Evidence: escapeAll(f.Evidence), Fix: escapeAll(f.Fix)}
+	})
+}
+
+func escapeAll(lines []string) (escaped []string) {
+	for _, line := range lines {
+		escaped = append(escaped, report.EscapeLine(line))
 	}
-	return findings
+	return escaped
 }
 
 // runSafely recovers from a panic, so that a check that trips over a strange node
@@ -112,7 +105,6 @@ func (c check) runSafely(n *node) (f finding) {
 	}()
 	return c.run(n)
 }
-
 
 // node holds the facts that several checks need. Each function field looks its fact up
 // when it is first called, and remembers the answer for the rest of the run.
@@ -127,8 +119,7 @@ type node struct {
 }
 
 func newNode(ctx context.Context, cfg Config, legacyLimit uint32) *node {
-	n := &node{Config: cfg, ctx: ctx}
-	n.fence = sync.OnceValues(fence.Inspect)
+	n := &node{Config: cfg, ctx: ctx, fence: sync.OnceValues(fence.Inspect)}
 	n.firewall = sync.OnceValues(func() (firewall, error) { return readFirewall(legacyLimit) })
 	n.cloud = sync.OnceValues(n.findCloud)
 	n.cluster = sync.OnceValues(n.askCluster)

@@ -95,7 +95,6 @@ func kubeProxyFlag() string {
 	return ""
 }
 
-
 // A podRange is where one source, such as flannel, says that pods' addresses lie.
 type podRange struct {
 	source string

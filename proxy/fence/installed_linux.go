@@ -179,7 +179,6 @@ func inspectTables() (*Report, error) {
 	return r, nil
 }
 
-
 // Dump visits the objects that the kernel lists for a request such as NFT_MSG_GETRULE.
 // A filter, such as NFTA_RULE_TABLE, maps to the name that the objects must have there.
 //

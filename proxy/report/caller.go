@@ -119,7 +119,6 @@ type WhoAmI struct {
 	Refusals []Refused        `json:"refusals,omitempty"`
 }
 
-
 // longList is the number of rules past which explain leaves out those for other namespaces.
 const longList = 6
 
@@ -193,7 +192,7 @@ func identityLines(e *Explanation) (lines []string) {
 			// A caller that has an identity in a federated cloud often wants none in the home cloud.
 		case len(cloud.Identities) == 0 && cloud.Refusal == nil:
 			lines = append(lines, "none")
-		case len(cloud.Identities) == 0:
+		case cloud.Refusal != nil && (i > 0 || len(cloud.Identities) == 0):
 			lines = append(lines, causeAndFix(fmt.Sprintf("none in %s: ", cloud.Cloud), cloud.Refusal)...)
 		case i == 0:
 			lines = append(lines, homeLines(cloud, e.Grant)...)

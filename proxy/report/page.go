@@ -59,7 +59,6 @@ func Count(n int, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-
 // EscapeLine escapes whatever is not a visible character or a space, so that text from
 // a pod or its author cannot move a terminal's cursor or forge a line.
 func EscapeLine(text string) string { return escape(text, "") }

@@ -187,7 +187,6 @@ type Forgotten struct {
 // ErrNotRunning means that no proxy serves from the state directory.
 var ErrNotRunning = errors.New("no proxy is running")
 
-
 // Print writes the status as text.
 func (s *Status) Print(w io.Writer) {
 	p := NewPage(w)

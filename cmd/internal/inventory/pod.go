@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"k8s.io/apimachinery/pkg/labels"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 )
 
 // Meta is the part of an object's metadata that is read. This package has its own small
@@ -99,7 +99,6 @@ func (p *Pod) madeFrom(template *Pod) bool {
 		labels.ValidatedSetSelector(template.Metadata.Labels).Matches(labels.Set(p.Metadata.Labels)) &&
 		labels.ValidatedSetSelector(template.Metadata.Annotations).Matches(labels.Set(p.Metadata.Annotations))
 }
-
 
 // workloadKinds are the kinds that hold a pod template. Each comes before the kinds that it controls.
 var workloadKinds = []struct{ kind, path string }{

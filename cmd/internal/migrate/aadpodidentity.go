@@ -38,7 +38,7 @@ type azureException struct {
 type aadPodIdentity struct {
 	*migration
 	mic                 *component
-	exceptions          []azureException
+	tool                *oldTool
 	managed, namespaced bool
 }
 
@@ -46,7 +46,7 @@ func (m *migration) readAADPodIdentity(ctx context.Context) *oldTool {
 	nmi := m.find(nmiProgram, "")
 	a := &aadPodIdentity{migration: m, mic: m.find(micProgram, nmi.namespace), managed: nmi.flag("operation-mode", "") == "managed"}
 	m.ReadBindings(ctx)
-	a.exceptions = inventory.List[azureException](ctx, m.Cluster, inventory.AADPodIdentityGroup+"azurepodidentityexceptions", inventory.Required)
+	exceptions := inventory.List[azureException](ctx, m.Cluster, inventory.AADPodIdentityGroup+"azurepodidentityexceptions", inventory.Required)
 	m.report.SecretProviderClasses = []SecretProviderClass{} // the report says so if there are none
 	m.readSecretProviderClasses(ctx)
 
@@ -54,7 +54,7 @@ func (m *migration) readAADPodIdentity(ctx context.Context) *oldTool {
 	if !a.managed {
 		t.components = append(t.components, a.mic)
 	}
-	a.namespaced = a.managed
+	a.tool, a.namespaced = t, a.managed
 	for _, part := range t.components {
 		variable, _ := part.container.variable("FORCENAMESPACED")
 		a.namespaced = part.enabled("forceNamespaced", false) || variable == "true" || a.namespaced
@@ -66,15 +66,15 @@ func (m *migration) readAADPodIdentity(ctx context.Context) *oldTool {
 	} else {
 		t.allowPaths = append(t.allowPaths, string(providers.GroupUserData), string(providers.GroupPublicKeys))
 	}
-	for _, exception := range a.exceptions {
-		a.addException(t, exception)
+	for _, exception := range exceptions {
+		a.addException(exception)
 	}
 	a.addNotes()
 	return t
 }
 
 // addException makes a rule for each label, because NMI excepts a pod that has any one of them.
-func (a *aadPodIdentity) addException(t *oldTool, e azureException) {
+func (a *aadPodIdentity) addException(e azureException) {
 	name := e.Metadata.Namespace + "/" + e.Metadata.Name
 	if len(e.Spec.PodLabels) == 0 {
 		a.note("The exception %s has no labels, and gets no rule.", name)
@@ -94,7 +94,7 @@ func (a *aadPodIdentity) addException(t *oldTool, e azureException) {
 			a.note("The exception %s has %q, which no pod can have as a label, so it gets no rule.", name, key+"="+e.Spec.PodLabels[key])
 			continue
 		}
-		t.exceptions = append(t.exceptions, rule)
+		a.tool.exceptions = append(a.tool.exceptions, rule)
 	}
 }
 
@@ -123,7 +123,7 @@ func (a *aadPodIdentity) addNotes() {
 }
 
 func (a *aadPodIdentity) today(p *pod) podIdentity {
-	if a.excepted(p) || !a.managed && a.mic.runs(p) {
+	if a.tool.excepts(p) || !a.managed && a.mic.runs(p) {
 		return podIdentity{node: true}
 	}
 	var today podIdentity
@@ -146,17 +146,6 @@ func (a *aadPodIdentity) today(p *pod) podIdentity {
 		today.lost = append(today.lost, "its Key Vault volume may get its token from /host/token, which is not served; move the driver to workload identity")
 	}
 	return today
-}
-
-func (a *aadPodIdentity) excepted(p *pod) bool {
-	for _, e := range a.exceptions {
-		for key, value := range e.Spec.PodLabels {
-			if own, found := p.Metadata.Labels[key]; found && e.Metadata.Namespace == p.Namespace() && strings.EqualFold(own, value) {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 func mayUseHostToken(v inventory.Volume) bool {

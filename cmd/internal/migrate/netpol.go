@@ -31,7 +31,7 @@ var networkPolicyKinds = []struct{ kind, path string }{
 }
 
 // addressText finds the addresses in a policy's JSON, whatever the format of its kind.
-var addressText = regexp.MustCompile(`"([0-9a-fA-F][0-9a-fA-F.:]+)(/\d+)?"`)
+var addressText = regexp.MustCompile(`"([0-9a-fA-F][0-9a-fA-F.:/]+)"`)
 
 func (m *migration) readNetworkPolicies(ctx context.Context) {
 	type object struct {
@@ -62,12 +62,8 @@ func (m *migration) readNetworkPolicies(ctx context.Context) {
 func metadataRanges(spec string) []string {
 	var ranges []string
 	for _, match := range addressText.FindAllStringSubmatch(spec, -1) {
-		addr, err := netip.ParseAddr(match[1])
-		if err != nil {
-			continue
-		}
-		prefix, err := netip.ParsePrefix(match[1] + match[2])
-		if err != nil {
+		prefix, _ := netip.ParsePrefix(match[1]) // an invalid prefix contains no address
+		if addr, err := netip.ParseAddr(match[1]); err == nil {
 			prefix = netip.PrefixFrom(addr, addr.BitLen())
 		}
 		if slices.ContainsFunc(providers.MetadataAddrs(), prefix.Contains) && prefix.Bits() > 0 {

@@ -147,14 +147,13 @@ func (t *takeover) annotate(namespace, key, value string) {
 // addRules makes a rule for each pod that would not keep its identity by annotations alone.
 // A rule never matches a pod that has another identity today.
 func (t *takeover) addRules(initial *policy.Policy) {
-	// Pods that an exception's rule matches never reach these rules.
-	reachable := slices.DeleteFunc(slices.Clone(t.Pods), func(p *pod) bool {
-		_, served := t.served[p]
-		return !served || slices.ContainsFunc(t.tool.exceptions, func(r policy.Rule) bool { return len(matched(r.Match, p)) > 0 })
-	})
+	var reachable []*pod
 	neighbours := map[string][]*pod{}
-	for _, p := range reachable {
-		neighbours[p.Namespace()] = append(neighbours[p.Namespace()], p)
+	for _, p := range t.Pods {
+		// Pods that a deny rule or an exception matches never reach these rules.
+		if _, served := t.served[p]; served && !t.tool.excepts(p) {
+			reachable, neighbours[p.Namespace()] = append(reachable, p), append(neighbours[p.Namespace()], p)
+		}
 	}
 	covered := map[*pod]bool{}
 	for _, subject := range reachable {

@@ -27,6 +27,11 @@ type oldTool struct {
 	allowPaths []string
 }
 
+// excepts reports whether one of the exceptions matches the pod.
+func (t *oldTool) excepts(p *pod) bool {
+	return slices.ContainsFunc(t.exceptions, func(r policy.Rule) bool { return len(matched(r.Match, p)) > 0 })
+}
+
 // podIdentity is the identity that a pod gets. The zero value is none.
 type podIdentity struct {
 	node bool
