@@ -156,7 +156,7 @@ func TestCheckNamesWhatFailsInTheFileThatHasIt(t *testing.T) {
 		{asTests, "x", "tests: {address: 10.0.0.1, expect: {rule: ci}}", `10.0.0.1: expected the rule "ci", but it has "none"`},
 		{asTests, "x", "tests: {pod: {namespace: web}, expect: {denied: true}}", "expected denied: true"},
 		{asTests, "x", "tests: {pod: {namespaces: web}, expect: {aws: none}}", `did you mean "namespace"`},
-		{asTests, "x", "tests: {pod: {namespace: web}, expect: {}}", "expect is empty"},
+		{asTests, "x", "tests: {pod: {namespace: web}, expect: {}}", "at least one key under expect"},
 		{asTests, "x", "# tests:", "no tests"},
 	} {
 		inFolder(t, sharedPolicyFiles)

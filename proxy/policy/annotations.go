@@ -34,9 +34,6 @@ var sourceNames = []string{"irsa", "workload-identity", "kube2iam", "kiam", "aad
 // ParseSources reads the values of --annotations, each of which may be a list.
 func ParseSources(values []string) (Sources, error) {
 	names := strings.Fields(strings.ReplaceAll(strings.ToLower(strings.Join(values, " ")), ",", " "))
-	if len(names) == 0 {
-		return 0, errors.New(`no annotation source is named; write "none" to read no annotations`)
-	}
 	var sources Sources
 	for _, name := range names {
 		if i := slices.Index(sourceNames, name); i >= 0 {
@@ -45,8 +42,8 @@ func ParseSources(values []string) (Sources, error) {
 			return 0, fmt.Errorf("unknown annotation source %s; %s", quote(name), suggest(name, slices.Concat(sourceNames, []string{"none"})))
 		}
 	}
-	if sources != 0 && slices.Contains(names, "none") {
-		return 0, errors.New(`"none" cannot be listed with other annotation sources`)
+	if len(names) == 0 || sources != 0 && slices.Contains(names, "none") {
+		return 0, errors.New(`list the annotation sources to read, or write "none" alone to read no annotations`)
 	}
 	return sources, nil
 }
@@ -68,8 +65,6 @@ func (s Sources) Names() []string {
 	return names
 }
 
-func (s Sources) String() string { return strings.Join(s.Names(), ",") }
-
 // maxAnnotation is the longest value that is read. The watch of the API server cuts longer
 // values.
 const maxAnnotation = 16 << 10
@@ -86,8 +81,9 @@ type annotation struct {
 	skip string
 	// homeOnly is set if only the node's metadata service can serve the identity.
 	homeOnly bool
-	// read puts the identity into the candidate.
-	read func(*candidate, *Pod, Env) *providers.Refusal
+	// normalize checks the value, and claim then puts its identity into the candidate.
+	normalize normalizer
+	claim     func(c *candidate, value string, pod *Pod, env Env) *providers.Refusal
 }
 
 // place is where an annotation is, in the words of messages.
@@ -97,6 +93,7 @@ const (
 	onServiceAccount place = "service account annotation"
 	onPod            place = "pod annotation"
 	inLabels         place = "pod label"
+	onNamespace      place = "namespace annotation"
 )
 
 func (on place) lookUp(pod *Pod, key string) (value string, found bool) {
@@ -135,17 +132,19 @@ func (a *annotation) candidate(pod *Pod, env Env) *candidate {
 		c.refusal = noIdentity("the pod has %s, and its containers share one address, so none of them gets the identity of %s", a.skip, a.key).
 			WithFix("remove %s from the pod, or give the whole pod an identity with a rule in the policy", a.skip)
 	case value == "" && a.on == onServiceAccount:
-		c.withheld, c.refusal = true, malformed("service account", a.key, "", errors.New("is empty"))
+		c.withheld, c.refusal = true, malformed(a.on, a.key, "", errors.New("is empty"))
 	default:
-		c.refusal = a.read(c, pod, env)
+		if value, c.refusal = a.on.read(pod, a.key, a.normalize); c.refusal == nil {
+			c.refusal = a.claim(c, value, pod, env)
+		}
 	}
 	return c
 }
 
-// annotated returns what the pod's annotations name, or nil if nothing.
-func (spec *cloudSpec) annotated(pod *Pod, env Env) *candidate {
+// annotated returns the identities that the pod's annotations name, or nil if there are none.
+func (target *cloud) annotated(pod *Pod, env Env) *candidate {
 	var withheld *candidate
-	for _, a := range spec.annotations {
+	for _, a := range target.annotations {
 		c := a.candidate(pod, env)
 		if c != nil && !c.withheld {
 			return c
@@ -159,37 +158,50 @@ func (spec *cloudSpec) annotated(pod *Pod, env Env) *candidate {
 
 // overridden describes the pod's annotations that ask for an identity that the rule does
 // not give.
-func (spec *cloudSpec) overridden(by *candidate, pod *Pod, env Env) []string {
+func (target *cloud) overridden(granted *candidate, pod *Pod, env Env) []string {
 	given := func(id Identity) bool {
-		return slices.ContainsFunc(by.identities, func(own Identity) bool { return own.Name == id.Name })
+		return slices.ContainsFunc(granted.identities, func(own Identity) bool { return own.Name == id.Name })
 	}
 	var notes []string
-	for _, a := range spec.annotations {
+	for _, a := range target.annotations {
 		if c := a.candidate(pod, env); c != nil && !c.withheld && (len(c.identities) == 0 || !every(c.identities, given)) {
 			value, _ := a.on.lookUp(pod, a.key)
-			notes = append(notes, fmt.Sprintf("the %s %s asks for %s, but %s overrides it; remove it, or give that rule fallback: true", a.on, a.key, quote(value), by.source))
+			notes = append(notes, fmt.Sprintf("the %s %s asks for %s, but %s overrides it; remove it, or give that rule fallback: true", a.on, a.key, quote(value), granted.source))
 		}
 	}
 	return notes
 }
 
-func readAnnotation(owner string, annotations map[string]string, key string, normalize normalizer) (string, *providers.Refusal) {
-	value := annotations[key]
+// read returns an annotation's value in its one spelling.
+func (on place) read(pod *Pod, key string, normalize normalizer) (string, *providers.Refusal) {
+	value, _ := on.lookUp(pod, key)
 	if len(value) > maxAnnotation {
-		return "", malformed(owner, key, value, errTooLong)
+		return "", malformed(on, key, value, errTooLong)
 	}
 	normal, err := normalize(strings.TrimSpace(value))
 	if err != nil {
-		return "", malformed(owner, key, value, err)
+		return "", malformed(on, key, value, err)
 	}
 	return normal, nil
 }
 
-func malformed(owner, key, value string, err error) *providers.Refusal {
-	return providers.Refuse(providers.ReasonBadAnnotation, http.StatusNotFound, "the %s's annotation %s: %s %v", owner, key, quoteValue(key, value), err).
+// readOptional is like read, but accepts a missing or empty value.
+func (on place) readOptional(pod *Pod, key string, normalize normalizer) (string, *providers.Refusal) {
+	if value, _ := on.lookUp(pod, key); value == "" {
+		return "", nil
+	}
+	return on.read(pod, key, normalize)
+}
+
+func malformed(on place, key, value string, err error) *providers.Refusal {
+	return badAnnotation("the %s %s: %s %v", on, key, quoteValue(key, value), err).
 		WithFix("correct or remove that annotation")
 }
 
 func noConsent(format string, args ...any) *providers.Refusal {
 	return providers.Refuse(providers.ReasonNoConsent, http.StatusNotFound, format, args...)
+}
+
+func badAnnotation(format string, args ...any) *providers.Refusal {
+	return providers.Refuse(providers.ReasonBadAnnotation, http.StatusNotFound, format, args...)
 }

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"errors"
 	"path"
 	"regexp"
@@ -17,21 +16,20 @@ const (
 	annotationSkipAWS = "eks.amazonaws.com/skip-containers"
 )
 
-var awsSpec = cloudSpec{
-	section:      section{string(providers.AWS), []string{"role", "via", "externalId", "session", "sessionTags", "policyArns"}},
+var awsSection = section{"aws", []string{"role", "via", "externalId", "session", "sessionTags", "policyArns"}}
+
+var awsCloud = cloud{
+	name: string(providers.AWS), parse: parseAWS, identities: awsIdentities, grant: grantAWS,
 	example:      "aws: {role: ROLE%s}",
 	exchangeVias: []providers.Via{providers.ViaWebIdentity},
 	annotations: []annotation{
-		{sources: IRSA, on: onServiceAccount, key: annotationRoleARN, skip: annotationSkipAWS, read: readRoleARN},
-		{sources: Kube2iam | Kiam, on: onPod, key: AnnotationRole, homeOnly: true, read: readPodRole},
+		{sources: IRSA, on: onServiceAccount, key: annotationRoleARN, skip: annotationSkipAWS, normalize: normalizeRole, claim: claimIRSARole},
+		{sources: Kube2iam | Kiam, on: onPod, key: AnnotationRole, homeOnly: true, normalize: normalizePodRole, claim: claimPodRole},
 	},
 	annotationPrefixes: []string{"eks.amazonaws.com", "iam.amazonaws.com"},
 	tokenVariables:     []string{"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"},
 	normalizePattern:   templated(normalizeRolePattern),
-	complete:           resolveRole,
-	bases:              baseARNs,
-	pathSyntax:         regexp.MustCompile(`(?i)^/(latest|1\.0|\d{4}-\d\d-\d\d)(/|$)`),
-	pathHint:           "/latest on AWS",
+	resolve:            resolveRole,
 }
 
 // AWS is a rule's identity on AWS.
@@ -46,38 +44,30 @@ type AWS struct {
 }
 
 const (
-	// The values of aws.session.
-	sessionPerPod            = "pod"
-	sessionPerServiceAccount = "service-account"
+	// sessionPerPod is the only value of session that a rule keeps. The other is the default.
+	sessionPerPod = "pod"
 	// maxPolicyARNs is the limit of STS.
 	maxPolicyARNs = 10
 )
 
-type awsCloud struct{}
-
-func (awsCloud) spec() *cloudSpec { return &awsSpec }
-
-func (awsCloud) parse(r *fileReader, aws field, rule *Rule) {
-	before := len(r.problems)
-	f := r.fields(aws, awsSpec.section)
-	via := r.text(f["via"], oneOf(providers.ViaAssumeRole, providers.ViaWebIdentity, providers.ViaNode))
-	keysValid := len(r.problems) == before
+func parseAWS(r *fileReader, aws field, rule *Rule) {
+	f := r.fields(aws, awsSection)
 	identity := &AWS{
 		Role:        r.text(f["role"], templated(normalizeRole)),
-		Via:         cmp.Or(providers.Via(via), providers.ViaAssumeRole),
+		Via:         r.via(f["via"], providers.ViaAssumeRole, providers.ViaWebIdentity, providers.ViaNode),
 		ExternalID:  r.text(f["externalId"], normalizeExternalID),
 		SessionTags: r.boolean(f["sessionTags"]),
-		PolicyARNs:  r.list(f["policyArns"], normalizePolicyARN),
+		PolicyARNs:  r.nonEmptyList(f["policyArns"], normalizePolicyARN),
 	}
 	rule.AWS = identity
-	if r.text(f["session"], oneOf(sessionPerServiceAccount, sessionPerPod)) == sessionPerPod {
+	if r.text(f["session"], oneOf("service-account", sessionPerPod)) == sessionPerPod {
 		identity.Session = sessionPerPod
 	}
 	if len(identity.PolicyARNs) > maxPolicyARNs {
 		r.add(f["policyArns"].line, "policyArns has %d entries, and STS takes at most %d", len(identity.PolicyARNs), maxPolicyARNs)
 	}
 	if !identity.SessionTags {
-		delete(f, "sessionTags")
+		delete(f, "sessionTags") // false is allowed with every via
 	}
 	switch identity.Via {
 	case providers.ViaNode:
@@ -86,19 +76,17 @@ func (awsCloud) parse(r *fileReader, aws field, rule *Rule) {
 	case providers.ViaWebIdentity:
 		r.refuseKeys(f, "via: web-identity, for which STS does not take it", "externalId", "sessionTags")
 	}
-	if keysValid && !f["role"].isSet() {
-		r.add(aws.line, "aws names no role; add role, or via: node")
-	}
+	r.require(f["role"], aws, "aws names no role; add role, or via: node")
 }
 
-func (awsCloud) identities(rule *Rule) []Identity {
+func awsIdentities(rule *Rule) []Identity {
 	if rule.AWS == nil {
 		return nil
 	}
 	return []Identity{{rule.AWS.Via, rule.AWS.Role}}
 }
 
-func (awsCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal {
+func grantAWS(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal {
 	role := rule.AWS.Role
 	if isTemplate(role) {
 		var refusal *providers.Refusal
@@ -116,22 +104,7 @@ func (awsCloud) grant(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *p
 	})
 }
 
-func (awsCloud) review(warnings *problemList, rule *Rule) {
-	static := len(rule.Match.CIDRs) > 0 && rule.AWS != nil
-	if static && rule.AWS.Session == sessionPerPod {
-		warnings.add(rule.line, "rule %q has session: pod, which changes nothing for static callers: their session is named after the rule", rule.Name)
-	}
-	if static && rule.AWS.SessionTags {
-		warnings.add(rule.line, "rule %q has sessionTags, which changes nothing for static callers: the tags describe a pod", rule.Name)
-	}
-	warnOfCredentialPaths(warnings, rule, "-credentials")
-}
-
-func readRoleARN(c *candidate, pod *Pod, env Env) *providers.Refusal {
-	role, refusal := readAnnotation("service account", pod.ServiceAccountAnnotations, annotationRoleARN, normalizeRole)
-	if refusal != nil {
-		return refusal
-	}
+func claimIRSARole(c *candidate, role string, _ *Pod, env Env) *providers.Refusal {
 	return c.setRole(env, providers.AWSIdentity{Via: providers.ViaWebIdentity, Role: role})
 }
 
@@ -175,7 +148,19 @@ func resolveRole(template string, pod *Pod, env Env) (string, *providers.Refusal
 	return role, refusal
 }
 
-// baseARNs lists the base ARNs with which a bare name could reach an ARN or its pattern.
+// withAnyBase reports whether two names or patterns could be related. If one is an ARN and
+// the other a short name, it tries each base ARN that could complete the short name, since
+// the real base is not known while a file is loaded. Other clouds' names are never ARNs.
+func withAnyBase(a, b string, related func(a, b string) bool) bool {
+	basesA, basesB := baseARNs(a), baseARNs(b)
+	if (len(basesA) == 0) == (len(basesB) == 0) {
+		return related(a, b)
+	}
+	return slices.ContainsFunc(basesA, func(base string) bool { return related(a, base+b) }) ||
+		slices.ContainsFunc(basesB, func(base string) bool { return related(base+a, b) })
+}
+
+// baseARNs lists the base ARNs with which a short name could reach an ARN or its pattern.
 func baseARNs(role string) (bases []string) {
 	for i := 0; IsARN(role) && i < len(role); i++ {
 		switch role[i] {
@@ -199,9 +184,11 @@ const (
 var (
 	roleARNSyntax     = regexp.MustCompile(iamPrefix + `\d{12}:role/`)
 	rolePathSyntax    = regexp.MustCompile(`^` + iamPath + iamName + `$`)
-	policyARNSyntax   = regexp.MustCompile(iamPrefix + `(\d{12}|aws):policy/` + iamPath + iamName + `$`)
 	rolePatternSyntax = regexp.MustCompile(`^[\w+=,.@:~%^#*/-]+$`)
-	externalIDSyntax  = regexp.MustCompile(`^[\w+=,.@:/-]+$`)
+
+	normalizeExternalID = matching(`^[\w+=,.@:/-]{2,}$`, 1224, "is not an external id: STS takes 2 to 1224 letters, digits and _+=,.@:/-")
+	normalizePolicyARN  = matching(iamPrefix+`(\d{12}|aws):policy/`+iamPath+iamName+`$`, 2048,
+		"is not a whole policy ARN, which looks like arn:aws:iam::111122223333:policy/NAME")
 )
 
 // IsARN reports whether a role is given whole, and not as a name to complete.
@@ -239,7 +226,7 @@ func normalizeRolePattern(text string) (string, error) {
 	return text, nil
 }
 
-// placeholderBaseARN completes bare names where the node's account is not known and does not matter.
+// placeholderBaseARN completes short names where the node's account is not known and does not matter.
 const placeholderBaseARN = "arn:aws:iam::000000000000:role/"
 
 func normalizeBaseARN(text string) (string, error) {
@@ -248,18 +235,4 @@ func normalizeBaseARN(text string) (string, error) {
 		return "", errors.New("is not a base ARN such as arn:aws:iam::111122223333:role/")
 	}
 	return base, nil
-}
-
-func normalizePolicyARN(text string) (string, error) {
-	if len(text) > 2048 || !policyARNSyntax.MatchString(text) {
-		return "", errors.New("is not a whole policy ARN, which looks like arn:aws:iam::111122223333:policy/NAME")
-	}
-	return text, nil
-}
-
-func normalizeExternalID(text string) (string, error) {
-	if len(text) < 2 || len(text) > 1224 || !externalIDSyntax.MatchString(text) {
-		return "", errors.New("is not an external id: STS takes 2 to 1224 letters, digits and _+=,.@:/-")
-	}
-	return text, nil
 }

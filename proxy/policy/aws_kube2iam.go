@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -20,28 +21,24 @@ const (
 	AnnotationPermitted    = "iam.amazonaws.com/permitted"
 )
 
-const maxSessionName = 64
-
 var notInSessionName = regexp.MustCompile(`[^\w+=,.@-]`)
 
-func readPodRole(c *candidate, pod *Pod, env Env) *providers.Refusal {
-	role, refusal := readAnnotation("pod", pod.Annotations, AnnotationRole, func(text string) (string, error) {
-		return normalizeRole(strings.TrimPrefix(text, "/")) // as kiam does
-	})
+// normalizePodRole drops a leading slash, as kiam does.
+func normalizePodRole(text string) (string, error) {
+	return normalizeRole(strings.TrimPrefix(text, "/"))
+}
+
+func claimPodRole(c *candidate, role string, pod *Pod, env Env) *providers.Refusal {
+	refusal := c.setRole(env, providers.AWSIdentity{Via: providers.ViaAssumeRole, Role: role})
 	if refusal != nil {
 		return refusal
 	}
-	if refusal = c.setRole(env, providers.AWSIdentity{Via: providers.ViaAssumeRole, Role: role}); refusal != nil {
+	identity := c.grant.AWS
+	if identity.ExternalID, refusal = onPod.readOptional(pod, AnnotationExternalID, normalizeExternalID); refusal != nil {
 		return refusal
 	}
-	identity := c.grant.AWS
-	if pod.Annotations[AnnotationExternalID] != "" {
-		if identity.ExternalID, refusal = readAnnotation("pod", pod.Annotations, AnnotationExternalID, normalizeExternalID); refusal != nil {
-			return refusal
-		}
-	}
-	if pod.Annotations[AnnotationSessionName] != "" && env.Sources.Has(Kiam) {
-		if identity.SessionName, refusal = readAnnotation("pod", pod.Annotations, AnnotationSessionName, kiamSessionName); refusal != nil {
+	if env.Sources.Has(Kiam) {
+		if identity.SessionName, refusal = onPod.readOptional(pod, AnnotationSessionName, kiamSessionName); refusal != nil {
 			return refusal
 		}
 	}
@@ -55,7 +52,8 @@ func readPodRole(c *candidate, pod *Pod, env Env) *providers.Refusal {
 // test, made fit for STS.
 func kiamSessionName(text string) (string, error) {
 	name := notInSessionName.ReplaceAllString("kiam-"+text, "-")
-	return name[:min(len(name), maxSessionName)], nil
+	const maxLength = 64
+	return name[:min(len(name), maxLength)], nil
 }
 
 // maxRegexpSize bounds the program that a namespace's regexp compiles to. A
@@ -93,43 +91,34 @@ func checkConsent(pod *Pod, role string, env Env) *providers.Refusal {
 func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
 	value := pod.NamespaceAnnotations[AnnotationAllowedRoles]
 	if len(value) > maxAnnotation {
-		return malformed("namespace", AnnotationAllowedRoles, value, errTooLong)
+		return malformed(onNamespace, AnnotationAllowedRoles, value, errTooLong)
 	}
 	var globs []string
 	if json.Unmarshal([]byte(value), &globs) != nil {
-		return malformed("namespace", AnnotationAllowedRoles, value, errors.New(`is not a JSON list of strings such as ["reports", "team-a/*"]`))
+		return malformed(onNamespace, AnnotationAllowedRoles, value, errors.New(`is not a JSON list of strings such as ["reports", "team-a/*"]`))
 	}
-	var resolveRefusal *providers.Refusal
+	var unresolved *providers.Refusal
 	for _, glob := range globs {
 		whole, refusal := env.completeRole(glob)
-		if refusal != nil {
-			resolveRefusal = refusal
-		} else if Glob(whole, role) {
+		if refusal == nil && Glob(whole, role) {
 			return nil
 		}
+		unresolved = cmp.Or(refusal, unresolved)
 	}
-	if resolveRefusal != nil {
-		return resolveRefusal
-	}
-	return noConsent("the pod asks for role %s, but %s of namespace %s allows only %s", role, AnnotationAllowedRoles, quote(pod.Namespace), shortList(quoteAll(globs))).
-		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role)
+	return cmp.Or(unresolved, noConsent("the pod asks for role %s, but %s of namespace %s allows only %s", role, AnnotationAllowedRoles, quote(pod.Namespace), quotedList(globs)).
+		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role))
 }
 
 // checkPermitted follows kiam 4, where one regexp must match the whole ARN. Unlike in
 // kiam, the anchors apply to every alternative.
 func checkPermitted(pod *Pod, role string) *providers.Refusal {
 	value := pod.NamespaceAnnotations[AnnotationPermitted]
-	err := CheckRegexp(value)
-	var permitted *regexp.Regexp
-	if err == nil {
-		if permitted, err = regexp.Compile(`^(?:` + value + `)$`); err != nil {
-			err = errors.New("is not a regular expression")
-		}
+	if err := CheckRegexp(value); err != nil {
+		return malformed(onNamespace, AnnotationPermitted, value, err)
 	}
-	if err != nil {
-		return malformed("namespace", AnnotationPermitted, value, err)
-	}
-	if permitted.MatchString(role) {
+	if permitted, err := regexp.MatchString(`^(?:`+value+`)$`, role); err != nil {
+		return malformed(onNamespace, AnnotationPermitted, value, errors.New("is not a regular expression"))
+	} else if permitted {
 		return nil
 	}
 	return noConsent("the pod asks for role %s, but %s of namespace %s is %s, which does not match that whole ARN", role, AnnotationPermitted, quote(pod.Namespace), quote(value)).
@@ -148,7 +137,7 @@ func CheckRegexp(expression string) error {
 		return errors.New("names Unicode characters or classes, which no role ARN has")
 	}
 	tree, err := syntax.Parse(expression, syntax.Perl)
-	if invalid := (*syntax.Error)(nil); errors.As(err, &invalid) {
+	if invalid, ok := errors.AsType[*syntax.Error](err); ok {
 		return fmt.Errorf("is not a regular expression: %s", invalid.Code)
 	}
 	if err != nil || regexpSize(tree) > maxRegexpSize {

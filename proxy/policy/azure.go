@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -19,19 +18,20 @@ const (
 	annotationSkipAzure = "azure.workload.identity/skip-containers"
 )
 
-var azureSpec = cloudSpec{
-	section:      section{string(providers.Azure), []string{"clientId", "via", "objectId", "resourceId", "tenantId", "resources"}},
+var azureSection = section{"azure", []string{"clientId", "via", "objectId", "resourceId", "tenantId", "resources"}}
+
+var azureCloud = cloud{
+	name: string(providers.Azure), parse: parseAzure, identities: azureIdentities, grant: grantAzure,
 	example:      "azure: [{clientId: CLIENT_ID%s}]",
 	exchangeVias: []providers.Via{providers.ViaFederated},
 	annotations: []annotation{
-		{sources: WorkloadIdentity, on: onServiceAccount, key: annotationClientID, skip: annotationSkipAzure, read: readClientID},
-		{sources: AADPodIdentity, on: inLabels, key: LabelBinding, homeOnly: true, read: readBindings},
+		{sources: WorkloadIdentity, on: onServiceAccount, key: annotationClientID, skip: annotationSkipAzure, normalize: normalizeGUID, claim: claimClientID},
+		{sources: AADPodIdentity, on: inLabels, key: LabelBinding, homeOnly: true, normalize: asTyped, claim: claimBindings},
 	},
 	annotationPrefixes: []string{"azure.workload.identity"},
 	tokenVariables:     []string{"AZURE_FEDERATED_TOKEN_FILE"},
 	normalizePattern:   normalizeClientIDPattern,
-	pathSyntax:         regexp.MustCompile(`(?i)^/metadata(/|$)`),
-	pathHint:           "/metadata on Azure",
+	resolve:            fillOnly,
 }
 
 // Azure is one of a rule's identities on Azure.
@@ -51,65 +51,47 @@ func (a Azure) identity() providers.AzureIdentity {
 	}
 }
 
-type azureCloud struct{}
-
-func (azureCloud) spec() *cloudSpec { return &azureSpec }
-
-func (azureCloud) parse(r *fileReader, azure field, rule *Rule) {
-	list := items(azure)
-	if len(list) == 0 {
+func parseAzure(r *fileReader, azure field, rule *Rule) {
+	if len(items(azure)) == 0 {
 		r.addEmpty(azure)
 	}
-	lines := map[string]int{}
-	for _, item := range list {
-		identity := r.parseAzureIdentity(item)
+	lineOfID := map[string]int{}
+	for _, item := range items(azure) {
+		f := r.fields(item, azureSection)
+		identity := Azure{
+			ClientID:   r.text(f["clientId"], normalizeGUID),
+			Via:        r.via(f["via"], providers.ViaManagedIdentity, providers.ViaFederated, providers.ViaNode),
+			ObjectID:   r.text(f["objectId"], normalizeGUID),
+			ResourceID: r.text(f["resourceId"], normalizeResourceID),
+			TenantID:   r.text(f["tenantId"], normalizeTenant),
+			Resources:  r.nonEmptyList(f["resources"], normalizeResource),
+		}
 		rule.Azure = append(rule.Azure, identity)
 		// A request may select by any of the ids, so each id must lead to one identity.
-		ids := []string{identity.ClientID, identity.ObjectID, identity.ResourceID}
+		ids := slices.Compact([]string{identity.ClientID, identity.ObjectID, identity.ResourceID})
 		if identity.Via == providers.ViaNode {
+			r.refuseKeys(f, "via: node, where the request selects the identity", "clientId", "objectId", "resourceId", "tenantId")
 			ids = []string{"via: node"}
+		} else {
+			r.require(f["clientId"], item, "this Azure identity has no clientId; add it, or via: node")
 		}
 		for _, id := range ids {
-			if first, repeated := lines[id]; repeated && id != "" {
-				r.add(item.line, "azure already has %s on line %d; keep one entry", id, first)
+			if line, repeated := lineOfID[id]; repeated && id != "" {
+				r.add(item.line, "azure already has %s on line %d; keep one entry", id, line)
 			}
-		}
-		for _, id := range ids {
-			lines[id] = item.line
+			lineOfID[id] = item.line
 		}
 	}
 }
 
-func (r *fileReader) parseAzureIdentity(item field) Azure {
-	before := len(r.problems)
-	f := r.fields(item, azureSpec.section)
-	via := r.text(f["via"], oneOf(providers.ViaManagedIdentity, providers.ViaFederated, providers.ViaNode))
-	keysValid := len(r.problems) == before
-	identity := Azure{
-		ClientID:   r.text(f["clientId"], normalizeGUID),
-		Via:        cmp.Or(providers.Via(via), providers.ViaManagedIdentity),
-		ObjectID:   r.text(f["objectId"], normalizeGUID),
-		ResourceID: r.text(f["resourceId"], normalizeResourceID),
-		TenantID:   r.text(f["tenantId"], normalizeTenant),
-		Resources:  r.list(f["resources"], normalizeResource),
-	}
-	if identity.Via == providers.ViaNode {
-		r.refuseKeys(f, "via: node, where the request selects the identity", "clientId", "objectId", "resourceId", "tenantId")
-	} else if keysValid && !f["clientId"].isSet() {
-		r.add(item.line, "this Azure identity has no clientId; add it, or via: node")
-	}
-	return identity
-}
-
-func (azureCloud) identities(rule *Rule) []Identity {
-	var identities []Identity
+func azureIdentities(rule *Rule) (identities []Identity) {
 	for _, a := range rule.Azure {
 		identities = append(identities, Identity{a.Via, a.ClientID})
 	}
 	return identities
 }
 
-func (azureCloud) grant(c *candidate, p *Policy, rule *Rule, _ *Pod, _ Env) *providers.Refusal {
+func grantAzure(c *candidate, p *Policy, rule *Rule, _ *Pod, _ Env) *providers.Refusal {
 	for _, a := range rule.Azure {
 		c.addAzure(a.identity())
 		if a.Via == providers.ViaNode {
@@ -126,57 +108,39 @@ func (c *candidate) addAzure(identity providers.AzureIdentity) {
 
 // reservedAzureIdentities lists the identities that a rule with via: node must not reach:
 // those that other rules or any mayClaim name, unless the rule names them too.
-func (p *Policy) reservedAzureIdentities(own *Rule) []providers.AzureIdentity {
-	var reserved []providers.AzureIdentity
+func (p *Policy) reservedAzureIdentities(own *Rule) (reserved []providers.AzureIdentity) {
+	const azure = string(providers.Azure)
 	reserve := func(identity Azure) {
 		shared := slices.ContainsFunc(own.Azure, func(a Azure) bool { return a.ClientID == identity.ClientID })
 		if identity.Via != providers.ViaNode && identity.ClientID != "*" && !shared {
 			reserved = append(reserved, identity.identity())
 		}
 	}
-	reserveAll := func(rule *Rule, trusted bool) {
+	for rule := range p.everyRule() {
+		// An included file reserves only client ids inside its cap, or a team could take the
+		// node's identity away from the pods that use it. A cap without * reserves those ids itself.
+		if rule.includedBy != nil && !slices.Contains(rule.includedBy.MayClaim[azure], "*") {
+			continue
+		}
 		for _, identity := range rule.Azure {
-			if !trusted {
+			if rule.includedBy != nil {
 				identity = Azure{ClientID: identity.ClientID} // the cap checks only the client id
 			}
 			reserve(identity)
 		}
-		for _, clientID := range rule.MayClaim[string(providers.Azure)] {
+		for _, clientID := range rule.MayClaim[azure] {
 			reserve(Azure{ClientID: clientID})
-		}
-	}
-	for _, rule := range p.rules {
-		reserveAll(rule, true)
-		// An included file reserves only client ids inside its cap, or a team could take the
-		// node's identity away from the pods that use it. A cap without * lists those ids itself,
-		// and was handled above.
-		if slices.Contains(rule.MayClaim[string(providers.Azure)], "*") {
-			for _, inner := range rule.includedRules() {
-				reserveAll(inner, false)
-			}
 		}
 	}
 	return reserved
 }
 
-func (azureCloud) review(warnings *problemList, rule *Rule) {
-	warnOfCredentialPaths(warnings, rule, "/metadata/identity")
-}
-
-func readClientID(c *candidate, pod *Pod, _ Env) *providers.Refusal {
-	annotations := pod.ServiceAccountAnnotations
-	identity := providers.AzureIdentity{Via: providers.ViaFederated}
-	var refusal *providers.Refusal
-	if identity.ClientID, refusal = readAnnotation("service account", annotations, annotationClientID, normalizeGUID); refusal != nil {
-		return refusal
+func claimClientID(c *candidate, clientID string, pod *Pod, _ Env) *providers.Refusal {
+	tenant, refusal := onServiceAccount.readOptional(pod, annotationTenantID, normalizeTenant)
+	if refusal == nil {
+		c.addAzure(providers.AzureIdentity{Via: providers.ViaFederated, ClientID: clientID, TenantID: tenant})
 	}
-	if annotations[annotationTenantID] != "" {
-		if identity.TenantID, refusal = readAnnotation("service account", annotations, annotationTenantID, normalizeTenant); refusal != nil {
-			return refusal
-		}
-	}
-	c.addAzure(identity)
-	return nil
+	return refusal
 }
 
 const guidPattern = `[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}`
@@ -224,11 +188,8 @@ func normalizeResourceID(text string) (string, error) {
 }
 
 func normalizeResource(text string) (string, error) {
-	switch {
-	case strings.HasSuffix(text, "/.default"):
-		return "", errors.New("is a scope; remove /.default to name its resource")
-	case len(text) > 2048 || strings.ContainsFunc(text, isInvisible) || strings.ContainsAny(text, "*,"):
-		return "", errors.New("is not one resource such as https://vault.azure.net; there are no wildcards")
+	if len(text) > 2048 || strings.ContainsFunc(text, isInvisible) || strings.ContainsAny(text, "*,") || strings.HasSuffix(text, "/.default") {
+		return "", errors.New("is not one resource such as https://vault.azure.net; use no wildcard, and remove /.default from a scope")
 	}
 	return text, nil
 }
@@ -239,9 +200,9 @@ const LabelBinding = "aadpodidbinding"
 // maxBoundIdentities bounds what one pod's bindings can make the node hold.
 const maxBoundIdentities = 64
 
-// readBindings reads the bindings of aad-pod-identity. A binding that cannot be served is
+// claimBindings reads the bindings of aad-pod-identity. A binding that cannot be served is
 // left out. If none can be served, the first binding's refusal is returned.
-func readBindings(c *candidate, pod *Pod, _ Env) *providers.Refusal {
+func claimBindings(c *candidate, label string, pod *Pod, _ Env) *providers.Refusal {
 	var served, leftOut []string
 	var first *providers.Refusal
 	for _, binding := range pod.AzureBindings {
@@ -254,12 +215,11 @@ func readBindings(c *candidate, pod *Pod, _ Env) *providers.Refusal {
 			c.addAzure(identity)
 		}
 		if len(served) > maxBoundIdentities {
-			return badBinding("more than the limit of %d identities are bound to the pod", maxBoundIdentities).
+			return badAnnotation("more than the limit of %d identities are bound to the pod", maxBoundIdentities).
 				WithFix("give its bindings different selectors")
 		}
 	}
 	if len(served) == 0 {
-		label := pod.Labels[LabelBinding]
 		return cmp.Or(first, noConsent("no AzureIdentityBinding in namespace %s has the selector %s of the pod's %s label; bindings in other namespaces do not count",
 			quote(pod.Namespace), quote(label), LabelBinding).
 			WithFix("create the binding and its AzureIdentity in this namespace, or add a rule with match: {namespaces: [%s], podLabels: %s} and azure: [{clientId: CLIENT_ID}] to the policy",
@@ -278,25 +238,21 @@ func BoundIdentity(binding AzureBinding) (providers.AzureIdentity, *providers.Re
 	name := quote(binding.Identity)
 	switch {
 	case binding.Missing:
-		return none, badBinding("AzureIdentityBinding %s names the AzureIdentity %s, which is not in its namespace", quote(binding.Name), name).
+		return none, badAnnotation("AzureIdentityBinding %s names the AzureIdentity %s, which is not in its namespace", quote(binding.Name), name).
 			WithFix("create that AzureIdentity there, or correct the binding")
 	case binding.Type != 0:
-		return none, badBinding("AzureIdentity %s is of type %d, and only managed identities (type 0) are served", name, binding.Type).
+		return none, badAnnotation("AzureIdentity %s is of type %d, and only managed identities (type 0) are served", name, binding.Type).
 			WithFix("give the service principal a federated credential, and name it in the service account's annotation %s or in a rule with via: federated", annotationClientID)
 	}
 	identity := providers.AzureIdentity{Via: providers.ViaManagedIdentity}
 	var err error
 	if identity.ClientID, err = normalizeGUID(strings.TrimSpace(binding.ClientID)); err != nil {
-		return none, badBinding("the clientID of AzureIdentity %s: %s %v", name, quote(binding.ClientID), err).WithFix("correct that AzureIdentity")
+		return none, badAnnotation("the clientID of AzureIdentity %s: %s %v", name, quote(binding.ClientID), err).WithFix("correct that AzureIdentity")
 	}
 	if binding.ResourceID != "" {
 		if identity.ResourceID, err = normalizeResourceID(strings.TrimSpace(binding.ResourceID)); err != nil {
-			return none, badBinding("the resourceID of AzureIdentity %s: %s %v", name, quote(binding.ResourceID), err).WithFix("correct that AzureIdentity")
+			return none, badAnnotation("the resourceID of AzureIdentity %s: %s %v", name, quote(binding.ResourceID), err).WithFix("correct that AzureIdentity")
 		}
 	}
 	return identity, nil
-}
-
-func badBinding(format string, args ...any) *providers.Refusal {
-	return providers.Refuse(providers.ReasonBadAnnotation, http.StatusNotFound, format, args...)
 }

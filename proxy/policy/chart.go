@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,8 +12,6 @@ import (
 
 	"go.yaml.in/yaml/v4"
 	helmyaml "sigs.k8s.io/yaml"
-
-	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // maxValuesFiles bounds the chart's values files together. Indentation makes them
@@ -24,7 +21,7 @@ const maxValuesFiles = 2 * maxFileSize
 // FromValues reads the policy that the chart makes of values files, with the settings
 // that affect it. Later files win, as with helm's -f, and the path "-" is stdin.
 func FromValues(paths []string, stdin io.Reader) (*Policy, Settings, error) {
-	c := &chart{files: map[string]*chartFile{}, settings: DefaultSettings()}
+	c := &chart{files: map[string]chartFile{}, settings: DefaultSettings()}
 	for _, path := range paths {
 		data, err := readAtMost(path, stdin, maxValuesFiles-c.size+1)
 		if err != nil {
@@ -34,19 +31,19 @@ func FromValues(paths []string, stdin io.Reader) (*Policy, Settings, error) {
 			return nil, c.settings, err
 		}
 	}
-	main := &c.policy
+	main := c.policy
 	switch {
 	case c.existing != "":
 		return nil, c.settings, errors.New("the values set existingPolicyConfigMap, so the policy is not in them; check its file with --policy")
 	case c.policyFile.text != "" && c.policy.keys["rules"] != nil && len(c.policy.keys["rules"].Content) > 0:
 		return nil, c.settings, errors.New("the values set both policy.rules and policyFile, which the chart refuses; keep one")
 	case c.policyFile.text != "":
-		main = &c.policyFile
+		main = c.policyFile
 	case main.name == "":
 		return nil, c.settings, fmt.Errorf("there is no policy or policyFile in %s; give every values file of the release, or a policy file with --policy", strings.Join(paths, ", "))
 	}
 	p, err := assemble(c.open(main), func(name string) policyFile {
-		if file := c.files[name]; file != nil {
+		if file, found := c.files[name]; found {
 			return c.open(file)
 		}
 		return textFile(name, nil, errors.New("the values have no such entry of policyFiles"))
@@ -69,18 +66,12 @@ func DefaultSettings() Settings { return Settings{Sources: DefaultSources} }
 // read overrides the settings whose fields are set. As in the chart, an empty value turns
 // a setting off.
 func (s *Settings) read(r *fileReader, annotations, federate, base field) {
-	list := func(f field, normalize normalizer) []string {
-		if isNull(f.value) {
-			return nil
-		}
-		return r.optionalList(f, normalize)
-	}
 	if annotations.isSet() {
-		names := list(annotations, oneOf(slices.Concat(sourceNames, []string{"none"})...))
+		names := r.list(annotations.unlessNull(), oneOf(slices.Concat(sourceNames, []string{"none"})...))
 		s.Sources, _ = ParseSources(names) // an empty list is an error there, and gives no sources
 	}
 	if federate.isSet() {
-		s.Federate = list(federate, oneOf(cloudNames()...))
+		s.Federate = r.list(federate.unlessNull(), oneOf(cloudNames()...))
 	}
 	if base.isSet() {
 		s.BaseRoleARN = ""
@@ -90,18 +81,10 @@ func (s *Settings) read(r *fileReader, annotations, federate, base field) {
 	}
 }
 
-func (s *Settings) env(cloud string) Env {
-	env := Env{Cloud: providers.CloudName(cloud), Federated: slices.Contains(s.Federate, cloud), Sources: s.Sources, BaseRoleARN: s.BaseRoleARN}
-	if !env.Federated {
-		env.BaseRoleARN = cmp.Or(env.BaseRoleARN, placeholderBaseARN)
-	}
-	return env
-}
-
 // chart holds the merged values of the files that have been read.
 type chart struct {
 	policy, policyFile chartFile
-	files              map[string]*chartFile
+	files              map[string]chartFile
 	existing           string
 	settings           Settings
 	// size and heldNodes count the bytes and the YAML nodes of all the files.
@@ -110,9 +93,8 @@ type chart struct {
 
 // chartFile is a policy file in the values, given either as text or as keys and values.
 type chartFile struct {
-	// name and lines are the path and the text of the values file that has the rules.
-	name  string
-	lines []string
+	// name is the path of the values file that has the rules.
+	name string
 	// text is the policy if it is given as a string, and line is where the policy starts.
 	text string
 	line int
@@ -121,31 +103,23 @@ type chartFile struct {
 
 func (c *chart) add(path string, data []byte) error {
 	defer collectEagerly(len(data))()
-	r := newFileReader(path)
-	r.heldNodes, r.throughHelm = c.heldNodes, true
+	r := &fileReader{file: path, heldNodes: c.heldNodes, throughHelm: true}
 	if c.size += len(data); c.size > maxValuesFiles {
 		r.add(1, "together the values files are larger than the limit of 2 MiB")
 		return r.err()
 	}
-	root := r.readDocument(data)
-	if root == nil {
-		return r.err()
-	}
+	values := r.mapping(r.readDocument(data, maxValuesFiles))
 	c.heldNodes = r.heldNodes
-	values := r.mapping(field{"the file", root.Line, root})
 	if subchart := values["imds-proxy"]; subchart.isSet() {
-		values = r.mapping(subchart) // an umbrella chart's values
+		values = r.mapping(subchart.unlessNull()) // an umbrella chart's values
 	}
-	c.policy.merge(r, values["policy"])
-	c.policyFile.merge(r, values["policyFile"])
+	c.policy = c.policy.overlaid(r, values["policy"])
+	c.policyFile = c.policyFile.overlaid(r, values["policyFile"])
 	if files := values["policyFiles"]; files.isSet() && isNull(files.value) {
 		clear(c.files)
 	}
-	for name, f := range r.mapping(values["policyFiles"]) {
-		if c.files[name] == nil {
-			c.files[name] = &chartFile{}
-		}
-		c.files[name].merge(r, f)
+	for name, f := range r.mapping(values["policyFiles"].unlessNull()) {
+		c.files[name] = c.files[name].overlaid(r, f)
 		if isNull(f.value) {
 			delete(c.files, name)
 		}
@@ -154,9 +128,9 @@ func (c *chart) add(path string, data []byte) error {
 		c.existing = scalar(f.value)
 	}
 	if f := values["tokenlessCredentials"]; f.isSet() {
-		c.settings.Tokenless = !isNull(f.value) && r.boolean(f)
+		c.settings.Tokenless = r.boolean(f.unlessNull())
 	}
-	c.settings.read(r, values["annotations"], values["federate"], r.mapping(values["aws"])["baseRoleArn"])
+	c.settings.read(r, values["annotations"], values["federate"], r.mapping(values["aws"].unlessNull())["baseRoleArn"])
 	return r.err()
 }
 
@@ -167,71 +141,54 @@ func scalar(node *yaml.Node) string {
 	return node.Value
 }
 
-// mapping reads a mapping with any keys. A missing or null value gives an empty map.
-func (r *fileReader) mapping(f field) map[string]field {
-	fields := map[string]field{}
+// overlaid returns the file with a later value applied as Helm does: mappings are merged,
+// null removes a key, and any other value replaces the earlier value.
+func (c chartFile) overlaid(r *fileReader, f field) chartFile {
 	switch {
-	case !f.isSet() || isNull(f.value):
-	case f.value.Kind != yaml.MappingNode:
-		r.add(f.line, "%s needs keys and values, but has %s", f.key, describe(f.value))
-	default:
-		for _, entry := range r.entries(f.value) {
-			fields[entry.key] = entry
-		}
-	}
-	return fields
-}
-
-// merge follows Helm: mappings are merged, null removes a key, and any other value
-// replaces the earlier value.
-func (c *chartFile) merge(r *fileReader, f field) {
-	if !f.isSet() {
-		return
-	}
-	if f.value.Kind == yaml.ScalarNode && (f.key != "policy" || isNull(f.value)) {
-		*c = chartFile{name: r.file, text: scalar(f.value), line: f.value.Line}
+	case !f.isSet():
+		return c
+	case f.value.Kind == yaml.ScalarNode && (f.key != "policy" || isNull(f.value)):
+		c = chartFile{name: r.file, text: scalar(f.value), line: f.value.Line}
 		if f.value.Style&yaml.LiteralStyle != 0 {
-			c.line++
+			c.line++ // the text starts below its |
 		}
-		return
-	}
-	entries := r.mapping(f)
-	if c.keys == nil {
-		*c = chartFile{keys: map[string]*yaml.Node{}}
+		return c
+	case c.keys == nil:
+		c = chartFile{name: r.file, line: f.line, keys: map[string]*yaml.Node{}}
 		if f.key == "policy" {
 			c.keys["version"] = &yaml.Node{Kind: yaml.ScalarNode, Value: "1", Line: f.line} // the chart's default
 		}
 	}
-	if c.name == "" || entries["rules"].isSet() {
-		c.name, c.lines, c.line = r.file, r.lines, f.line
-	}
-	for key, entry := range entries {
-		c.keys[key] = entry.value
-		if isNull(entry.value) {
-			delete(c.keys, key)
+	for key, entry := range r.mapping(f) {
+		if key == "rules" {
+			c.name, c.line = r.file, f.line
 		}
+		c.keys[key] = entry.value
 	}
+	maps.DeleteFunc(c.keys, func(_ string, value *yaml.Node) bool { return isNull(value) })
+	return c
 }
 
 // open returns a file whose problems are reported at their lines in the values file.
-func (c *chart) open(file *chartFile) policyFile {
-	return policyFile{file.name, c.size, func(r *fileReader) *yaml.Node {
+func (c *chart) open(file chartFile) policyFile {
+	return policyFile{file.name, c.size, func(r *fileReader) field {
 		if file.keys == nil {
 			r.heldNodes = c.heldNodes
-			return r.readPolicyYAML([]byte(strings.Repeat("\n", file.line-1) + file.text))
+			return r.readDocument([]byte(strings.Repeat("\n", file.line-1)+file.text), maxFileSize)
 		}
 		root := &yaml.Node{Kind: yaml.MappingNode, Line: file.line}
-		for _, key := range slices.Sorted(maps.Keys(file.keys)) {
-			root.Content = append(root.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key, Line: file.keys[key].Line}, file.keys[key])
+		for key, value := range file.keys {
+			root.Content = append(root.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key, Line: value.Line}, value)
 		}
-		r.lines, r.throughHelm = file.lines, true
+		r.throughHelm = true
 		if !r.withinLimits(root) {
-			return nil
+			return field{}
 		}
-		return root
+		return field{line: file.line, value: root}
 	}}
 }
 
+// helmMayChange spares most values a slow call of Helm's parser.
 var helmMayChange = regexp.MustCompile(`(?i)^([-+.\d]|(y|n|yes|no|on|off|true|false)$)`)
 
 // checkAfterHelm refuses a value that Helm would turn into another, such as 007 into 7.
@@ -241,10 +198,8 @@ func (r *fileReader) checkAfterHelm(f field, normalize normalizer) {
 		return
 	}
 	var value any
-	if helmyaml.Unmarshal([]byte(text), &value) != nil {
-		return
-	}
-	if _, isText := value.(string); isText {
+	err := helmyaml.Unmarshal([]byte(text), &value)
+	if _, isText := value.(string); isText || err != nil {
 		return
 	}
 	rendered, _ := json.Marshal(value) // it came from JSON

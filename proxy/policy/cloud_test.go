@@ -80,7 +80,7 @@ func TestAnAnnotationIsOverriddenOnlyByAnotherIdentity(t *testing.T) {
 func TestEveryCloudsAnnotationsAreKeptAndHaveTheirOwnSource(t *testing.T) {
 	var seen Sources
 	for _, c := range clouds {
-		for _, a := range c.spec().annotations {
+		for _, a := range c.annotations {
 			if a.on != inLabels && !ReadsAnnotation(a.key) || a.skip != "" && !ReadsAnnotation(a.skip) {
 				t.Errorf("the watch would drop %s", a.key)
 			}
@@ -91,6 +91,6 @@ func TestEveryCloudsAnnotationsAreKeptAndHaveTheirOwnSource(t *testing.T) {
 		}
 	}
 	if !slices.Equal(seen.Names(), sourceNames) {
-		t.Errorf("the annotations have the sources %v, and --annotations takes %v", seen, sourceNames)
+		t.Errorf("the annotations have the sources %v, and --annotations takes %v", seen.Names(), sourceNames)
 	}
 }

@@ -1,13 +1,76 @@
 package policy
 
 import (
-	"fmt"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
+
+// Caller is who a decision is about. A decision on a pod never depends on Addr.
+type Caller struct {
+	Addr netip.Addr
+	// Pod is nil for a static caller.
+	Pod *Pod
+}
+
+// Identity names the caller for a provider.
+func (c Caller) Identity() providers.Caller {
+	if c.Pod == nil {
+		return providers.Caller{Addr: c.Addr}
+	}
+	return providers.Caller{
+		Addr:           c.Addr,
+		Namespace:      c.Pod.Namespace,
+		Pod:            c.Pod.Name,
+		UID:            c.Pod.UID,
+		ServiceAccount: c.Pod.ServiceAccount,
+	}
+}
+
+// Pod is all that a decision may depend on. It never changes once made: any
+// change to the pod, its namespace, its service account or its bindings makes
+// a new value, so a decision holds for as long as the pointer is the same.
+type Pod struct {
+	Namespace      string
+	Name           string
+	UID            string
+	ServiceAccount string
+	Labels         map[string]string
+	// NamespaceLabels are the labels of its namespace.
+	NamespaceLabels map[string]string
+
+	// These hold only the annotations for which ReadsAnnotation is true.
+	Annotations               map[string]string
+	NamespaceAnnotations      map[string]string
+	ServiceAccountAnnotations map[string]string
+
+	// AzureBindings are the aad-pod-identity bindings in the pod's namespace
+	// that select its label, in the order of their names.
+	AzureBindings []AzureBinding
+
+	// HostNetwork pods are the node: they have no network namespace of their own.
+	HostNetwork bool
+	// RuntimeClass decides nothing, but explains why a sandboxed pod gets no answer.
+	RuntimeClass string
+	// TokenVariables names the pod's environment variables that give an SDK a token to
+	// exchange by itself.
+	TokenVariables []string
+}
+
+// AzureBinding is an AzureIdentityBinding with the AzureIdentity that it names.
+type AzureBinding struct {
+	Name     string
+	Identity string
+	// Missing is set when the namespace has no such AzureIdentity.
+	Missing    bool
+	Type       int
+	ClientID   string
+	ResourceID string
+	TenantID   string
+}
 
 // Env is what a decision depends on besides the policy and the caller.
 type Env struct {
@@ -40,6 +103,7 @@ type Decision struct {
 	// Overridden describes each annotation whose identity the rule replaces with its own.
 	Overridden []string
 
+	// admitted is false in the zero value, which must refuse.
 	admitted bool
 }
 
@@ -54,77 +118,10 @@ func (d Decision) Access() (providers.Grant, *providers.Refusal) {
 	return d.Grant, nil
 }
 
-// Step is one rule that was tried.
-type Step struct {
-	Rule    string `json:"rule"`
-	Outcome string `json:"outcome"`
-	Matched bool   `json:"matched"`
-}
-
 // Decide says what a caller may have. It depends on its arguments alone.
 func (p *Policy) Decide(caller Caller, env Env) Decision {
-	return p.decide(p.firstMatch(caller, func(*Rule, mismatch) {}), caller, env)
-}
-
-// Explain is Decide, with each rule that was tried and why it did not match.
-func (p *Policy) Explain(caller Caller, env Env) (Decision, []Step) {
-	var steps []Step
-	found := p.firstMatch(caller, func(rule *Rule, result mismatch) {
-		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(result, caller), Matched: result == noMismatch}
-		switch {
-		case step.Matched && rule.refusal != nil:
-			step.Outcome = "matches, but has a fault, so its pods are refused"
-		case step.Matched && rule.Include != "":
-			step.Outcome, step.Matched = "it is included for this namespace, so its rules are tried and its mayClaim applies", false
-		}
-		steps = append(steps, step)
-	})
-	return p.decide(found, caller, env), steps
-}
-
-// RuleOf returns the caller's rule, if it has one.
-func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
-	rule := p.firstMatch(caller, func(*Rule, mismatch) {}).rule
-	return *rule, rule.Name != ""
-}
-
-// matchResult is the rule that a caller matches, and the caps that apply to the caller.
-type matchResult struct {
-	// rule is an empty Rule if none matches.
-	rule *Rule
-	// include is the entry that includes the rule's file, or nil for a rule of the main file.
-	include *Rule
-	// caps are the other rules and includes that limit the caller's annotations.
-	caps []*Rule
-}
-
-// firstMatch finds the caller's rule, and calls tried for each rule that it tests.
-func (p *Policy) firstMatch(caller Caller, tried func(*Rule, mismatch)) matchResult {
-	matches := func(rule *Rule) bool {
-		result := rule.Match.firstMismatch(caller)
-		tried(rule, result)
-		return result == noMismatch
-	}
-	// Every include that matches caps the caller, even if no rule of its file does. Otherwise
-	// a team could lift its cap by leaving a pod out of its file.
-	var includes []*Rule
-	for i, rule := range p.rules {
-		if !matches(rule) {
-			continue
-		}
-		if rule.Include == "" || rule.refusal != nil {
-			return matchResult{rule: rule, caps: append(includes, inheritedCaps(rule, p.rules[i+1:], caller)...)}
-		}
-		includes = append(includes, rule)
-		if j := slices.IndexFunc(rule.includedRules(), matches); j >= 0 {
-			return matchResult{rule: rule.includedRules()[j], include: rule, caps: includes}
-		}
-	}
-	return matchResult{rule: &Rule{}, caps: includes}
-}
-
-func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
-	rule, refusal := found.rule, found.rule.refusal
+	rule, caps := p.firstMatch(caller)
+	refusal := rule.refusal
 	if rule.Deny {
 		refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "rule %q denies this caller the metadata service", rule.Name).
 			WithFix("to allow it, put a rule that matches it before that one in the policy")
@@ -135,7 +132,7 @@ func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
 	d := Decision{admitted: true}
 	switch c := cloudNamed(env.Cloud); {
 	case c != nil:
-		d = p.identify(c, found, caller, env)
+		d = p.identify(c, rule, caps, caller, env)
 	case env.Cloud == "":
 		d.Grant.NoIdentity = notReady("the node's cloud is not known yet")
 	case env.Cloud == providers.None:
@@ -155,6 +152,34 @@ func (p *Policy) decide(found matchResult, caller Caller, env Env) Decision {
 	return d
 }
 
+// RuleOf returns the caller's rule, if it has one.
+func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
+	rule, _ := p.firstMatch(caller)
+	return *rule, rule.Name != ""
+}
+
+// firstMatch returns the caller's rule, which is empty if none matches. It also returns the
+// other rules and includes that cap the caller's annotations.
+func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
+	for i, rule := range p.rules {
+		if !rule.Match.matches(caller) {
+			continue
+		}
+		if rule.Include == "" || rule.refusal != nil {
+			return rule, append(caps, inheritedCaps(rule, p.rules[i+1:], caller)...)
+		}
+		// Every include that matches caps the caller, even if no rule of its file does. Otherwise
+		// a team could lift its cap by leaving a pod out of its file.
+		caps = append(caps, rule)
+		for _, included := range rule.includedRules {
+			if included.Match.matches(caller) {
+				return included, caps
+			}
+		}
+	}
+	return &Rule{}, caps
+}
+
 // candidate holds the identities that a rule or an annotation names in one cloud, before
 // any cap is applied.
 type candidate struct {
@@ -171,31 +196,30 @@ type candidate struct {
 
 // identify chooses between the rule's identity and the pod's annotations, and applies the
 // caps.
-func (p *Policy) identify(target cloud, found matchResult, caller Caller, env Env) Decision {
-	spec, rule, pod := target.spec(), found.rule, caller.Pod
-	named := len(target.identities(rule)) > 0
+func (p *Policy) identify(target *cloud, rule *Rule, caps []*Rule, caller Caller, env Env) Decision {
+	pod, named := caller.Pod, len(target.identities(rule)) > 0
 	d := Decision{admitted: true}
-	d.HasTokenFile = pod != nil && slices.ContainsFunc(pod.TokenVariables, func(name string) bool { return slices.Contains(spec.tokenVariables, name) })
+	d.HasTokenFile = pod != nil && slices.ContainsFunc(pod.TokenVariables, func(name string) bool { return slices.Contains(target.tokenVariables, name) })
 
 	var c *candidate
 	if pod != nil && (!named || rule.Fallback) {
-		c = spec.annotated(pod, env)
+		c = target.annotated(pod, env)
 	}
 	switch {
 	case c != nil:
-		for _, by := range append(found.caps, rule) {
-			c.applyCap(by, spec, pod, env)
+		for _, by := range append(caps, rule) {
+			c.applyCap(by, target, pod, env)
 		}
 	case named:
 		c = p.ruleCandidate(target, rule, pod, env)
 		if pod != nil {
-			d.Overridden = spec.overridden(c, pod, env)
+			d.Overridden = target.overridden(c, pod, env)
 		}
-		if found.include != nil {
-			c.applyCap(found.include, spec, pod, env)
+		if rule.includedBy != nil {
+			c.applyCap(rule.includedBy, target, pod, env)
 		}
 	default:
-		d.Grant.NoIdentity = p.explainNoIdentity(spec, rule, caller, env)
+		d.Grant.NoIdentity = p.explainNoIdentity(target, rule, caller, env)
 		return d
 	}
 	d.Source, d.Named, d.Grant.NoIdentity = c.source, true, c.refusal
@@ -208,8 +232,8 @@ func (p *Policy) identify(target cloud, found matchResult, caller Caller, env En
 	return d
 }
 
-func (p *Policy) ruleCandidate(target cloud, rule *Rule, pod *Pod, env Env) *candidate {
-	c := &candidate{source: fmt.Sprintf("rule %q", rule.Name)}
+func (p *Policy) ruleCandidate(target *cloud, rule *Rule, pod *Pod, env Env) *candidate {
+	c := &candidate{source: rule.title()}
 	if rule.Fallback {
 		c.source = "fallback " + c.source
 	}
@@ -218,7 +242,7 @@ func (p *Policy) ruleCandidate(target cloud, rule *Rule, pod *Pod, env Env) *can
 	for _, id := range target.identities(rule) {
 		if env.Federated && !ExchangesToken(id.Via) {
 			c.refusal = noIdentity("rule %q reaches %s by via: %s, which works only on a node in that cloud", rule.Name, env.Cloud, id.Via).
-				WithFix("write via: %s in that rule, and have the identity trust the pod's service account", target.spec().exchangeVias[0])
+				WithFix("write via: %s in that rule, and have the identity trust the pod's service account", target.exchangeVias[0])
 			return c
 		}
 	}

@@ -152,7 +152,7 @@ func TestAPodWithoutAnIdentityIsToldWhyAndNothingOfOthers(t *testing.T) {
 		`rule "api" is for this namespace, but service account "default" is not in [api, boot]`:   pod("shop", "default", nil),
 		`add a rule with match: {namespaces: ["other"], serviceAccounts: ["default"]} and aws: {`: pod("other", "default", nil),
 		`rule "api" would give it one, but comes after "paths"`:                                   pod("shop", "boot", nil),
-		"counts only as an annotation of the service account":                                     misplaced,
+		"counts only as a service account annotation":                                             misplaced,
 		"match: {cidrs: [192.0.2.1]}":                                                             host("192.0.2.1"),
 	} {
 		refusal := p.Decide(caller, onAWS).Grant.NoIdentity

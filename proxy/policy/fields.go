@@ -1,21 +1,26 @@
 package policy
 
 import (
+	"cmp"
+	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v4"
 	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 // fileReader turns one YAML file into rules, tests or chart values. Its methods record
 // a problem and carry on, so that the user sees all problems at once.
 type fileReader struct {
+	file string
 	problemList
-	// lines is the file's text, once it has been decoded.
-	lines []string
-	// size is that of the document with its aliases expanded.
-	size expansion
+	// problemsBefore is the number of problems before the current rule or test.
+	problemsBefore int
+	size           expandedSize
 	// selectors caches parsed label selectors by their text, and termCount adds up their terms.
 	selectors map[string]labels.Requirements
 	termCount int
@@ -29,9 +34,13 @@ type fileReader struct {
 	mainRules []*Rule
 }
 
-func newFileReader(file string) *fileReader {
-	return &fileReader{problemList: problemList{file: file}, selectors: map[string]labels.Requirements{}}
+func (r *fileReader) add(line int, format string, args ...any) {
+	r.record(r.file, line, fmt.Sprintf(format, args...))
 }
+
+// itemValid reports whether the current rule or test has no problem so far. Checks across
+// keys wait for that, or one misspelt key would also be reported as a missing key.
+func (r *fileReader) itemValid() bool { return len(r.problems) == r.problemsBefore }
 
 // section is a kind of mapping in the file, with the keys that it may have.
 type section struct {
@@ -49,6 +58,14 @@ type field struct {
 
 func (f field) isSet() bool { return f.value != nil }
 
+// unlessNull treats a key without a value as missing.
+func (f field) unlessNull() field {
+	if f.isSet() && isNull(f.value) {
+		return field{}
+	}
+	return f
+}
+
 func resolveAlias(node *yaml.Node) *yaml.Node {
 	if node.Kind == yaml.AliasNode {
 		return node.Alias
@@ -60,102 +77,63 @@ func isNull(node *yaml.Node) bool {
 	return node.Kind == yaml.ScalarNode && node.ShortTag() == "!!null"
 }
 
-func describe(node *yaml.Node) string {
-	switch {
-	case node.Kind == yaml.MappingNode:
-		return "keys and values"
-	case node.Kind == yaml.SequenceNode:
-		return "a list"
-	case isNull(node):
-		return "nothing"
-	}
-	return quote(node.Value)
-}
-
-// fields reads a mapping. It returns nil if the value is something else.
+// fields reads a mapping that may have only the section's keys.
 func (r *fileReader) fields(f field, in section) map[string]field {
-	if f.value.Kind != yaml.MappingNode {
-		r.add(f.line, "%s needs keys and values (%s), but has %s", in.name, strings.Join(in.keys, ", "), describe(f.value))
+	if f.isSet() && f.value.Kind != yaml.MappingNode {
+		r.add(f.line, "%s needs keys and values (%s), as in {%s: ...}", in.name, strings.Join(in.keys, ", "), in.keys[0])
 		return nil
 	}
-	fields := map[string]field{}
-	for _, entry := range r.entries(f.value) {
-		if slices.Contains(in.keys, entry.key) {
-			fields[entry.key] = entry
-			continue
+	fields := r.mapping(f)
+	for key, entry := range fields {
+		if !slices.Contains(in.keys, key) && !r.full() {
+			r.add(entry.line, "unknown key %s in %s; %s", quote(key), in.name, suggest(key, in.keys))
 		}
-		if r.full() {
-			break
-		}
-		r.add(entry.line, "unknown key %s in %s; %s", quote(entry.key), in.name, in.hint(entry.key))
 	}
 	return fields
 }
 
-// entries lists a mapping's own keys, then those that << merges into it.
-func (r *fileReader) entries(mapping *yaml.Node) []field {
-	var entries, merged []field
-	lines := map[string]int{}
-	for pair := range slices.Chunk(mapping.Content, 2) {
-		entry := field{key: resolveAlias(pair[0]).Value, line: pair[0].Line, value: resolveAlias(pair[1])}
-		if first, repeated := lines[entry.key]; repeated {
-			r.add(entry.line, "key %s is repeated (first on line %d); keep one, or start a new list item with \"- \"", quote(entry.key), first)
+// mapping reads a mapping with any keys. Its own keys win over those that << merges into
+// it, and an earlier merged mapping wins over a later one.
+func (r *fileReader) mapping(f field) map[string]field {
+	if !f.isSet() {
+		return nil
+	}
+	if f.value.Kind != yaml.MappingNode {
+		r.add(f.line, "%s needs keys and values, not a list or a single value", f.key)
+		return nil
+	}
+	own, merged := map[string]field{}, map[string]field{}
+	for pair := range slices.Chunk(f.value.Content, 2) {
+		key := resolveAlias(pair[0])
+		entry := field{key: key.Value, line: pair[0].Line, value: resolveAlias(pair[1])}
+		if first, repeated := own[entry.key]; repeated {
+			r.add(entry.line, "key %s is repeated (first on line %d); keep one, or start a new list item with \"- \"", quote(entry.key), first.line)
 			continue
 		}
-		lines[entry.key] = entry.line
+		own[entry.key] = entry
+		r.checkAfterHelm(field{"a key", entry.line, key}, asTyped)
 		if entry.key != "<<" {
-			r.checkAfterHelm(field{"a key", entry.line, resolveAlias(pair[0])}, asTyped)
-			entries = append(entries, entry)
 			continue
 		}
-		for _, item := range items(entry) {
-			if item.value.Kind != yaml.MappingNode {
-				r.add(item.line, "<< merges keys and values, but has %s", describe(item.value))
-				continue
-			}
-			for _, one := range r.entries(item.value) {
-				if _, earlier := lines[one.key]; earlier && r.throughHelm {
-					r.add(entry.line, "Helm would let << replace the key %s before it; put << first", quote(one.key))
-				}
-				merged = append(merged, one)
+		for _, item := range slices.Backward(items(entry)) {
+			maps.Copy(merged, r.mapping(item))
+		}
+		for name := range merged {
+			if own[name].isSet() && r.throughHelm {
+				r.add(entry.line, "Helm would let << replace the key %s before it; put << first", quote(name))
 			}
 		}
 	}
-	for _, entry := range merged {
-		if _, overridden := lines[entry.key]; !overridden {
-			lines[entry.key] = entry.line
-			entries = append(entries, entry)
-		}
-	}
-	return entries
+	delete(own, "<<")
+	maps.Copy(merged, own)
+	return merged
 }
 
-// hasKey reports whether a mapping has the key. It records no problems, since fields does
-// that later.
-func hasKey(f field, key string) bool {
-	return f.value.Kind == yaml.MappingNode && slices.ContainsFunc(new(fileReader).entries(f.value), func(entry field) bool { return entry.key == key })
-}
-
-// hint says what an unknown key may have been meant as.
-func (s section) hint(key string) string {
-	var rightSections []string
-	isPolicySection := slices.ContainsFunc(sections(), func(other section) bool { return other.name == s.name })
-	for _, other := range sections() {
-		if isPolicySection && slices.Contains(other.keys, key) {
-			rightSections = append(rightSections, other.name)
-		}
+// require records a problem at the parent's line if the key is missing.
+func (r *fileReader) require(key, parent field, problem string) {
+	if !key.isSet() && r.itemValid() {
+		r.add(parent.line, "%s", problem)
 	}
-	switch {
-	case s.name == includeSection.name && len(rightSections) > 0:
-		return "an include has only " + strings.Join(s.keys, ", ")
-	case len(rightSections) > 0:
-		return "it belongs in " + strings.Join(rightSections, " or ") + ", so check its indentation"
-	case strings.Contains(key, ":"):
-		return "a colon needs a space after it"
-	case s.name == topSection.name && (key == "apiVersion" || key == "kind" || key == "policy"):
-		return "give the policy alone, not a manifest that holds it; check reads a chart's values with --values"
-	}
-	return suggest(key, s.keys)
 }
 
 // items reads a list, or a single value as a list of one.
@@ -182,36 +160,30 @@ func (r *fileReader) text(f field, normalize normalizer) string {
 	text := strings.TrimSpace(f.value.Value)
 	switch {
 	case f.value.Kind != yaml.ScalarNode:
-		r.add(f.line, "%s needs a single value, but has %s", f.key, describe(f.value))
-		return ""
+		r.add(f.line, "%s needs a single value, not a list or keys and values", f.key)
 	case !strings.HasPrefix(f.value.ShortTag(), "!!"):
 		r.add(f.line, "%s has the YAML tag %s; a value that starts with ! needs quotes", f.key, quote(f.value.Tag))
-		return ""
 	case text == "" || isNull(f.value):
 		r.addEmpty(f)
-		return ""
-	}
-	normal, err := normalize(text)
-	if err != nil {
+	default:
+		normal, err := normalize(text)
+		if err == nil {
+			r.checkAfterHelm(f, normalize)
+			return normal
+		}
 		r.add(f.line, "%s: %s %v", f.key, quoteValue(f.key, text), err)
-		return ""
 	}
-	r.checkAfterHelm(f, normalize)
-	return normal
+	return ""
 }
 
 func (r *fileReader) addEmpty(f field) {
 	r.add(f.line, "%s is empty; give it a value or remove the key", f.key)
 }
 
-// list reads a list that may not be empty, sorted and without repeats.
+// list reads a list, sorted and without repeats.
 func (r *fileReader) list(f field, normalize normalizer) []string {
-	list := items(f)
-	if f.isSet() && len(list) == 0 {
-		r.addEmpty(f)
-	}
 	var values []string
-	for _, item := range list {
+	for _, item := range items(f) {
 		if value := r.text(item, normalize); value != "" {
 			values = append(values, value)
 		}
@@ -220,12 +192,18 @@ func (r *fileReader) list(f field, normalize normalizer) []string {
 	return slices.Compact(values)
 }
 
-// optionalList is like list, but allows an empty list.
-func (r *fileReader) optionalList(f field, normalize normalizer) []string {
-	if len(items(f)) == 0 {
-		return nil
+// nonEmptyList is for a key that sets no limit when it is missing. An empty list there
+// could mean everything or nothing.
+func (r *fileReader) nonEmptyList(f field, normalize normalizer) []string {
+	if f.isSet() && len(items(f)) == 0 {
+		r.addEmpty(f)
 	}
 	return r.list(f, normalize)
+}
+
+// via reads a via, whose default is the first of the valid values.
+func (r *fileReader) via(f field, valid ...providers.Via) providers.Via {
+	return cmp.Or(providers.Via(r.text(f, oneOf(valid...))), valid[0])
 }
 
 func (r *fileReader) boolean(f field) bool {

@@ -84,9 +84,9 @@ func TestAWrongIdentityOnGoogleIsRefusedWithItsCause(t *testing.T) {
 		"gcp: {via: impersonation}":                                             "names no serviceAccount",
 		"gcp: {via: direct, serviceAccount: etl" + atShop + "}":                 "via: direct",
 		`gcp: {serviceAccount: "${serviceAccount}` + atShop + `"}`:              "needs ${namespace}",
-		`gcp: {serviceAccount: "${namespace}-${serviceAccount}` + atShop + `"}`: "filled alike",
-		`mayClaim: {gcp: "${namespace}-*` + atShop + `"}`:                       "filled alike",
-		`mayClaim: {gcp: ["${namespace}@*", "k8s-${namespace}@*"]}`:             "alike",
+		`gcp: {serviceAccount: "${namespace}-${serviceAccount}` + atShop + `"}`: "the same name",
+		`mayClaim: {gcp: "${namespace}-*` + atShop + `"}`:                       "the same name",
+		`mayClaim: {gcp: ["${namespace}@*", "k8s-${namespace}@*"]}`:             "the same name",
 	} {
 		if _, err := Parse("policy.yaml", []byte(granting(keys))); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", keys, err, want)

@@ -94,13 +94,13 @@ func TestASharedPolicyDecides(t *testing.T) {
 	}
 	leftOut := annotated(nil, pairs{annotationClientID: guidA}, nil)
 	leftOut.Pod.Namespace = "web"
-	if d := p.Decide(leftOut, onAzure); outcome(d) != "no_consent" || !strings.Contains(d.Grant.NoIdentity.Message, "nothing in azure") {
+	if d := p.Decide(leftOut, onAzure); outcome(d) != "no_consent" || !strings.Contains(d.Grant.NoIdentity.Message, "has azure: []") {
 		t.Errorf("a cloud that is left out gives %q: %v", outcome(d), d.Grant.NoIdentity)
 	}
 	if problems := p.Broken(); len(problems) != 2 || !strings.HasPrefix(problems.Error(), `team.yaml:5: rule "team.yaml/greedy" names "other.api"`) {
 		t.Errorf("broken: %v", problems)
 	}
-	if warnings := strings.Join(p.Warnings(), "\n"); !strings.Contains(warnings, "team.yaml:7: whether mayClaim allows") || strings.Contains(warnings, "team.yaml:3") {
+	if warnings := strings.Join(p.Warnings(), "\n"); !strings.Contains(warnings, `team.yaml:7: rule "team.yaml/foreign" names`) || strings.Contains(warnings, "team.yaml:3") {
 		t.Errorf("warnings: %s", warnings)
 	}
 }
@@ -237,7 +237,7 @@ func TestTemplatesAreComparedBetweenFilesThatMayNameTheSame(t *testing.T) {
 			"a":     file("name: r, aws: {role: '" + roleA + "'}"), "b": file("name: r, aws: {role: '" + roleB + "'}"),
 		}).Broken().Error()
 	}
-	if got := broken("'k.*'", "'k.*'", "k.${namespace}.${serviceAccount}", "k.all.${namespace}"); !strings.HasPrefix(got, "b:3: different namespaces could fill") {
+	if got := broken("'k.*'", "'k.*'", "k.${namespace}.${serviceAccount}", "k.all.${namespace}"); !strings.HasPrefix(got, "b:3: ") || !strings.Contains(got, "the same name") {
 		t.Errorf("under one cap: %q", got)
 	}
 	if got := broken("['a*', 'all.*']", "['b*', 'all.*']", "${namespace}-x.${serviceAccount}", "${namespace}.${serviceAccount}"); got != "" {

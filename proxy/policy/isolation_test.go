@@ -131,7 +131,7 @@ func TestNoChoiceReachesAnotherNamespacesIdentity(t *testing.T) {
 		// Pods ask for what each namespace could be given, and for what others got.
 		wanted := []string{"admin"}
 		for rule := range p.everyRule() {
-			for _, name := range rule.mentions(awsCloud{}) {
+			for _, name := range rule.mentions(&awsCloud) {
 				for _, namespace := range someNamespaces {
 					wanted = append(wanted, fill(strings.ReplaceAll(name, "*", c.of(someAccounts...)), namespace, c.of(someAccounts...)))
 				}
@@ -158,10 +158,10 @@ func TestNoChoiceReachesAnotherNamespacesIdentity(t *testing.T) {
 // choose, or a warning that the owner has ignored.
 func sharesOnPurpose(p *Policy) bool {
 	for _, rule := range p.rules {
-		if !rule.grantsOnlyTemplates() && rule.Match.admitsNamespace("*") && !rule.Match.isOptIn() {
+		if !rule.grantsOnlyTemplates() && rule.Match.admitsNamespace("*") && !rule.Match.isOpen() {
 			return true
 		}
-		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.isOptIn() {
+		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.isOpen() {
 			return true // it leaves the annotations of every namespace uncapped
 		}
 	}

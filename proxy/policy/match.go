@@ -1,7 +1,9 @@
 package policy
 
 import (
-	"fmt"
+	"cmp"
+	"hash/crc32"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -24,35 +26,27 @@ type Match struct {
 	prefixes                       []netip.Prefix
 }
 
-// miss is the first key of a match that a caller fails.
-type mismatch int
-
-const (
-	noMismatch mismatch = iota
-	mismatchNotAPod
-	mismatchNotStatic
-	mismatchAddress
-	mismatchNamespace
-	mismatchNamespaceLabels
-	mismatchServiceAccount
-	mismatchPodLabels
-)
+func (m *Match) matches(caller Caller) bool {
+	if pod := caller.Pod; pod != nil {
+		return len(m.prefixes) == 0 && m.admitsNamespace(pod.Namespace) && admits(m.ServiceAccounts, pod.ServiceAccount) &&
+			satisfies(pod.NamespaceLabels, m.namespaceSelector) && satisfies(pod.Labels, m.podSelector)
+	}
+	addr := caller.Addr.Unmap().WithZone("")
+	return !m.needsPod() && (len(m.prefixes) == 0 || slices.ContainsFunc(m.prefixes, func(p netip.Prefix) bool { return p.Contains(addr) }))
+}
 
 func (m *Match) needsPod() bool {
 	return len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts) > 0 || m.PodLabels != "" || m.NamespaceLabels != ""
 }
 
-// dependsOnPodAuthor reports whether the match tests pod labels or service accounts, which
-// a pod's author chooses.
-func (m *Match) dependsOnPodAuthor() bool {
-	return m.PodLabels != "" || len(m.ServiceAccounts) > 0 && !slices.Contains(m.ServiceAccounts, "*")
+// canBeChosen reports whether the match tests labels or service accounts, which users choose.
+func (m *Match) canBeChosen() bool {
+	return m.PodLabels != "" || m.NamespaceLabels != "" || len(m.ServiceAccounts) > 0 && !slices.Contains(m.ServiceAccounts, "*")
 }
 
-// isOptIn reports whether the users of any namespace can choose to match, by setting
-// labels or picking a service account.
-func (m *Match) isOptIn() bool {
-	return m.admitsNamespace("*") && (m.dependsOnPodAuthor() || m.NamespaceLabels != "")
-}
+// isOpen reports whether the users of any namespace can choose to match. The manual calls
+// such a rule an open rule.
+func (m *Match) isOpen() bool { return m.admitsNamespace("*") && m.canBeChosen() }
 
 func (m *Match) admitsNamespace(name string) bool {
 	return admits(m.includeNamespaces, name) && admits(m.Namespaces, name)
@@ -75,58 +69,6 @@ func (m *Match) size() int {
 
 func satisfies(set labels.Set, selector labels.Requirements) bool {
 	return every(selector, func(term labels.Requirement) bool { return term.Matches(set) })
-}
-
-func (m *Match) firstMismatch(caller Caller) mismatch {
-	pod := caller.Pod
-	if pod == nil {
-		addr := caller.Addr.Unmap().WithZone("")
-		switch {
-		case m.needsPod():
-			return mismatchNotAPod
-		case len(m.prefixes) > 0 && !slices.ContainsFunc(m.prefixes, func(p netip.Prefix) bool { return p.Contains(addr) }):
-			return mismatchAddress
-		}
-		return noMismatch
-	}
-	switch {
-	case len(m.prefixes) > 0:
-		return mismatchNotStatic
-	case !m.admitsNamespace(pod.Namespace):
-		return mismatchNamespace
-	case !satisfies(pod.NamespaceLabels, m.namespaceSelector):
-		return mismatchNamespaceLabels
-	case !admits(m.ServiceAccounts, pod.ServiceAccount):
-		return mismatchServiceAccount
-	case !satisfies(pod.Labels, m.podSelector):
-		return mismatchPodLabels
-	}
-	return noMismatch
-}
-
-// describe puts the result of firstMismatch into words.
-func (m *Match) describe(result mismatch, caller Caller) string {
-	switch result {
-	case mismatchNotAPod:
-		return "it is for pods, and the caller is an address"
-	case mismatchNotStatic:
-		return "it is for static callers, and the caller is a pod"
-	case mismatchAddress:
-		return fmt.Sprintf("address %s is not in %s", caller.Addr, shortList(m.CIDRs))
-	case mismatchNamespace:
-		list := m.Namespaces
-		if !admits(m.includeNamespaces, caller.Pod.Namespace) {
-			list = m.includeNamespaces
-		}
-		return fmt.Sprintf("namespace %s is not in %s", quote(caller.Pod.Namespace), shortList(list))
-	case mismatchNamespaceLabels:
-		return "the namespace's labels do not satisfy " + quote(m.NamespaceLabels)
-	case mismatchServiceAccount:
-		return fmt.Sprintf("service account %s is not in %s", quote(caller.Pod.ServiceAccount), shortList(m.ServiceAccounts))
-	case mismatchPodLabels:
-		return "the pod's labels do not satisfy " + quote(m.PodLabels)
-	}
-	return "matches"
 }
 
 // admits reports whether a name fits one of the patterns. An empty list admits every name.
@@ -153,4 +95,97 @@ func Glob(pattern, text string) bool {
 
 func every[T any](list []T, holds func(T) bool) bool {
 	return !slices.ContainsFunc(list, func(item T) bool { return !holds(item) })
+}
+
+// covers reports whether m matches every caller that other does. It may miss a
+// case, but is never wrong when it says so.
+func (m *Match) covers(other *Match) bool {
+	if len(m.prefixes) > 0 {
+		return len(other.prefixes) > 0 && every(other.prefixes, func(inner netip.Prefix) bool {
+			return slices.ContainsFunc(m.prefixes, func(outer netip.Prefix) bool {
+				return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
+			})
+		})
+	}
+	if m.needsPod() && !other.needsPod() {
+		return false
+	}
+	coversNamespaces := func(outer []string) bool {
+		return coversNames(outer, other.Namespaces) || coversNames(outer, other.includeNamespaces)
+	}
+	return coversNamespaces(m.Namespaces) && coversNamespaces(m.includeNamespaces) && coversNames(m.ServiceAccounts, other.ServiceAccounts) &&
+		coversLabels(m.podSelector, other.podSelector) && coversLabels(m.namespaceSelector, other.namespaceSelector)
+}
+
+// coversNames reports whether every name that fits an inner pattern fits an outer pattern.
+// It matches the inner patterns as text, in which only a * covers a *.
+func coversNames(outer, inner []string) bool {
+	if len(inner) == 0 {
+		return admits(outer, "*")
+	}
+	return every(inner, func(pattern string) bool { return admits(outer, pattern) })
+}
+
+func coversLabels(outer, inner labels.Requirements) bool {
+	return every(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(inner, term.Equal) })
+}
+
+// overlaps reports whether some caller could match both. It may err towards yes.
+func (m *Match) overlaps(other *Match) bool {
+	if len(m.prefixes) > 0 && len(other.prefixes) > 0 {
+		return slices.ContainsFunc(m.prefixes, func(p netip.Prefix) bool { return slices.ContainsFunc(other.prefixes, p.Overlaps) })
+	}
+	if len(m.prefixes) > 0 && other.needsPod() || m.needsPod() && len(other.prefixes) > 0 {
+		return false
+	}
+	return namesOverlap(m.Namespaces, other.Namespaces) && namesOverlap(m.includeNamespaces, other.includeNamespaces) &&
+		namesOverlap(m.Namespaces, other.includeNamespaces) && namesOverlap(m.includeNamespaces, other.Namespaces) &&
+		namesOverlap(m.ServiceAccounts, other.ServiceAccounts) &&
+		labelsOverlap(m.podSelector, other.podSelector) && labelsOverlap(m.namespaceSelector, other.namespaceSelector)
+}
+
+// namespaceMask hashes the match's namespaces into bits. Two matches with no bit in common
+// cannot overlap, which saves most calls of overlaps.
+func (m *Match) namespaceMask() (mask uint64) {
+	for _, name := range m.narrowestNamespaces() {
+		if strings.Contains(name, "*") {
+			return math.MaxUint64
+		}
+		mask |= 1 << (crc32.ChecksumIEEE([]byte(name)) % 64)
+	}
+	return cmp.Or(mask, math.MaxUint64)
+}
+
+func namesOverlap(a, b []string) bool {
+	return len(a) == 0 || len(b) == 0 || slices.ContainsFunc(a, func(one string) bool {
+		return slices.ContainsFunc(b, func(another string) bool { return globsOverlap(one, another) })
+	})
+}
+
+// globsOverlap reports whether some text fits both patterns.
+func globsOverlap(a, b string) bool {
+	startA, _, wildA := strings.Cut(a, "*")
+	startB, _, wildB := strings.Cut(b, "*")
+	switch {
+	case !wildA:
+		return Glob(b, a)
+	case !wildB:
+		return Glob(a, b)
+	}
+	// Only the text before the first * and after the last * can conflict. Each pattern's
+	// middle fits into the other's *.
+	endA, endB := a[strings.LastIndex(a, "*")+1:], b[strings.LastIndex(b, "*")+1:]
+	return (strings.HasPrefix(startA, startB) || strings.HasPrefix(startB, startA)) && (strings.HasSuffix(endA, endB) || strings.HasSuffix(endB, endA))
+}
+
+// labelsOverlap reports false if two terms contradict each other.
+func labelsOverlap(a, b labels.Requirements) bool {
+	return every(a, func(one labels.Requirement) bool {
+		return every(b, func(another labels.Requirement) bool {
+			both := func(set labels.Set) bool { return one.Matches(set) && another.Matches(set) }
+			// The space stands for any value that neither term names.
+			return one.Key() != another.Key() || both(nil) || slices.ContainsFunc(slices.Concat(one.ValuesUnsorted(), another.ValuesUnsorted(), []string{" "}),
+				func(value string) bool { return both(labels.Set{one.Key(): value}) })
+		})
+	})
 }

@@ -15,34 +15,17 @@ type MayClaim map[string][]string
 // IsZero keeps an empty cap, which allows nothing, in the YAML and the JSON.
 func (m MayClaim) IsZero() bool { return m == nil }
 
-func (r *fileReader) parseMayClaim(f field) MayClaim {
-	if !f.isSet() {
-		return nil
-	}
-	if isNull(f.value) {
-		r.add(f.line, "mayClaim is empty; list identities under a cloud's name, or write {} to allow none")
-		return MayClaim{}
-	}
-	lists, patterns := r.fields(f, mayClaimSection), MayClaim{}
-	for _, c := range clouds {
-		if spec := c.spec(); len(items(lists[spec.name])) > 0 {
-			patterns[spec.name] = r.list(lists[spec.name], spec.normalizePattern)
-		}
-	}
-	return patterns
-}
-
 // inheritedCaps returns the later rules that cap the caller although they are not its
 // rule. Without this, a pod could escape a cap by choosing to match an earlier rule that
 // has no mayClaim. A later deny counts only if the caller's own rule grants something,
 // because a rule that grants nothing is how a policy exempts annotations from a deny.
 func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
-	inherits := func(rule *Rule) bool { return rule.MayClaim == nil && !rule.Deny && rule.Match.isOptIn() }
+	inherits := func(rule *Rule) bool { return rule.MayClaim == nil && !rule.Deny && rule.Match.isOpen() }
 	if !inherits(own) {
 		return nil
 	}
 	for _, rule := range later {
-		if rule.Match.firstMismatch(caller) != noMismatch {
+		if !rule.Match.matches(caller) {
 			continue
 		}
 		if rule.MayClaim != nil || rule.Deny && own.grants() {
@@ -56,14 +39,14 @@ func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
 }
 
 // applyCap refuses the candidate unless the rule's mayClaim allows each of its identities.
-func (c *candidate) applyCap(by *Rule, spec *cloudSpec, pod *Pod, env Env) {
+func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
 	// A refusal for lack of consent gives way to the cap's refusal, since consent alone would
 	// not help.
 	if by.MayClaim == nil && !by.Deny || c.refusal != nil && c.refusal.Reason != providers.ReasonNoConsent {
 		return
 	}
 	for _, id := range c.identities {
-		if refusal := spec.checkCap(by, id.label(), pod, env); refusal != nil {
+		if refusal := target.checkCap(by, id.label(), pod, env); refusal != nil {
 			c.refusal = refusal
 			return
 		}
@@ -72,44 +55,36 @@ func (c *candidate) applyCap(by *Rule, spec *cloudSpec, pod *Pod, env Env) {
 
 // checkCap returns nil if the rule's mayClaim allows the identity. If a pattern could not
 // be resolved, as before the base ARN is known, that refusal comes first.
-func (spec *cloudSpec) checkCap(by *Rule, name string, pod *Pod, env Env) (resolveRefusal *providers.Refusal) {
+func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresolved *providers.Refusal) {
 	if by.Deny {
 		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which denies it", name, by.title()).
 			WithFix("remove the annotation, or ask the policy's owner to give the pod's rule a mayClaim")
 	}
 	var allowed []string
-	for _, pattern := range by.MayClaim[spec.name] {
-		whole, refusal := spec.resolve(pattern, pod, env)
+	for _, pattern := range by.MayClaim[target.name] {
+		whole, refusal := target.resolve(pattern, pod, env)
 		if refusal == nil && Glob(whole, name) {
 			return nil
 		}
-		resolveRefusal, allowed = cmp.Or(resolveRefusal, refusal), append(allowed, quote(fillFor(pattern, pod)))
+		unresolved, allowed = cmp.Or(unresolved, refusal), append(allowed, fillFor(pattern, pod))
 	}
-	refusal := noConsent("the pod asks for %s, but mayClaim of %s allows %s", name, by.title(), spec.describeCap(allowed)).
+	refusal := noConsent("the pod asks for %s, but mayClaim of %s has %s: %s", name, by.title(), target.name, quotedList(allowed)).
 		WithFix("name an identity that it allows, or ask the policy's owner to add this one")
 	refusal.Identity = name
-	return cmp.Or(resolveRefusal, refusal)
-}
-
-func (spec *cloudSpec) describeCap(patterns []string) string {
-	if len(patterns) == 0 {
-		return "nothing in " + spec.name
-	}
-	return "only " + shortList(patterns)
+	return cmp.Or(unresolved, refusal)
 }
 
 // checkWithinCap makes an included rule refuse its pods if the include's mayClaim could
 // never allow its identity. Each decision applies the cap again, with the pod and the base
 // ARN known.
-func (r *fileReader) checkWithinCap(rule, include *Rule) {
+func (r *fileReader) checkWithinCap(rule *Rule) {
 	for _, c := range clouds {
-		spec := c.spec()
-		patterns := include.MayClaim[spec.name]
+		patterns := rule.includedBy.MayClaim[c.name]
 		for _, id := range c.identities(rule) {
-			if slices.ContainsFunc(patterns, func(pattern string) bool { return spec.inAnySpelling(pattern, id.label(), rule.Match.couldFit) }) {
+			if slices.ContainsFunc(patterns, func(pattern string) bool { return withAnyBase(pattern, id.label(), rule.Match.couldFit) }) {
 				continue
 			}
-			r.add(rule.line, "rule %q names %s, but mayClaim of its include allows %s, so its pods are refused", rule.Name, quote(id.label()), spec.describeCap(quoteAll(patterns)))
+			r.add(rule.line, "rule %q names %s, but mayClaim of its include has %s: %s, so its pods are refused", rule.Name, quote(id.label()), c.name, quotedList(patterns))
 			rule.refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "rule %q names %s, which is outside the mayClaim of its include", rule.Name, quote(id.label())).
 				WithFix("name an identity that it allows, or ask the policy's owner to add this one")
 			return

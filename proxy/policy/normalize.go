@@ -21,13 +21,25 @@ import (
 type normalizer func(string) (string, error)
 
 var (
-	namespaceSyntax      = regexp.MustCompile(`^[a-z0-9*]([a-z0-9*-]*[a-z0-9*])?$`)
-	serviceAccountSyntax = regexp.MustCompile(`^[a-z0-9*]([a-z0-9*.-]*[a-z0-9*])?$`)
-	wildcardRun          = regexp.MustCompile(`\*+`)
+	wildcardRun = regexp.MustCompile(`\*+`)
 
-	normalizeNamespaces      = namePattern("namespace", namespaceSyntax, 63)
-	normalizeServiceAccounts = namePattern("service account", serviceAccountSyntax, 253)
+	normalizeNamespaces      = namePattern("namespace", `^[a-z0-9*]([a-z0-9*-]*[a-z0-9*])?$`, 63)
+	normalizeServiceAccounts = namePattern("service account", `^[a-z0-9*]([a-z0-9*.-]*[a-z0-9*])?$`, 253)
+	// The names of included files have the syntax of a ConfigMap's keys, which excludes "."
+	// and names that start with "..".
+	normalizeFileName = matching(`^\.?[\w-][\w.-]*$`, 253, "is not the name of a file beside this one, or of a ConfigMap's key: use letters, digits and _.- and no folder")
 )
+
+// matching accepts a text that fits the expression and has at most longest bytes.
+func matching(expression string, longest int, problem string) normalizer {
+	syntax := regexp.MustCompile(expression)
+	return func(text string) (string, error) {
+		if len(text) > longest || !syntax.MatchString(text) {
+			return "", errors.New(problem)
+		}
+		return text, nil
+	}
+}
 
 var pathGroups = []string{
 	string(providers.GroupUserData), string(providers.GroupPublicKeys), string(providers.GroupTags),
@@ -73,15 +85,12 @@ func oneOf[T ~string](valid ...T) normalizer {
 	}
 }
 
-func namePattern(kind string, syntax *regexp.Regexp, longest int) normalizer {
+func namePattern(kind, expression string, longest int) normalizer {
+	check := matching(expression, longest, fmt.Sprintf("can match no %s: a name has at most %d lower-case letters, digits and hyphens, "+
+		"and * is the only wildcard; for several names write a list, as in [a, b]", kind, longest))
 	return func(text string) (string, error) {
-		switch {
-		case strings.ContainsAny(text, ", "):
-			return "", errors.New("looks like several names; write a list, as in [a, b]")
-		case !syntax.MatchString(text) || len(text) > longest:
-			return "", fmt.Errorf("can match no %s: names have at most %d lower-case letters, digits and hyphens, and * is the only wildcard", kind, longest)
-		}
-		return wildcardRun.ReplaceAllString(text, "*"), nil
+		name, err := check(text)
+		return wildcardRun.ReplaceAllString(name, "*"), err
 	}
 }
 
@@ -128,14 +137,13 @@ func normalizeSelector(text string) (string, error) {
 }
 
 func normalizeAllowedPath(text string) (string, error) {
-	if !strings.HasPrefix(text, "/") {
-		group, err := oneOf(pathGroups...)(text)
-		if err != nil {
-			return "", errors.New("is neither a path that starts with / nor a group; " + suggest(text, pathGroups))
-		}
+	if strings.HasPrefix(text, "/") {
+		return normalizePath(text)
+	}
+	if group := strings.ToLower(text); slices.Contains(pathGroups, group) {
 		return group, nil
 	}
-	return normalizePath(text)
+	return "", errors.New("is neither a path that starts with / nor a group; " + suggest(text, pathGroups))
 }
 
 func normalizeRelayPath(text string) (string, error) {

@@ -9,6 +9,19 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
+const (
+	// maxRules is more than fit in maxValues, except for rules with no match, of which only
+	// the first can apply.
+	maxRules    = 40_000
+	maxIncludes = 1000
+	// maxRuleSize bounds a rule with its aliases expanded, because hashing a rule takes many
+	// times its size in memory.
+	maxRuleSize = 2 * maxFileSize
+	// maxSelectorTerms bounds the label selectors of a file. To YAML a selector is one
+	// value, but each of its terms takes as much memory as a value does.
+	maxSelectorTerms = 150_000
+)
+
 var (
 	topSection      = section{"the top level", []string{"version", "rules"}}
 	ruleSection     = section{"a rule", slices.Concat([]string{"name", "match", "deny", "fallback"}, cloudNames(), []string{"mayClaim", "tokenlessCredentials", "allowPaths", "relayPaths", "nestedContainers"})}
@@ -17,125 +30,119 @@ var (
 	mayClaimSection = section{"mayClaim", cloudNames()}
 )
 
-// sections lists every kind of mapping.
-func sections() []section {
-	list := []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection}
-	for _, c := range clouds {
-		list = append(list, c.spec().section)
-	}
-	return list
-}
-
 // parseFile returns a file's rules. They are valid only if no problem was recorded.
 func (r *fileReader) parseFile(from policyFile) []*Rule {
 	defer collectEagerly(from.size)()
 	root := from.root(r)
-	if root == nil {
+	r.require(root, field{line: 1}, `the file is empty; a policy without rules is "version: 1" and "rules: []"`)
+	top := r.fields(root, topSection)
+	if top != nil && !top["version"].isSet() {
+		r.add(root.line, `the version is missing; start a policy with "version: 1", or give a chart's values with --values`)
+	} else if r.text(top["version"], normalizeVersion) == "" {
+		return nil // another version's rules would only give misleading problems
+	}
+	rules := r.parseRules(items(top["rules"].unlessNull()))
+	if len(r.problems) > 0 {
 		return nil
 	}
-	rules := r.parseDocument(root)
-	r.lines, r.selectors = nil, nil // free their memory
-	if len(r.problems) == 0 {
-		r.checkCollisions(rules)
+	for _, c := range clouds {
+		r.checkCollisions(rules, c)
 	}
 	return rules
 }
 
-func (r *fileReader) parseDocument(root *yaml.Node) []*Rule {
-	top := r.fields(field{line: root.Line, value: root}, topSection)
-	if top == nil {
-		return nil
-	}
-	if !top["version"].isSet() {
-		r.add(root.Line, `the version is missing; start the file with "version: 1"`)
-	} else if r.text(top["version"], normalizeVersion) == "" {
-		return nil // another version's rules would only give misleading problems
-	}
-	if !top["rules"].isSet() || isNull(top["rules"].value) {
-		return nil
-	}
-	list := items(top["rules"])
+func (r *fileReader) parseRules(list []field) (rules []*Rule) {
 	if len(list) > maxRules {
 		r.add(list[maxRules].line, "the file passes the limit of %d rules; use wildcards or templates in place of many rules", maxRules)
 		return nil
 	}
-	rules := make([]*Rule, 0, len(list))
-	lines, includes := map[string]int{}, 0
+	r.selectors = map[string]labels.Requirements{}
+	lineOfName, includes := map[string]int{}, 0
 	for i, item := range list {
 		list[i] = field{} // lets the rule's nodes be freed
-		if r.full() || !r.ruleWithinLimits(item) {
-			continue
-		}
-		if hasKey(item, "include") {
+		r.problemsBefore = len(r.problems)
+		switch {
+		case r.full():
+			return nil
+		case new(expandedSize).expand(item.value, 0, maxRuleSize) > 0:
+			r.add(item.line, "with its aliases expanded, this rule passes the limit of 2 MiB; split it, or use wildcards")
+		case new(fileReader).mapping(item)["include"].isSet(): // a spare reader, so that no problem is recorded twice
 			if includes++; includes == maxIncludes+1 {
 				r.add(item.line, "the file passes the limit of %d includes", maxIncludes)
 			}
 			rules = append(rules, r.parseInclude(item))
-			continue
+		default:
+			rule := r.parseRule(item)
+			if other, taken := lineOfName[rule.Name]; taken && rule.Name != "" {
+				r.add(rule.line, "the rule on line %d is also named %q; logs and sessions need each rule to have its own name", other, rule.Name)
+			}
+			rules, lineOfName[rule.Name] = append(rules, rule), rule.line
 		}
-		rule := r.parseRule(item)
-		if first, taken := lines[rule.Name]; taken && rule.Name != "" {
-			r.add(rule.line, "the rule on line %d is also named %q; logs and sessions need each rule to have its own name", first, rule.Name)
-		} else {
-			lines[rule.Name] = rule.line
-		}
-		rules = append(rules, rule)
 	}
 	return rules
 }
 
-func (r *fileReader) parseRule(item field) *Rule {
-	before := len(r.problems)
-	f := r.fields(item, ruleSection)
-	if len(r.problems) == before && !f["name"].isSet() {
-		r.add(item.line, "this rule has no name; add one, as in \"name: payments\"")
+func (r *fileReader) parseInclude(item field) *Rule {
+	if r.include != nil {
+		r.add(item.line, "an included file cannot include another; put the rules here, or the include in the main policy")
 	}
-	keysValid := len(r.problems) == before
+	f := r.fields(item, includeSection)
+	r.require(f["namespaces"], item, "this include has no namespaces; list those that the file's rules are for")
+	r.require(f["mayClaim"], item, "this include has no mayClaim; list the identities that the file and its pods may name, or write {} to allow none")
 	rule := &Rule{
-		file:      r.file,
-		line:      item.line,
-		Name:      r.text(f["name"], normalizeRuleName),
-		Deny:      r.boolean(f["deny"]),
-		Fallback:  r.boolean(f["fallback"]),
-		Tokenless: r.boolean(f["tokenlessCredentials"]),
+		file: r.file, line: item.line,
+		Include:    r.text(f["include"], normalizeFileName),
+		Namespaces: r.nonEmptyList(f["namespaces"], normalizeNamespaces),
+		MayClaim:   r.parseMayClaim(f["mayClaim"]),
+	}
+	rule.Match.includeNamespaces = rule.Namespaces
+	return rule
+}
 
+func (r *fileReader) parseRule(item field) *Rule {
+	f := r.fields(item, ruleSection)
+	r.require(f["name"], item, `this rule has no name; add one, as in "name: payments"`)
+	rule := &Rule{
+		file: r.file, line: item.line, includedBy: r.include,
+		Name:             r.text(f["name"], normalizeRuleName),
+		Match:            r.parseMatch(f["match"]),
+		Deny:             r.boolean(f["deny"]),
+		Fallback:         r.boolean(f["fallback"]),
+		MayClaim:         r.parseMayClaim(f["mayClaim"]),
+		Tokenless:        r.boolean(f["tokenlessCredentials"]),
+		AllowPaths:       r.list(f["allowPaths"], normalizeAllowedPath),
+		RelayPaths:       r.list(f["relayPaths"], normalizeRelayPath),
 		NestedContainers: r.boolean(f["nestedContainers"]),
 	}
 	for _, c := range clouds {
-		if identity := f[c.spec().name]; identity.isSet() {
-			c.parse(r, identity, rule)
+		if f[c.name].isSet() {
+			c.parse(r, f[c.name], rule)
 		}
 	}
-	rule.RelayPaths, rule.AllowPaths = r.optionalList(f["relayPaths"], normalizeRelayPath), r.optionalList(f["allowPaths"], normalizeAllowedPath)
-	before = len(r.problems)
-	rule.MayClaim, rule.Match = r.parseMayClaim(f["mayClaim"]), r.parseMatch(f["match"])
 	if r.include != nil {
 		rule.Match.includeNamespaces = r.include.Namespaces
-		r.checkIncluded(rule)
 	}
-	// A misspelt key is one problem. Checking further would also report the intended key as
-	// missing.
-	if keysValid && len(r.problems) == before {
+	if r.itemValid() {
 		r.checkRule(rule, f)
 	}
 	return rule
 }
 
-// checkRule refuses keys that could have no effect, and grants that any pod
-// author could take.
+// checkRule refuses keys that the file may not have or that could have no effect, and
+// grants that any pod author could take.
 func (r *fileReader) checkRule(rule *Rule, f map[string]field) {
-	m := &rule.Match
+	static := len(rule.Match.CIDRs) > 0
 	switch {
-	case rule.Deny && (rule.grants() || rule.Fallback):
-		r.add(f["deny"].line, "rule %q has deny and a grant, which could have no effect; remove one of them", rule.Name)
-	case rule.Deny && rule.NestedContainers:
-		r.add(f["nestedContainers"].line, "rule %q has deny, so nestedContainers could have no effect; remove one of them", rule.Name)
-	case rule.Fallback && !slices.ContainsFunc(cloudNames(), func(key string) bool { return f[key].isSet() }):
+	case r.include != nil && (rule.uses(isViaNode) || len(rule.AllowPaths)+len(rule.RelayPaths) > 0 || static):
+		r.add(rule.line, "rule %q is in an included file, so it may not have via: node, allowPaths, relayPaths or match.cidrs; move it to the main policy", rule.Name)
+	case static && rule.Match.needsPod():
+		r.add(f["match"].line, "cidrs is for static callers and the other keys of match are for pods, so nothing could match; split the rule")
+	case rule.Deny && (rule.grants() || rule.Fallback || rule.NestedContainers || rule.MayClaim != nil):
+		r.add(f["deny"].line, "rule %q has deny, so its keys other than name and match could have no effect; remove them, or remove deny", rule.Name)
+	case rule.Fallback && len(rule.Clouds()) == 0:
 		r.add(f["fallback"].line, "rule %q has fallback but no identity to fall back on; add %s, or remove fallback", rule.Name, strings.Join(cloudNames(), " or "))
-	case rule.MayClaim != nil && (rule.Deny || len(m.CIDRs) > 0):
-		r.add(f["mayClaim"].line, "mayClaim has no effect with deny or match.cidrs, under which no annotation is read; remove it")
-	case len(m.CIDRs) > 0 && rule.hasTemplate():
-		r.add(rule.line, "rule %q has a template, but static callers have no namespace to fill it with", rule.Name)
+	case static && (rule.MayClaim != nil || slices.ContainsFunc(rule.allMentions(), isTemplate)):
+		r.add(rule.line, "rule %q is for static callers, which have no annotations for mayClaim to limit, and no namespace to fill a template with", rule.Name)
 	case rule.grants() || len(rule.MayClaim) > 0 && r.include == nil:
 		r.checkBoundary(rule, f["match"].line)
 	}
@@ -151,46 +158,72 @@ func (r *fileReader) checkBoundary(rule *Rule, line int) {
 		r.add(rule.line, "rule %q is a grant that any pod author could claim; add match.namespaces, or match.cidrs for static callers", rule.Name)
 	case !named && m.NamespaceLabels != "" && !slices.ContainsFunc(m.namespaceSelector, isPositive):
 		r.add(line, "rule %q has namespaceLabels that a namespace without labels satisfies; add a term such as identity=managed, or name the namespaces", rule.Name)
-	case !m.isOptIn() || rule.grantsOnlyTemplates():
-		// Nobody can choose to match the rule, or whoever does gets only their own identities.
-	case m.NamespaceLabels != "":
-		r.add(line, "rule %q matches by namespaceLabels, which some users can choose, so all that it grants must contain ${namespace}; use a template, or name the namespaces", rule.Name)
-	default:
-		r.add(line, `rule %q narrows the namespace "*" by labels or service accounts, which any pod author could choose; name the namespaces`, rule.Name)
+	case m.isOpen() && !rule.grantsOnlyTemplates():
+		r.add(line, "rule %q selects pods of any namespace by labels or service accounts, which users can choose, so all that it grants must contain ${namespace}; use a template, or name the namespaces", rule.Name)
 	}
 }
 
 // isPositive reports whether a term of a selector needs a label to be present.
 func isPositive(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }
 
+func (r *fileReader) parseMayClaim(mayClaim field) MayClaim {
+	if !mayClaim.isSet() {
+		return nil
+	}
+	f, patterns := r.fields(mayClaim, mayClaimSection), MayClaim{}
+	for _, c := range clouds {
+		if list := r.list(f[c.name], c.normalizePattern); len(list) > 0 {
+			patterns[c.name] = list
+		}
+	}
+	return patterns
+}
+
 func (r *fileReader) parseMatch(match field) Match {
-	if !match.isSet() {
-		return Match{}
-	}
-	if isNull(match.value) || match.value.Kind == yaml.MappingNode && len(match.value.Content) == 0 {
-		r.add(match.line, `match is empty; for every pod write namespaces: ["*"]`)
-		return Match{}
-	}
-	before := len(r.problems)
 	f := r.fields(match, matchSection)
-	m := Match{
-		Namespaces:      r.list(f["namespaces"], normalizeNamespaces),
-		NamespaceLabels: r.parseSelector(f["namespaceLabels"]),
-		ServiceAccounts: r.list(f["serviceAccounts"], normalizeServiceAccounts),
-		PodLabels:       r.parseSelector(f["podLabels"]),
-		CIDRs:           r.list(f["cidrs"], normalizeCIDR),
+	if f != nil && len(f) == 0 {
+		r.add(match.line, `match is empty; for every pod write namespaces: ["*"]`)
 	}
-	if len(r.problems) == before && len(f) == 0 {
-		r.addEmpty(match) // it merged only empty mappings
+	m := Match{
+		Namespaces:      r.nonEmptyList(f["namespaces"], normalizeNamespaces),
+		NamespaceLabels: r.parseSelector(f["namespaceLabels"]),
+		ServiceAccounts: r.nonEmptyList(f["serviceAccounts"], normalizeServiceAccounts),
+		PodLabels:       r.parseSelector(f["podLabels"]),
+		CIDRs:           r.nonEmptyList(f["cidrs"], normalizeCIDR),
 	}
 	m.podSelector, m.namespaceSelector = r.selectorTerms(f["podLabels"], m.PodLabels), r.selectorTerms(f["namespaceLabels"], m.NamespaceLabels)
 	for _, cidr := range m.CIDRs {
 		m.prefixes = append(m.prefixes, netip.MustParsePrefix(cidr)) // normalizeCIDR has checked it
 	}
-	if len(m.CIDRs) > 0 && m.needsPod() {
-		r.add(f["cidrs"].line, "cidrs is for static callers and the other keys of match are for pods, so nothing could match; split the rule")
-	}
 	return m
+}
+
+// parseSelector takes a label selector as text, or as keys and values as in a manifest.
+func (r *fileReader) parseSelector(f field) string {
+	// YAML takes the ! of an unquoted "! canary" for a tag, which would leave the opposite selector.
+	if f.isSet() && f.value.Tag == "!" {
+		r.add(f.line, "%s starts with !, so it needs quotes", f.key)
+		return ""
+	}
+	if !f.isSet() || f.value.Kind != yaml.MappingNode {
+		return r.text(f, normalizeSelector)
+	}
+	entries := r.mapping(f)
+	if len(entries) == 0 {
+		r.addEmpty(f)
+	}
+	var terms []string
+	for key, entry := range entries {
+		_, err := labels.ValidatedSelectorFromSet(labels.Set{key: entry.value.Value})
+		if err != nil || entry.value.Kind != yaml.ScalarNode || isNull(entry.value) {
+			r.add(entry.line, `%s: %s is not a label with one value; write a selector such as "tier=backend"`, f.key, quote(key))
+			continue
+		}
+		r.checkAfterHelm(entry, asTyped)
+		terms = append(terms, key+"="+entry.value.Value)
+	}
+	slices.Sort(terms)
+	return strings.Join(terms, ",")
 }
 
 func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements {
@@ -215,47 +248,17 @@ func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements
 	return r.selectors[selector]
 }
 
-// parseSelector takes a label selector as text, or as keys and values as in a manifest.
-func (r *fileReader) parseSelector(f field) string {
-	if f.isSet() && r.hasBareTag(f.value) {
-		r.add(f.line, "%s starts with !, so it needs quotes", f.key)
-		return ""
-	}
-	if !f.isSet() || f.value.Kind != yaml.MappingNode {
-		return r.text(f, normalizeSelector)
-	}
-	entries := r.entries(f.value)
-	if len(entries) == 0 {
-		r.addEmpty(f)
-		return ""
-	}
-	var terms []string
-	for _, entry := range entries {
-		_, err := labels.ValidatedSelectorFromSet(labels.Set{entry.key: entry.value.Value})
-		if err != nil || entry.value.Kind != yaml.ScalarNode || isNull(entry.value) {
-			r.add(entry.line, `%s: %s is not a label with one value; write a selector such as "tier=backend"`, f.key, quote(entry.key))
-			return ""
-		}
-		r.checkAfterHelm(entry, asTyped)
-		terms = append(terms, entry.key+"="+entry.value.Value)
-	}
-	slices.Sort(terms)
-	return strings.Join(terms, ",")
-}
-
 // Fits checks the rules against --callers, which is static or else kubernetes. It returns
 // Problems for the rules that could have no effect.
 func (p *Policy) Fits(static bool) error {
-	problems := &problemList{file: p.file}
+	var list problemList
 	for _, rule := range p.rules {
 		switch {
 		case !static && len(rule.Match.CIDRs) > 0:
-			problems.add(rule.line, "rule %q has match.cidrs, which needs --callers static; under Kubernetes match by namespaces", rule.Name)
-		case static && rule.Match.needsPod():
-			problems.add(rule.line, "%s matches namespaces, serviceAccounts or podLabels, which need --callers kubernetes; match static callers by cidrs", rule.title())
-		case static && rule.uses(ExchangesToken):
-			problems.add(rule.line, "rule %q has a via that exchanges a token, which needs a service account and so --callers kubernetes", rule.Name)
+			list.record(rule.file, rule.line, rule.title()+" has match.cidrs, which needs --callers static; under Kubernetes match by namespaces")
+		case static && (rule.Match.needsPod() || rule.uses(ExchangesToken)):
+			list.record(rule.file, rule.line, rule.title()+" matches pods or exchanges a service account's token, which needs --callers kubernetes; for static callers, match by cidrs and use another via")
 		}
 	}
-	return problems.err()
+	return list.err()
 }

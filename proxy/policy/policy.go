@@ -3,7 +3,7 @@
 //
 // Load turns files into a Policy (load.go, parse.go), and Policy.Decide turns a caller
 // into a Decision (decide.go). A rule's mayClaim is called its cap, since it only narrows
-// which identities may be named.
+// which identities may be named. The manual's policy pages define the other terms.
 package policy
 
 import (
@@ -28,7 +28,6 @@ const Version = 1
 
 // Policy is a valid list of rules. It never changes once made.
 type Policy struct {
-	file  string
 	rules []*Rule
 	hash  string
 }
@@ -53,21 +52,24 @@ type Rule struct {
 	// count as a grant, since they get only what the pod has.
 	NestedContainers bool `json:"nestedContainers,omitempty" yaml:"nestedContainers,omitempty"`
 
-	file     string
-	line     int
-	included *included
+	file string
+	line int
+	// includedBy is the include that brought in the rule's file, or nil in the main file.
+	includedBy *Rule
+	// includedRules are the rules of an include's file. includedProblems say why that file is
+	// broken, or which of its rules are outside the cap.
+	includedRules    []*Rule
+	includedProblems Problems
 	// refusal is set on the include of a broken file, and on an included rule that names an
 	// identity outside its include's cap.
 	refusal *providers.Refusal
 }
 
 // Empty is the policy without rules, under which only annotations grant.
-func Empty() *Policy {
-	return newPolicy("", nil)
-}
+func Empty() *Policy { return newPolicy(nil) }
 
-func newPolicy(file string, rules []*Rule) *Policy {
-	p := &Policy{file: file, rules: rules}
+func newPolicy(rules []*Rule) *Policy {
+	p := &Policy{rules: rules}
 	// The hash is of the document's JSON, with the included rules in their places. It is
 	// written a rule at a time to save memory. Users compare hashes between releases.
 	sum, separator := sha256.New(), ""
@@ -76,8 +78,8 @@ func newPolicy(file string, rules []*Rule) *Policy {
 		canonical, _ := json.Marshal(rule) // strings and booleans cannot fail
 		fmt.Fprintf(sum, "%s%s", separator, canonical)
 		separator = ","
-		if rule.included != nil {
-			fmt.Fprint(sum, len(rule.included.rules), rule.refusal != nil)
+		if rule.Include != "" {
+			fmt.Fprint(sum, len(rule.includedRules), rule.refusal != nil)
 		}
 	}
 	fmt.Fprint(sum, "]}")
@@ -90,7 +92,7 @@ func newPolicy(file string, rules []*Rule) *Policy {
 func (p *Policy) everyRule() iter.Seq[*Rule] {
 	return func(yield func(*Rule) bool) {
 		for _, rule := range p.rules {
-			if !yield(rule) || !every(rule.includedRules(), yield) {
+			if !yield(rule) || !every(rule.includedRules, yield) {
 				return
 			}
 		}
@@ -110,6 +112,15 @@ func (p *Policy) Len() (n int) {
 // Hash identifies the policy. Files that mean the same have the same hash.
 func (p *Policy) Hash() string { return p.hash }
 
+// Broken lists the problems of included files. The pods that they affect are refused, and
+// the rest of the policy works.
+func (p *Policy) Broken() (problems Problems) {
+	for _, rule := range p.rules {
+		problems = append(problems, rule.includedProblems...)
+	}
+	return problems
+}
+
 // Document is a policy as its file spells it.
 type Document struct {
 	Version int    `json:"version" yaml:"version"`
@@ -119,6 +130,17 @@ type Document struct {
 // Document returns the rules as understood: defaults filled in, lists sorted and spellings
 // made uniform. It shares slices with the policy, so do not edit them.
 func (p *Policy) Document() Document { return documentOf(p.rules, "") }
+
+// Included returns the included files that were loaded, as understood, by their names.
+func (p *Policy) Included() map[string]Document {
+	documents := map[string]Document{}
+	for _, rule := range p.rules {
+		if rule.Include != "" && rule.refusal == nil {
+			documents[rule.Include] = documentOf(rule.includedRules, rule.Include+"/")
+		}
+	}
+	return documents
+}
 
 // documentOf takes the prefix off the rules' names.
 func documentOf(rules []*Rule, prefix string) Document {
@@ -155,15 +177,12 @@ func (d Document) YAML() ([]byte, error) {
 	return out, nil
 }
 
-func (r *Rule) clouds() []cloud {
-	return slices.DeleteFunc(slices.Clone(clouds), func(c cloud) bool { return len(c.identities(r)) == 0 })
-}
-
 // Clouds lists the clouds in which the rule names an identity.
-func (r *Rule) Clouds() []providers.CloudName {
-	var names []providers.CloudName
-	for _, c := range r.clouds() {
-		names = append(names, providers.CloudName(c.spec().name))
+func (r *Rule) Clouds() (names []providers.CloudName) {
+	for _, c := range clouds {
+		if len(c.identities(r)) > 0 {
+			names = append(names, providers.CloudName(c.name))
+		}
 	}
 	return names
 }
@@ -178,14 +197,16 @@ func (r *Rule) Identities(name providers.CloudName) []Identity {
 
 // uses reports whether any identity of the rule, in any cloud, has a wanted via.
 func (r *Rule) uses(wanted func(providers.Via) bool) bool {
-	return slices.ContainsFunc(clouds, func(c cloud) bool {
+	return slices.ContainsFunc(clouds, func(c *cloud) bool {
 		return slices.ContainsFunc(c.identities(r), func(id Identity) bool { return wanted(id.Via) })
 	})
 }
 
+func isViaNode(via providers.Via) bool { return via == providers.ViaNode }
+
 // grants reports whether the rule gives more than every caller has.
 func (r *Rule) grants() bool {
-	return len(r.clouds()) > 0 || r.grantsExtras()
+	return len(r.Clouds()) > 0 || r.grantsExtras()
 }
 
 // grantsExtras reports whether the rule grants paths or tokenless credentials.

@@ -43,18 +43,15 @@ func (problems Problems) Error() string {
 	return strings.Join(lines, "\n")
 }
 
-// problemList collects the problems or warnings of a file.
-type problemList struct {
-	file     string
-	problems Problems
-}
+// problemList collects problems or warnings.
+type problemList struct{ problems Problems }
 
-func (l *problemList) add(line int, format string, args ...any) {
+func (l *problemList) record(file string, line int, cause string) {
 	if len(l.problems) == maxProblems {
-		format, args = "there are more than %d of these messages, and the rest are left out", []any{maxProblems}
+		cause = fmt.Sprintf("there are more than %d of these messages, and the rest are left out", maxProblems)
 	}
 	if !l.full() {
-		l.problems = append(l.problems, Problem{File: l.file, Line: max(line, 1), Cause: fmt.Sprintf(format, args...)})
+		l.problems = append(l.problems, Problem{File: file, Line: max(line, 1), Cause: cause})
 	}
 }
 
@@ -68,7 +65,7 @@ func (l *problemList) err() error {
 }
 
 func (l *problemList) sorted() Problems {
-	slices.SortStableFunc(l.problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+	slices.SortFunc(l.problems, func(a, b Problem) int { return cmp.Or(a.Line-b.Line, strings.Compare(a.Cause, b.Cause)) })
 	l.problems = slices.Compact(l.problems) // an alias repeats its anchor's problems
 	return l.problems
 }
@@ -90,49 +87,31 @@ func quoteValue(key, value string) string {
 	return quote(value)
 }
 
-var separators = strings.NewReplacer("-", "", "_", "", " ", "")
-
-// nearest returns the valid word that a misspelt one probably stands for.
-func nearest(word string, valid []string) (string, bool) {
-	if len(word) > 100 {
-		return "", false
-	}
-	word = separators.Replace(strings.ToLower(word))
-	best, bestDistance := "", len(word)/3+2
-	for _, candidate := range valid {
-		folded := separators.Replace(strings.ToLower(candidate))
-		distance := levenshtein.ComputeDistance(word, folded)
-		if len(word) >= 4 && (strings.Contains(folded, word) || strings.HasPrefix(word, folded)) {
-			distance = min(distance, 2)
-		}
-		if distance < bestDistance {
-			best, bestDistance = candidate, distance
-		}
-	}
-	return best, best != ""
-}
-
-// suggest ends a message about a word that is not among the valid ones.
+// suggest ends a message about a word that is not among the valid words.
 func suggest(word string, valid []string) string {
-	if near, ok := nearest(word, valid); ok {
-		return fmt.Sprintf("did you mean %q?", near)
+	for _, candidate := range valid {
+		// The limit on length keeps a hostile word cheap.
+		if len(word) < 100 && levenshtein.ComputeDistance(strings.ToLower(word), strings.ToLower(candidate)) <= 2 {
+			return fmt.Sprintf("did you mean %q?", candidate)
+		}
 	}
 	return "use one of " + strings.Join(valid, ", ")
 }
 
-func quoteAll(values []string) []string {
-	quoted := make([]string, len(values))
-	for i, value := range values {
-		quoted[i] = quote(value)
-	}
-	return quoted
-}
-
-// brief lists the first few values.
+// shortList lists the first few values. They must be safe to print.
 func shortList(values []string) string {
 	const shown = 8
 	if len(values) > shown {
 		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:shown], ", "), len(values)-shown)
 	}
 	return "[" + strings.Join(values, ", ") + "]"
+}
+
+// quotedList is shortList for untrusted values.
+func quotedList(values []string) string {
+	quoted := make([]string, len(values))
+	for i, value := range values {
+		quoted[i] = quote(value)
+	}
+	return shortList(quoted)
 }

@@ -33,8 +33,8 @@ func isSeparator(c rune) bool {
 	return c != '-' && (c < '0' || c > '9') && (c < 'a' || c > 'z') && (c < 'A' || c > 'Z')
 }
 
-// templated lets a value have variables, provided that different namespaces always fill it
-// in differently. ${namespace}-${serviceAccount} is refused, because a-b with c and a with
+// templated lets a value have variables, provided that it gives different namespaces
+// different names. ${namespace}-${serviceAccount} is refused, because a-b with c and a with
 // b-c both give a-b-c.
 func templated(normalize normalizer) normalizer {
 	return func(text string) (string, error) {
@@ -51,7 +51,7 @@ func templated(normalize normalizer) normalizer {
 		case !found || strings.Contains(before, "*"):
 			return "", errors.New("needs ${namespace} before any ${serviceAccount} or *, or a pod author could reach another namespace's identity")
 		case open && !strings.ContainsFunc(between, isSeparator):
-			return "", errors.New(`could be filled alike by two namespaces, such as team and team-b; after ${namespace} put a character that is no letter, digit or "-", such as "."`)
+			return "", errors.New(`could give two namespaces the same name, as with team and team-b; after ${namespace} put a character that is no letter, digit or "-", such as "."`)
 		}
 		_, err := normalize(sample)
 		return text, err
@@ -63,53 +63,46 @@ const maxTemplates = 500
 
 // checkCollisions refuses a template that collides with an earlier template of the same
 // file, of the main file or of another included file.
-func (r *fileReader) checkCollisions(rules []*Rule) {
-	for _, c := range clouds {
-		own := templates(rules, c)
-		if len(own) > maxTemplates {
-			r.add(own[maxTemplates].rule.line, "the file passes the limit of %d different templates", maxTemplates)
-			return
-		}
-		if len(own) == 0 {
-			continue
-		}
-		earlier, others := templates(r.mainRules, c), r.otherFiles(c)
-		for _, t := range own {
-			rivals := slices.Concat(earlier, others(t.name))
-			if i := slices.IndexFunc(rivals, func(e mention) bool { return c.spec().inAnySpelling(t.name, e.name, collide) }); i >= 0 {
-				r.add(t.rule.line, "different namespaces could fill %s and %s of %s alike; start both with the same text up to the separator after ${namespace}, or with different words",
-					quote(t.name), quote(rivals[i].name), rivals[i].rule.title())
+func (r *fileReader) checkCollisions(rules []*Rule, target *cloud) {
+	own := templates(rules, target)
+	if len(own) == 0 {
+		return
+	}
+	if len(own) > maxTemplates {
+		r.add(own[maxTemplates].rule.line, "the file passes the limit of %d different templates", maxTemplates)
+		return
+	}
+	earlier := templates(r.mainRules, target)
+	for _, template := range own {
+		r.checkCollision(template, earlier)
+		earlier = append(earlier, template)
+	}
+	// Another included file counts only if its cap could allow the same identities. Otherwise
+	// it can do no harm, and must not be able to break this file.
+	for _, other := range r.mainRules {
+		theirs := templates(other.includedRules, target)
+		for _, template := range own {
+			if len(theirs) > 0 && r.capCouldAllow(other.MayClaim[target.name], template.name) {
+				r.checkCollision(template, theirs)
 			}
-			earlier = append(earlier, t)
 		}
 	}
 }
 
-// otherFiles returns a function that lists the templates of other included files that a
-// template must be compared with. Only a file whose cap could allow the same identities
-// counts. Any other file can do no harm, and must not be able to break this file.
-func (r *fileReader) otherFiles(target cloud) func(template string) []mention {
-	spec := target.spec()
-	var includes []*Rule
-	var theirs [][]mention
-	for _, include := range r.mainRules {
-		if list := templates(include.includedRules(), target); len(list) > 0 {
-			includes, theirs = append(includes, include), append(theirs, list)
-		}
+func (r *fileReader) checkCollision(template mention, others []mention) {
+	if i := slices.IndexFunc(others, func(other mention) bool { return withAnyBase(template.name, other.name, collide) }); i >= 0 {
+		r.add(template.rule.line, "%s and %s of %s could give different namespaces the same name; start both with the same text up to the separator after ${namespace}, or with different words",
+			quote(template.name), quote(others[i].name), others[i].rule.title())
 	}
+}
+
+// capCouldAllow reports whether a fixed pattern of another file's cap could allow an
+// identity that the template gives to this file's namespaces.
+func (r *fileReader) capCouldAllow(patterns []string, template string) bool {
 	couldFit := func(pattern, template string) bool {
 		return r.include.Match.couldFit(strings.ToLower(pattern), strings.ReplaceAll(shape(template), "$", varNamespace))
 	}
-	return func(template string) (rivals []mention) {
-		for i, include := range includes {
-			if slices.ContainsFunc(include.MayClaim[spec.name], func(pattern string) bool {
-				return !isTemplate(pattern) && spec.inAnySpelling(pattern, template, couldFit)
-			}) {
-				rivals = append(rivals, theirs[i]...)
-			}
-		}
-		return rivals
-	}
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return !isTemplate(pattern) && withAnyBase(pattern, template, couldFit) })
 }
 
 // mention is an identity, or a pattern of mayClaim, in a rule.
@@ -119,7 +112,7 @@ type mention struct {
 }
 
 // templates lists the different templates of a file.
-func templates(rules []*Rule, target cloud) []mention {
+func templates(rules []*Rule, target *cloud) []mention {
 	seen := map[string]bool{}
 	return mentionsOf(rules, target, func(name string) bool {
 		if !isTemplate(name) || seen[name] {
@@ -131,7 +124,7 @@ func templates(rules []*Rule, target cloud) []mention {
 }
 
 // mentionsOf lists the wanted identities and patterns that the rules have in a cloud.
-func mentionsOf(rules []*Rule, target cloud, wanted func(string) bool) []mention {
+func mentionsOf(rules []*Rule, target *cloud, wanted func(string) bool) []mention {
 	var list []mention
 	for _, rule := range rules {
 		for _, name := range rule.mentions(target) {
@@ -144,22 +137,26 @@ func mentionsOf(rules []*Rule, target cloud, wanted func(string) bool) []mention
 }
 
 // mentions lists a rule's identities in a cloud, and then its patterns.
-func (r *Rule) mentions(target cloud) []string {
+func (r *Rule) mentions(target *cloud) []string {
 	var names []string
 	for _, id := range target.identities(r) {
 		names = append(names, id.label())
 	}
-	return append(names, r.MayClaim[target.spec().name]...)
+	return append(names, r.MayClaim[target.name]...)
+}
+
+// allMentions is mentions for every cloud.
+func (r *Rule) allMentions() (names []string) {
+	for _, c := range clouds {
+		names = append(names, r.mentions(c)...)
+	}
+	return names
 }
 
 // grantsOnlyTemplates reports whether everything that the rule gives has ${namespace} in
 // it, so that it does not matter who matches the rule.
 func (r *Rule) grantsOnlyTemplates() bool {
-	return !r.grantsExtras() && every(clouds, func(c cloud) bool { return every(r.mentions(c), isTemplate) })
-}
-
-func (r *Rule) hasTemplate() bool {
-	return slices.ContainsFunc(clouds, func(c cloud) bool { return slices.ContainsFunc(r.mentions(c), isTemplate) })
+	return !r.grantsExtras() && every(r.allMentions(), isTemplate)
 }
 
 // collide reports whether two templates could give the same name to different namespaces.

@@ -29,64 +29,44 @@ type TestResults struct {
 
 // RunTests checks the policy against a file that says what callers must get. Settings in
 // that file override the settings that are passed in.
-func (p *Policy) RunTests(path string, stdin io.Reader, settings Settings) (TestResults, error) {
+func (p *Policy) RunTests(path string, stdin io.Reader, settings Settings) (results TestResults, err error) {
 	data, err := readAtMost(path, stdin, maxFileSize+1)
 	if err != nil {
-		return TestResults{}, fmt.Errorf("reading the tests: %w", err)
+		return results, fmt.Errorf("reading the tests: %w", err)
 	}
 	defer collectEagerly(len(data))()
-	r, passed := newFileReader(path), 0
-	for _, item := range r.parseTests(data, &settings) {
-		before := len(r.problems)
-		p.runTest(r, item, &settings)
-		if r.full() {
-			break
-		}
-		if len(r.problems) == before {
-			passed++
-		}
-	}
-	return TestResults{passed, append(Problems{}, r.sorted()...)}, nil
-}
-
-func (r *fileReader) parseTests(data []byte, settings *Settings) []field {
-	if len(data) > maxFileSize {
-		r.add(1, "the file is larger than the limit of 1 MiB; split it")
-		return nil
-	}
-	var top map[string]field
-	if root := r.readDocument(data); root != nil {
-		top = r.fields(field{line: root.Line, value: root}, testsSection)
-	}
+	r := &fileReader{file: path}
+	top := r.fields(r.readDocument(data, maxFileSize), testsSection)
 	r.text(top["version"], normalizeVersion)
 	settings.read(r, top["annotations"], top["federate"], top["baseRoleArn"])
-	list := items(top["tests"])
-	if len(r.problems) == 0 && (len(list) == 0 || isNull(top["tests"].value)) {
+	tests := items(top["tests"].unlessNull())
+	if len(r.problems) == 0 && len(tests) == 0 {
 		r.add(1, `the file has no tests; under "tests:" list some, as in "- {pod: {namespace: shop}, expect: {aws: none}}"`)
 	}
 	if len(r.problems) > 0 {
-		return nil
+		return TestResults{Failures: r.sorted()}, nil
 	}
-	return list
+	for _, test := range tests {
+		r.problemsBefore = len(r.problems)
+		p.runTest(r, test, settings)
+		if r.itemValid() && !r.full() {
+			results.Passed++
+		}
+	}
+	results.Failures = append(Problems{}, r.sorted()...)
+	return results, nil
 }
 
-func (p *Policy) runTest(r *fileReader, item field, settings *Settings) {
-	before := len(r.problems)
+func (p *Policy) runTest(r *fileReader, item field, settings Settings) {
 	f := r.fields(item, testSection)
-	if len(r.problems) == before && (f["pod"].isSet() == f["address"].isSet() || !f["expect"].isSet()) {
-		r.add(item.line, "a test needs expect, and either pod or address")
-	}
-	if len(r.problems) > before {
-		return
+	expect := r.fields(f["expect"], expectSection)
+	if r.itemValid() && (f["pod"].isSet() == f["address"].isSet() || len(expect) == 0) {
+		r.add(item.line, "a test needs either pod or address, and at least one key under expect")
 	}
 	caller, who := r.parseCaller(f)
 	who = cmp.Or(r.text(f["name"], normalizeRuleName), who)
-	expect := r.fields(f["expect"], expectSection)
-	if len(r.problems) == before && len(expect) == 0 {
-		r.addEmpty(f["expect"])
-	}
 	rule, denied := r.text(expect["rule"], asTyped), r.boolean(expect["denied"])
-	if len(r.problems) > before {
+	if !r.itemValid() {
 		return
 	}
 
@@ -98,14 +78,17 @@ func (p *Policy) runTest(r *fileReader, item field, settings *Settings) {
 		r.add(expect["denied"].line, "%s: expected denied: %t, but under its rule, %q, that is %t", who, denied, cmp.Or(d.Grant.Rule, "none"), !denied)
 	}
 	for _, c := range clouds {
-		if spec := c.spec(); expect[spec.name].isSet() {
-			env := settings.env(spec.name)
-			r.expectIdentities(who, expect[spec.name], p.Decide(caller, env), spec, caller.Pod, env)
+		if expect[c.name].isSet() {
+			env := Env{Cloud: providers.CloudName(c.name), Federated: slices.Contains(settings.Federate, c.name), Sources: settings.Sources, BaseRoleARN: settings.BaseRoleARN}
+			if !env.Federated {
+				env.BaseRoleARN = cmp.Or(env.BaseRoleARN, placeholderBaseARN)
+			}
+			r.expectIdentities(who, expect[c.name], p.Decide(caller, env), c, caller.Pod, env)
 		}
 	}
 }
 
-func (r *fileReader) expectIdentities(who string, f field, d Decision, spec *cloudSpec, pod *Pod, env Env) {
+func (r *fileReader) expectIdentities(who string, f field, d Decision, target *cloud, pod *Pod, env Env) {
 	var want []string
 	for _, item := range items(f) {
 		if name := r.text(item, asTyped); name != "none" {
@@ -113,8 +96,8 @@ func (r *fileReader) expectIdentities(who string, f field, d Decision, spec *clo
 		}
 	}
 	if slices.EqualFunc(want, d.Identities, func(name, got string) bool {
-		whole, _ := spec.resolve(name, nil, env)
-		asInMayClaim, _ := spec.normalizePattern(name) // turns "direct" into the pod's subject
+		whole, _ := target.resolve(name, nil, env)
+		asInMayClaim, _ := target.normalizePattern(name) // turns "direct" into the pod's subject
 		return name == got || strings.EqualFold(whole, got) || fillFor(asInMayClaim, pod) == got
 	}) {
 		return
@@ -123,10 +106,10 @@ func (r *fileReader) expectIdentities(who string, f field, d Decision, spec *clo
 	if refusal := cmp.Or(d.Refusal, d.Grant.NoIdentity); refusal != nil {
 		got = "none: " + refusal.Message
 	}
-	r.add(f.line, "%s: expected %s in %s, but it gets %s", who, shortList(quoteAll(want)), spec.name, got)
+	r.add(f.line, "%s: expected %s in %s, but it gets %s", who, quotedList(want), target.name, got)
 }
 
-// caller reads a test's pod or address, and names it for messages.
+// parseCaller reads a test's pod or address, and names it for messages.
 func (r *fileReader) parseCaller(test map[string]field) (Caller, string) {
 	if address := test["address"]; address.isSet() {
 		text := r.text(address, asTyped)
@@ -136,11 +119,8 @@ func (r *fileReader) parseCaller(test map[string]field) (Caller, string) {
 		}
 		return Caller{Addr: addr}, addr.String()
 	}
-	before := len(r.problems)
 	f := r.fields(test["pod"], podSection)
-	if len(r.problems) == before && !f["namespace"].isSet() {
-		r.add(test["pod"].line, "this pod has no namespace")
-	}
+	r.require(f["namespace"], test["pod"], "this pod has no namespace")
 	pod := &Pod{
 		Namespace: r.text(f["namespace"], normalizeNamespaces), ServiceAccount: cmp.Or(r.text(f["serviceAccount"], normalizeServiceAccounts), "default"),
 		Labels: r.stringMap(f["labels"]), Annotations: r.stringMap(f["annotations"]),
@@ -156,9 +136,9 @@ func (r *fileReader) parseCaller(test map[string]field) (Caller, string) {
 
 func (r *fileReader) stringMap(f field) map[string]string {
 	values := map[string]string{}
-	for key, entry := range r.mapping(f) {
+	for key, entry := range r.mapping(f.unlessNull()) {
 		if entry.value.Kind != yaml.ScalarNode {
-			r.add(entry.line, "%s needs a single value, but has %s; put it in quotes", quote(key), describe(entry.value))
+			r.add(entry.line, "%s needs a single value; put it in quotes", quote(key))
 		}
 		values[key] = scalar(entry.value)
 	}

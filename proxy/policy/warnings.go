@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -17,10 +18,9 @@ type reviewer struct {
 	comparisons int
 }
 
-// inFileOf returns the list of warnings, set to name the rule's file.
-func (w *reviewer) inFileOf(rule *Rule) *problemList {
-	w.file = rule.file
-	return &w.problemList
+// warn records a warning that starts with the rule's name.
+func (w *reviewer) warn(rule *Rule, format string, args ...any) {
+	w.record(rule.file, rule.line, rule.title()+" "+fmt.Sprintf(format, args...))
 }
 
 // spend counts comparisons against maxComparisons, and reports whether the review may go
@@ -32,174 +32,148 @@ func (w *reviewer) spend(comparisons int) bool {
 
 // Warnings lists what is valid but probably not meant, each with file and line.
 // With thousands of rules it takes a second or two.
-func (p *Policy) Warnings() []string {
+func (p *Policy) Warnings() (warnings []string) {
 	w := &reviewer{}
 	rules := slices.Collect(p.everyRule())
 	masks := make([]uint64, len(rules))
-	var include *Rule
 	for i, rule := range rules {
+		masks[i] = rule.Match.namespaceMask()
+		w.warnOfGrant(rule)
+		w.warnOfOrder(rule, rules[:i], masks)
 		switch {
 		case rule.Include != "":
-			include = rule
-			w.warnOfInclude(rule, rules[i+1+len(rule.includedRules()):])
-		case len(rule.Match.includeNamespaces) > 0:
-			w.warnOfCap(rule, include)
-		}
-		w.warnOfGrant(rule)
-		masks[i] = rule.Match.namespaceMask()
-		w.warnOfOrder(rule, rules[:i], masks)
-		if rule.Include == "" && !rule.Deny && len(rule.Match.includeNamespaces) == 0 {
-			w.warnOfExemption(rule, rules[i+1:])
+			w.warnOfInclude(rule, p.rules[slices.Index(p.rules, rule)+1:])
+		case rule.includedBy != nil:
+			w.warnOfCap(rule)
+		case !rule.Deny:
+			w.warnOfEscape(rule, rules[i+1:])
 		}
 	}
-	w.warnOfReach(p)
-	w.file = p.file
+	for _, c := range clouds {
+		w.warnOfReach(p, c)
+	}
 	if w.comparisons > maxComparisons {
-		w.add(1, "the policy is too large to compare each rule with every other, so some warnings may be missing")
+		w.record(rules[0].file, 1, "the policy is too large to compare each rule with every other, so some warnings may be missing")
 	}
-	var warnings []string
 	for _, problem := range w.problems {
 		warnings = append(warnings, problem.String())
 	}
 	return warnings
 }
 
-func isViaNode(via providers.Via) bool { return via == providers.ViaNode }
-
+// warnOfGrant looks at a rule by itself.
 func (w *reviewer) warnOfGrant(rule *Rule) {
-	warnings, m := w.inFileOf(rule), &rule.Match
+	m := &rule.Match
 	if rule.uses(isViaNode) {
-		warnings.add(rule.line, "rule %q has via: node, a wide grant: the node may assume every role, and holds every identity, that its pods use", rule.Name)
+		w.warn(rule, "has via: node, a wide grant: the node may assume every role, and holds every identity, that its pods use")
 	}
-	fixed := func(c cloud) bool {
+	hasFixedIdentity := func(c *cloud) bool {
 		return !every(c.identities(rule), func(id Identity) bool { return isTemplate(id.Name) })
 	}
-	if m.needsPod() && m.admitsNamespace("*") && (rule.grantsExtras() || slices.ContainsFunc(clouds, fixed)) {
-		warnings.add(rule.line, "rule %q is a wide grant: every namespace gets it, also those made later; name the namespaces, or put ${namespace} in the role", rule.Name)
+	if m.needsPod() && m.admitsNamespace("*") && (rule.grantsExtras() || slices.ContainsFunc(clouds, hasFixedIdentity)) {
+		w.warn(rule, "is a wide grant: every namespace gets it, also those made later; name the namespaces, or put ${namespace} in the role")
 	}
 	if !namesOverlap(m.Namespaces, m.includeNamespaces) {
-		warnings.add(rule.line, "rule %q never applies: its file is included only for the namespaces %s", rule.Name, shortList(m.includeNamespaces))
+		w.warn(rule, "never applies: its file is included only for the namespaces %s", shortList(m.includeNamespaces))
 	}
-	if len(m.CIDRs) > 0 && rule.Fallback {
-		warnings.add(rule.line, "rule %q has fallback, which changes nothing for static callers: they have no annotations", rule.Name)
-	}
-	var roots []string
-	unserved := slices.DeleteFunc(slices.Clone(rule.AllowPaths), func(entry string) bool { return !strings.HasPrefix(entry, "/") })
-	for _, c := range clouds {
-		c.review(warnings, rule)
-		if spec := c.spec(); spec.pathSyntax != nil {
-			roots, unserved = append(roots, spec.pathHint), slices.DeleteFunc(unserved, spec.pathSyntax.MatchString)
-		}
-	}
-	for _, path := range unserved {
-		warnings.add(rule.line, "rule %q allows %s, which no cloud serves; start the path with %s", rule.Name, quote(path), strings.Join(roots, " or "))
-	}
-}
-
-// warnOfCredentialPaths warns of each entry of allowPaths that contains part, which marks
-// a path of credentials.
-func warnOfCredentialPaths(warnings *problemList, rule *Rule, part string) {
-	for _, path := range rule.AllowPaths {
-		if strings.Contains(path, part) {
-			warnings.add(rule.line, "rule %q allows %s, but allowPaths never opens credentials; name an identity under %s", rule.Name, quote(path), strings.Join(cloudNames(), " or "))
-		}
+	if len(m.CIDRs) > 0 && (rule.Fallback || rule.AWS != nil && (rule.AWS.SessionTags || rule.AWS.Session == sessionPerPod)) {
+		w.warn(rule, "is for static callers, for which fallback, sessionTags and session: pod change nothing; remove them")
 	}
 }
 
 // warnOfOrder looks for an earlier rule that hides this rule, or that takes some of its
-// pods and gives them no identity in a cloud where this rule would.
-func (w *reviewer) warnOfOrder(rule *Rule, earlier []*Rule, masks []uint64) {
+// pods and gives them no identity in a cloud where this rule would. The masks are the
+// namespaceMask of each earlier rule, and then of this rule.
+func (w *reviewer) warnOfOrder(rule *Rule, earlierRules []*Rule, masks []uint64) {
 	var shadowing *Rule
-	var lostCloud cloud
-	named, size := rule.clouds(), rule.Match.size()
-	for at, e := range earlier {
-		if masks[at]&masks[len(earlier)] == 0 {
+	var lostCloud providers.CloudName
+	named, size := rule.Clouds(), rule.Match.size()
+	for at, earlier := range earlierRules {
+		if masks[at]&masks[len(earlierRules)] == 0 {
 			continue
 		}
-		if !w.spend(size * e.Match.size()) {
+		if !w.spend(size * earlier.Match.size()) {
 			return
 		}
-		if e.Include != "" || !e.Match.overlaps(&rule.Match) {
+		if earlier.Include != "" || !earlier.Match.overlaps(&rule.Match) {
 			continue
 		}
-		if e.Match.covers(&rule.Match) {
-			w.inFileOf(rule).add(rule.line, "%s never applies: the earlier rule %q (line %d) hides it by matching all of its callers", rule.title(), e.Name, e.line)
+		if earlier.Match.covers(&rule.Match) {
+			w.warn(rule, "never applies: the earlier rule %q (line %d) hides it by matching all of its callers", earlier.Name, earlier.line)
 			return
 		}
-		if shadowing == nil && !e.Deny {
-			if i := slices.IndexFunc(named, func(c cloud) bool { return len(c.identities(e)) == 0 }); i >= 0 {
-				shadowing, lostCloud = e, named[i]
+		if shadowing == nil && !earlier.Deny {
+			if i := slices.IndexFunc(named, func(name providers.CloudName) bool { return len(earlier.Identities(name)) == 0 }); i >= 0 {
+				shadowing, lostCloud = earlier, named[i]
 			}
 		}
 	}
 	if shadowing != nil {
-		w.inFileOf(shadowing).add(shadowing.line, "rule %q takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
-			shadowing.Name, rule.Name, rule.line, lostCloud.spec().name)
+		w.warn(shadowing, "takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
+			rule.Name, rule.line, lostCloud)
 	}
 }
 
 func (w *reviewer) warnOfInclude(include *Rule, later []*Rule) {
-	for _, name := range cloudNames() {
-		if slices.ContainsFunc(include.MayClaim[name], allowsEverything) {
-			w.inFileOf(include).add(include.line, "%s may name any identity in %s, other teams' and the node's too; list its own in mayClaim", include.title(), name)
-		}
+	if slices.ContainsFunc(include.allMentions(), allowsEverything) {
+		w.warn(include, `has "*" in mayClaim, so its file may name other teams' identities and the node's too; list the team's own`)
 	}
-	for _, rule := range later {
-		if rule.Deny && len(rule.Match.includeNamespaces) == 0 && w.spend(include.Match.size()*rule.Match.size()) && include.Match.overlaps(&rule.Match) {
-			w.inFileOf(include).add(include.line, "%s is above rule %q (line %d), so the file's rules can take pods from that deny; move the deny above the include", include.title(), rule.Name, rule.line)
-			return
-		}
+	denies := slices.DeleteFunc(slices.Clone(later), func(l *Rule) bool { return !l.Deny })
+	if deny := w.find(denies, include, func(l *Rule) bool { return l.Match.overlaps(&include.Match) }); deny != nil {
+		w.warn(include, "is above rule %q (line %d), so the file's rules can take pods from that deny; move the deny above the include", deny.Name, deny.line)
 	}
 }
 
-// warnOfExemption looks for a rule of the main file that lets pods escape a deny or a cap.
-func (w *reviewer) warnOfExemption(rule *Rule, later []*Rule) {
-	r, m := w.inFileOf(rule), &rule.Match
-	first := func(wanted func(*Rule) bool) *Rule {
-		for _, l := range later {
-			if !w.spend(m.size() * l.Match.size()) {
-				break
-			}
-			if wanted(l) {
-				return l
-			}
+// find returns the first wanted rule, or nil. Each test costs a comparison with rule.
+func (w *reviewer) find(rules []*Rule, rule *Rule, wanted func(*Rule) bool) *Rule {
+	for _, other := range rules {
+		if !w.spend(rule.Match.size() * other.Match.size()) {
+			break
 		}
-		return nil
+		if wanted(other) {
+			return other
+		}
 	}
+	return nil
+}
+
+// warnOfEscape looks for a rule of the main file that lets pods escape a deny or a cap.
+func (w *reviewer) warnOfEscape(rule *Rule, later []*Rule) {
+	m := &rule.Match
 	switch {
 	case rule.MayClaim != nil:
-		whole := &Match{Namespaces: m.Namespaces}
-		if (m.dependsOnPodAuthor() || m.NamespaceLabels != "") && first(func(l *Rule) bool { return (l.Deny || l.MayClaim != nil) && l.Match.covers(whole) }) == nil && w.spend(0) {
-			r.add(rule.line, "a pod that does not match rule %q escapes its mayClaim; follow it with a rule that caps or denies the other pods", rule.Name)
+		limitsTheRest := func(l *Rule) bool {
+			return (l.Deny || l.MayClaim != nil) && l.Match.covers(&Match{Namespaces: m.Namespaces})
+		}
+		if m.canBeChosen() && w.find(later, rule, limitsTheRest) == nil && w.comparisons <= maxComparisons {
+			w.warn(rule, "matches by labels or service accounts, and a pod that changes them escapes its mayClaim; follow it with a rule that caps or denies the other pods")
 		}
 	case !rule.grants() && !rule.NestedContainers && len(later) == 0:
-		r.add(rule.line, "rule %q neither grants nor denies and no rule follows it, so it changes nothing", rule.Name)
-	case m.isOptIn():
-		if !rule.grants() && first(func(l *Rule) bool { return l.Deny }) != nil {
-			r.add(rule.line, "any pod author can match rule %q and so escape a later deny; name its namespaces", rule.Name)
+		w.warn(rule, "neither grants nor denies and no rule follows it, so it changes nothing")
+	case m.isOpen():
+		if !rule.grants() && w.find(later, rule, func(l *Rule) bool { return l.Deny }) != nil {
+			w.warn(rule, "lets any pod author match it and so escape a later deny; name its namespaces")
 		}
-	case (m.dependsOnPodAuthor() || m.NamespaceLabels != "") && (rule.Fallback || len(rule.clouds()) == 0):
-		if capped := first(func(l *Rule) bool { return l.MayClaim != nil && l.Match.overlaps(m) }); capped != nil {
-			r.add(rule.line, "a pod that chooses to match rule %q escapes the mayClaim of %s; give this rule a mayClaim too", rule.Name, capped.title())
+	case m.canBeChosen() && (rule.Fallback || len(rule.Clouds()) == 0):
+		if capped := w.find(later, rule, func(l *Rule) bool { return l.MayClaim != nil && l.Match.overlaps(m) }); capped != nil {
+			w.warn(rule, "has no mayClaim, so a pod that chooses to match it escapes the mayClaim of %s; give this rule a mayClaim too", capped.title())
 		}
 	}
 }
 
 // warnOfCap warns of an included rule whose identity is inside its cap for only some pods
 // or base ARNs.
-func (w *reviewer) warnOfCap(rule, include *Rule) {
+func (w *reviewer) warnOfCap(rule *Rule) {
 	for _, c := range clouds {
-		patterns := include.MayClaim[c.spec().name]
+		patterns, namespaces := rule.includedBy.MayClaim[c.name], rule.Match.narrowestNamespaces()
 		for _, id := range c.identities(rule) {
-			namespaces := rule.Match.narrowestNamespaces()
 			inside := func(namespace string) bool {
 				// An unknown part is filled with a control character, which matches only itself and *.
 				namespace = strings.ReplaceAll(namespace, "*", "\x00")
 				return slices.ContainsFunc(patterns, func(p string) bool { return Glob(fill(p, namespace, "\x01"), fill(id.label(), namespace, "\x01")) })
 			}
 			if rule.refusal == nil && w.spend(5*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
-				w.inFileOf(rule).add(rule.line, "whether mayClaim allows %s of rule %q depends on the pod or on the base ARN, and where it does not, the pod is refused; write the identity as the pattern is written",
-					quote(id.label()), rule.Name)
+				w.warn(rule, "names %s, which its include's mayClaim allows only for some pods or base ARNs; write the identity as the pattern is written", quote(id.label()))
 			}
 		}
 	}
@@ -210,51 +184,53 @@ func allowsEverything(pattern string) bool { return pattern == "*" || pattern ==
 
 // warnOfReach looks for an identity that another rule's template or wildcard opens to more
 // namespaces than the identity's own rule is for.
-func (w *reviewer) warnOfReach(p *Policy) {
-	for _, c := range clouds {
-		wide := mentionsOf(p.rules, c, func(name string) bool {
-			return isTemplate(name) || strings.Contains(name, "*") && !allowsEverything(name)
-		})
-		for _, owned := range mentionsOf(slices.Collect(p.everyRule()), c, func(name string) bool { return len(wide) > 0 && !allowsEverything(name) }) {
-			for _, by := range wide {
-				if !w.spend(20+owned.rule.Match.size()*by.rule.Match.size()) || w.warnOfReachTo(owned, by, c.spec()) {
-					break
-				}
+func (w *reviewer) warnOfReach(p *Policy, target *cloud) {
+	// A direct principal is always the pod's own, so no pattern can take it from another pod.
+	isSpecific := func(name string) bool { return !allowsEverything(name) && name != directSubject }
+	patterns := mentionsOf(p.rules, target, func(name string) bool {
+		return isSpecific(name) && (isTemplate(name) || strings.Contains(name, "*"))
+	})
+	if len(patterns) == 0 {
+		return
+	}
+	for _, owned := range mentionsOf(slices.Collect(p.everyRule()), target, isSpecific) {
+		for _, pattern := range patterns {
+			if !w.spend(20 + owned.rule.Match.size()*pattern.rule.Match.size()) {
+				return
+			}
+			if who := whoReaches(owned, pattern); who != "" {
+				w.warn(owned.rule, "has %s, which %s can reach through %s of %s; narrow that pattern, or rename the identity",
+					quote(owned.name), who, quote(pattern.name), pattern.rule.title())
+				break
 			}
 		}
 	}
 }
 
-// warnOfReachTo warns if the template or wildcard of by reaches the identity of owned.
-func (w *reviewer) warnOfReachTo(owned, by mention, spec *cloudSpec) (warned bool) {
+// whoReaches says who could get the owned identity through a template or a wildcard, but is
+// not meant to have it. It returns "" if nobody could.
+func whoReaches(owned, pattern mention) string {
 	var namespace string
 	fills := func(template, name string) (found bool) {
 		namespace, found = namespaceThatFills(template, name)
 		return found
 	}
-	rule := owned.rule
-	if isTemplate(by.name) {
-		warned = !isTemplate(owned.name) && spec.inAnySpelling(by.name, owned.name, fills) &&
-			by.rule.Match.admitsNamespace(namespace) && !rule.Match.admitsNamespace(namespace)
-		if warned {
-			w.inFileOf(rule).add(rule.line, "%s has %s, which a namespace named %q would reach through %s of %s; rename the identity, or keep that namespace from the template",
-				rule.title(), quote(owned.name), namespace, quote(by.name), by.rule.title())
-		}
-		return warned
-	}
+	owner, other := &owned.rule.Match, &pattern.rule.Match
 	switch {
-	case len(rule.Match.includeNamespaces) > 0 && rule.Include == "":
-		// The rule is in an included file, and the warning is given for the include's cap.
-	case isTemplate(owned.name) && spec.inAnySpelling(owned.name, by.name, fills):
-		// The template reaches the pattern, which is warned of above.
-	case !isTemplate(owned.name) && len(rule.Match.CIDRs) == 0 && coversNames(rule.Match.narrowestNamespaces(), by.rule.Match.narrowestNamespaces()):
-		// The pattern's namespaces may all have the identity anyway.
-	case spec.inAnySpelling(by.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
-		w.inFileOf(rule).add(rule.line, "%s has %s, which %s can reach through %s; narrow that pattern, or rename the identity",
-			rule.title(), quote(owned.name), by.rule.title(), quote(by.name))
-		return true
+	case isTemplate(pattern.name):
+		if !isTemplate(owned.name) && withAnyBase(pattern.name, owned.name, fills) && other.admitsNamespace(namespace) && !owner.admitsNamespace(namespace) {
+			return fmt.Sprintf("a namespace named %q", namespace)
+		}
+	case owned.rule.includedBy != nil:
+		// The warning is given for the include's cap.
+	case isTemplate(owned.name) && withAnyBase(owned.name, pattern.name, fills):
+		// The template reaches the wildcard, which the first case finds with the two swapped.
+	case !isTemplate(owned.name) && len(owner.CIDRs) == 0 && coversNames(owner.narrowestNamespaces(), other.narrowestNamespaces()):
+		// The wildcard's namespaces may all have the identity anyway.
+	case withAnyBase(pattern.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
+		return "other pods"
 	}
-	return false
+	return ""
 }
 
 // namespaceThatFills returns the namespace for which a template gives a fixed name or
@@ -264,5 +240,6 @@ func namespaceThatFills(template, fixed string) (string, bool) {
 	rest, starts := strings.CutPrefix(strings.ToLower(fixed), before)
 	word, separator, _ := cutWord(rest)
 	namespace, ends := strings.CutSuffix(word, after)
-	return namespace, starts && ends && separator != "*" && namespaceSyntax.MatchString(namespace) && shapesOverlap(shape(template), shape(fixed))
+	_, err := normalizeNamespaces(namespace)
+	return namespace, starts && ends && separator != "*" && err == nil && shapesOverlap(shape(template), shape(fixed))
 }

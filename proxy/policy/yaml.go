@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"runtime/debug"
 	"strings"
+	"sync"
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v4"
@@ -13,55 +15,57 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// readPolicyYAML returns the root of the file's one document, or nil after recording a
-// problem.
-func (r *fileReader) readPolicyYAML(data []byte) *yaml.Node {
-	if len(data) > maxFileSize {
-		r.add(1, "the file is larger than the limit of 1 MiB; use wildcards or annotations in place of many rules")
-		return nil
-	}
-	root := r.readDocument(data)
-	if root == nil && len(r.problems) == 0 {
-		r.add(1, `the file is empty; a policy without rules is "version: 1" and "rules: []"`)
-	}
-	return root
-}
+// The limits of a policy file, which keep its loading within 128 MiB. maxFileSize is
+// also the most that a ConfigMap holds.
+const (
+	maxFileSize = 1 << 20
+	maxDepth    = 32
+	maxValues   = 250_000
+	// maxExpanded bounds the text that aliases may multiply a file into.
+	maxExpanded = 8 * maxFileSize
+	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
+	maxTagLine = 64
+)
 
-// readDocument returns nil after recording a problem, and also for an empty file.
-func (r *fileReader) readDocument(data []byte) (root *yaml.Node) {
+// readDocument returns the root of the file's one YAML document. It returns the zero
+// field after recording a problem, and also for an empty file.
+func (r *fileReader) readDocument(data []byte, maxSize int) (root field) {
+	if len(data) > maxSize {
+		r.add(1, "the file is larger than the limit of %d MiB; shorten it, for example with wildcards", maxSize>>20)
+		return field{}
+	}
 	text, ok := r.decodeText(data)
 	if !ok {
-		return nil
+		return field{}
 	}
 	// After --- a document in braces cannot be a key, so the parser need not queue all of it.
 	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") {
 		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
-	r.lines = strings.Split(text, "\n")
 	input := &meter{text: text, heldNodes: r.heldNodes}
 	loader, err := input.newLoader()
 	for err == nil {
 		var document yaml.Node
 		switch err = loader.Load(&document); {
 		case err != nil, len(document.Content) == 0 || isNull(document.Content[0]):
-			// A stray --- says nothing.
-		case root != nil:
+			// A stray --- makes an empty document, which is ignored.
+		case root.isSet():
 			r.add(document.Line, "a second document starts here; the file must be one document, so join the two")
-			return nil
+			return field{}
 		default:
-			root = document.Content[0]
+			root = field{"the file", document.Content[0].Line, document.Content[0]}
 		}
 	}
 	switch {
 	case input.exceeded:
-		r.add(input.line(), "the file passes the limit of about %d values, of which one in a long [...] or {...} counts four times; use wildcards, or a list with \"- \"", maxValues)
+		r.add(1+strings.Count(text[:input.offset], "\n"), "the file passes the limit of about %d values, or of 30000 in one [...] or {...}; use wildcards, or a list with \"- \"", maxValues)
 	case !errors.Is(err, io.EOF):
 		r.addSyntax(err)
-	case root != nil && r.withinLimits(root):
+	case root.isSet() && r.withinLimits(root.value):
 		r.heldNodes += r.size.values
 		return root
 	}
-	return nil
+	return field{}
 }
 
 // decodeText turns the encodings and line ends of editors into UTF-8 and LF.
@@ -78,14 +82,10 @@ func (r *fileReader) decodeText(data []byte) (string, bool) {
 		number++
 		code, _, _ := strings.Cut(line, "#")
 		switch {
-		case !utf8.ValidString(line):
-			r.add(number, "this line is not UTF-8; save the file as UTF-8")
-		case strings.ContainsFunc(line, isControl):
-			r.add(number, "this line has a control character; save the file as plain UTF-8 text")
+		case !utf8.ValidString(line) || strings.ContainsFunc(line, isControl):
+			r.add(number, "this line is not UTF-8, or has a control character; save the file as plain UTF-8 text")
 		case strings.Contains(code, "\u00a0"):
 			r.add(number, "this line has no-break spaces, as text copied from a web page can; use plain spaces")
-		case strings.HasPrefix(line, "```"):
-			r.add(number, "this line is a Markdown fence; remove it")
 		case strings.HasPrefix(line, "%TAG") && len(line) > maxTagLine:
 			r.add(number, "this %%TAG directive passes the limit of %d bytes; remove it", maxTagLine)
 		default:
@@ -113,45 +113,65 @@ func encodingWithoutBOM(data []byte) encoding.Encoding {
 	return encoding.Nop
 }
 
-// addSyntax records an error of the YAML parser, with plainer words for the usual causes.
+// addSyntax records an error of the YAML parser, with advice that mends the usual causes.
 func (r *fileReader) addSyntax(err error) {
-	var syntax *yaml.LoadError
-	if !errors.As(err, &syntax) {
+	const advice = `close every bracket, indent with spaces and not tabs, and put quotes around a value that has *, ! or ${`
+	switch syntax, ok := errors.AsType[*yaml.LoadError](err); {
+	case !ok:
 		r.add(1, "this is not valid YAML: %v", err)
-		return
-	}
-	number := min(max(syntax.Mark.Line, 1), len(r.lines))
-	line := r.lines[number-1]
-	indent := line[:len(line)-len(strings.TrimLeft(line, " \t-"))]
-	switch {
-	case strings.Contains(indent, "\t"):
-		r.add(number, "this line is indented with a tab; YAML needs spaces")
 	case strings.Contains(syntax.Message, "max depth"):
-		r.addTooDeep(number)
-	case strings.Contains(line, "*") && strings.Contains(syntax.ContextMsg+syntax.Message, "alias"), strings.Contains(syntax.Message, "unknown anchor"):
-		r.add(number, `%s; a value that starts with * needs quotes, as in "*"`, syntax.Message)
-	case strings.Contains(line, "${") && strings.Contains(syntax.Message, "expected ','"):
-		r.add(number, `%s; inside [...] or {...}, a template needs quotes, as in "k8s.${namespace}"`, syntax.Message)
-	case strings.Contains(line, ": !"):
-		r.add(number, "a value that starts with ! needs quotes")
-	case syntax.ContextMsg != "" && syntax.ContextMark.Line > 0 && syntax.ContextMark.Line != number:
-		r.add(number, "this is not valid YAML: %s, %s that starts on line %d", syntax.Message, syntax.ContextMsg, syntax.ContextMark.Line)
+		r.add(syntax.Mark.Line, "values are nested deeper than the limit of %d levels", maxDepth)
+	case syntax.ContextMark.Line > 0 && syntax.ContextMark.Line != syntax.Mark.Line:
+		r.add(syntax.Mark.Line, "this is not valid YAML: %s, %s that starts on line %d; %s", syntax.Message, syntax.ContextMsg, syntax.ContextMark.Line, advice)
 	default:
-		r.add(number, "this is not valid YAML: %s", syntax.Message)
+		r.add(syntax.Mark.Line, "this is not valid YAML: %s; %s", syntax.Message, advice)
 	}
 }
 
-// hasBareTag reports whether a value starts with an unquoted "! ". YAML drops that mark,
-// which would turn the selector "! canary" into its opposite.
-func (r *fileReader) hasBareTag(node *yaml.Node) bool {
-	if node.Line < 1 || node.Line > len(r.lines) {
-		return false
+// withinLimits checks the document's expanded size, which bounds all later work on it.
+func (r *fileReader) withinLimits(root *yaml.Node) bool {
+	line := r.size.expand(root, 0, maxExpanded)
+	if line > 0 {
+		r.add(line, "with its aliases expanded, the file passes the limit of %d levels, %d values or 8 MiB", maxDepth, maxValues)
 	}
-	column := 0
-	for offset := range r.lines[node.Line-1] {
-		if column++; column == node.Column {
-			return strings.HasPrefix(r.lines[node.Line-1][offset:], "! ")
+	return line == 0
+}
+
+// expandedSize is the size of a document with its aliases expanded.
+type expandedSize struct{ values, bytes int }
+
+// expand adds a node and its children to the size. It returns the line at which the size
+// passes a limit, or else 0. An alias of itself ends at the limit on depth.
+func (size *expandedSize) expand(node *yaml.Node, depth, maxBytes int) int {
+	target := resolveAlias(node)
+	size.values++
+	size.bytes += len(target.Value)
+	if depth > maxDepth || size.values > maxValues || size.bytes > maxBytes {
+		return node.Line
+	}
+	for _, child := range target.Content {
+		if line := size.expand(child, depth+1, maxBytes); line > 0 {
+			return line
 		}
 	}
-	return false
+	return 0
+}
+
+// largeLoad is held while a large file is parsed.
+var largeLoad sync.Mutex
+
+// collectEagerly makes the collector run often while a large file is parsed, so that
+// garbage does not double the heap. Call done once the file's nodes are no longer
+// referenced.
+func collectEagerly(size int) (done func()) {
+	if size < 32<<10 {
+		return func() {}
+	}
+	largeLoad.Lock()
+	percent := debug.SetGCPercent(15)
+	return func() {
+		debug.SetGCPercent(percent)
+		debug.FreeOSMemory()
+		largeLoad.Unlock()
+	}
 }

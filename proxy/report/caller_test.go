@@ -19,7 +19,7 @@ func TestExplainLeadsWithTheAnswerAndKeepsOnlyTheNearMissesOf500Rules(t *testing
 				"  - {name: by-label, match: {namespaces: [shop], podLabels: tier=db}, aws: {role: db}}\n"
 		}
 	}
-	rules, err := policy.Read("policy.yaml", strings.NewReader(text+"  - {name: shop, match: {namespaces: [shop]}, aws: {role: shop}}\n"))
+	rules, err := policy.Parse("policy.yaml", []byte(text+"  - {name: shop, match: {namespaces: [shop]}, aws: {role: shop}}\n"))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -66,8 +66,8 @@ A file of tests says what pods must get:
 
 func (f *checkFlags) run(cmd *cobra.Command, out *Output) error {
 	rules, settings, err := f.load(cmd.InOrStdin(), f.callers)
-	if faults, invalid := errors.AsType[policy.Problems](err); invalid {
-		printErr := out.Print(cmd, CheckReport{Faults: faults, Warnings: []string{}}, func(io.Writer) {})
+	if problems, invalid := errors.AsType[policy.Problems](err); invalid {
+		printErr := out.Print(cmd, CheckReport{Faults: problems, Warnings: []string{}}, func(io.Writer) {})
 		return errors.Join(err, printErr)
 	}
 	if err != nil {
@@ -142,14 +142,12 @@ func refuseBareFile(_ *cobra.Command, args []string) error {
 func (f *policyFlags) load(stdin io.Reader, callers string) (rules *policy.Policy, settings policy.Settings, err error) {
 	settings = policy.DefaultSettings()
 	switch {
-	case f.path != "" && len(f.values) > 0:
-		err = errors.New("give --policy or --values, not both")
+	case (f.path == "") == (len(f.values) == 0):
+		err = errors.New("name the policy with --policy FILE, or the chart's values with --values FILE, but not both")
 	case len(f.values) > 0:
 		rules, settings, err = policy.FromValues(f.values, stdin)
-	case f.path == "":
-		err = errors.New("name the file to check with --policy FILE, or the chart's values with --values FILE")
 	default:
-		rules, err = readPolicy(f.path, stdin)
+		rules, err = policy.Open(f.path, stdin)
 	}
 	// The chart always serves Kubernetes callers.
 	if err == nil && (callers != "any" || len(f.values) > 0) {
@@ -158,16 +156,9 @@ func (f *policyFlags) load(stdin io.Reader, callers string) (rules *policy.Polic
 	if err == nil && len(rules.Broken()) > 0 {
 		err = rules.Broken()
 	}
-	if faults, invalid := errors.AsType[policy.Problems](err); invalid {
+	if problems, invalid := errors.AsType[policy.Problems](err); invalid {
 		// Each problem starts its own line, where editors and CI look for it.
-		err = fmt.Errorf("the policy is not valid:\n%w", faults)
+		err = fmt.Errorf("the policy is not valid:\n%w", problems)
 	}
 	return rules, settings, err
-}
-
-func readPolicy(path string, stdin io.Reader) (*policy.Policy, error) {
-	if path == "-" {
-		return policy.Read("stdin", stdin)
-	}
-	return policy.Load(path)
 }

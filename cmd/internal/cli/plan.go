@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/plan"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
 // errChanges makes the program exit with status 2.
@@ -50,7 +51,7 @@ new policy has the settings in those files, so give all that helm gets.`,
 		}
 		// Unlike the new policy, the old policy may have a broken include, which the new policy may fix.
 		if against != "" {
-			if options.Against, err = readPolicy(against, cmd.InOrStdin()); err != nil {
+			if options.Against, err = policy.Open(against, cmd.InOrStdin()); err != nil {
 				return fmt.Errorf("--against:\n%w", err)
 			}
 		}

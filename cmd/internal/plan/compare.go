@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -23,7 +22,6 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 	federated := slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))
 	r := &Report{Clouds: append([]providers.CloudName{before.Env.Cloud}, federated...), Changes: []*Change{}, Notes: []string{}}
 	workloads, changed, shared := map[string]bool{}, map[string]bool{}, map[string]*Change{}
-	assumedBase := false
 	for i, pod := range cluster.Pods {
 		if i%progressEvery == 0 {
 			if err := context.Cause(ctx); err != nil {
@@ -45,9 +43,7 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 			newChange(NestedContainers, r.Clouds[0], nestingSide(before, caller), nestingSide(after, caller)),
 		}
 		for _, cloud := range r.Clouds {
-			had, has := decisionIn(old, cloud), decisionIn(proposed, cloud)
-			changes = append(changes, identityChange(had, has))
-			assumedBase = assumedBase || assumesBase(had) || assumesBase(has)
+			changes = append(changes, identityChange(decisionIn(old, cloud), decisionIn(proposed, cloud)))
 		}
 		for _, change := range slices.DeleteFunc(changes, func(change *Change) bool { return change == nil }) {
 			changed[workload] = true
@@ -64,9 +60,6 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 		return cmp.Or(cmp.Compare(slices.Index(worstFirst, a.Effect), slices.Index(worstFirst, b.Effect)),
 			cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Workload, b.Workload))
 	})
-	if assumedBase {
-		r.Notes = append(r.Notes, "ACCOUNT stands for the nodes' AWS account, which the cluster does not record, and matches no real one. For an exact plan, give --aws-base-role-arn.")
-	}
 	return r, nil
 }
 
@@ -76,15 +69,6 @@ func decisionIn(decisions []broker.Decision, cloud providers.CloudName) *broker.
 		return &decisions[i]
 	}
 	return &broker.Decision{Cloud: cloud, Decision: policy.Decision{Source: "a cloud that is not federated"}}
-}
-
-// assumesBase reports whether a decision depends on the unknown account of the nodes.
-func assumesBase(d *broker.Decision) bool {
-	texts := d.Identities
-	if refusal := d.Access.Grant.NoIdentity; refusal != nil {
-		texts = []string{refusal.Message}
-	}
-	return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(text, inventory.UnknownBase) })
 }
 
 // newChange returns nil if the two sides are the same. The order of their lists
@@ -124,7 +108,11 @@ func identitySide(d *broker.Decision) Side {
 // differingDetails compares two grants of the same identities. They may differ in via, for
 // example, or in a session policy.
 func differingDetails(before, after providers.Grant) (had, has []string) {
-	if before, after = identityFields(before), identityFields(after); reflect.DeepEqual(before, after) {
+	for _, grant := range []*providers.Grant{&before, &after} {
+		// These fields do not describe an identity.
+		grant.Rule, grant.NoIdentity, grant.Tokenless, grant.AllowGroups, grant.AllowPaths, grant.RelayPaths = "", nil, false, nil, nil, nil
+	}
+	if reflect.DeepEqual(before, after) {
 		return nil, nil
 	}
 	had, has = differing(detailsOf(before), detailsOf(after))
@@ -133,12 +121,6 @@ func differingDetails(before, after providers.Grant) (had, has []string) {
 		had, has = appendIf(had, before.AWS.ExternalID != "", "old external id"), appendIf(has, after.AWS.ExternalID != "", "new external id")
 	}
 	return had, has
-}
-
-// identityFields clears the fields of a grant that do not describe its identities.
-func identityFields(grant providers.Grant) providers.Grant {
-	grant.Rule, grant.NoIdentity, grant.Tokenless, grant.AllowGroups, grant.AllowPaths, grant.RelayPaths = "", nil, false, nil, nil, nil
-	return grant
 }
 
 // detailsOf reads the grant's JSON, so that a field that a cloud adds later is compared too.

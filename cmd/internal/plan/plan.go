@@ -75,6 +75,9 @@ func Make(ctx context.Context, cluster *inventory.Cluster, options Options) (*Re
 		return nil, err
 	}
 	r.Before, r.After = options.Against.Hash(), options.Policy.Hash()
+	if slices.Contains(r.Clouds, providers.AWS) && (before.Env.BaseRoleARN == inventory.UnknownBase || after.Env.BaseRoleARN == inventory.UnknownBase) {
+		r.Notes = append(r.Notes, "In a role's ARN, ACCOUNT stands for the nodes' AWS account, which the cluster does not record, and matches no real one. For an exact plan, give --aws-base-role-arn.")
+	}
 	if installation.Name == "" {
 		r.Notes = append(r.Notes, "imds-proxy is not installed, so its default settings were assumed where no flag gave one.")
 	}

@@ -204,8 +204,8 @@ func TestAllThatANodeReadsIsRead(t *testing.T) {
 	c.put("AzureIdentity other/malformed", "", "spec: {type: zero}")
 	c.put("AzureIdentityBinding pay/id", "", "spec: {azureIdentity: id, selector: web}")
 	c.want(Options{Policy: parse(t, `name: t, match: {namespaceLabels: identity=managed}, aws: {role: "k8s.${namespace}.${serviceAccount}"}`)},
-		"changes aws identity (has its own token) | pay/pod/irsa | 1 | own from service account annotation eks.amazonaws.com/role-arn | k8s.pay.irsa, rule t",
-		"changes aws identity | pay/pod/old | 1 | old from pod annotation iam.amazonaws.com/role | k8s.pay.default, rule t")
+		"changes aws identity (has its own token) | pay/pod/irsa | 1 | own from service account annotation eks.amazonaws.com/role-arn, no rule | k8s.pay.irsa, rule t",
+		"changes aws identity | pay/pod/old | 1 | old from pod annotation iam.amazonaws.com/role, no rule | k8s.pay.default, rule t")
 	report, err := c.try(Options{Settings: inventory.Settings{Provider: "Azure"}, Policy: parse(t, "name: d, match: {namespaces: [pay], podLabels: aadpodidbinding}, deny: true")})
 	if err != nil || len(report.Changes) != 2 || !slices.Equal(report.Changes[1].Before.Has, []string{guidA}) {
 		t.Errorf("a binding's identity: %v, %v", report, err)
@@ -223,7 +223,7 @@ func TestSettingsThatTheValuesChangeCountToo(t *testing.T) {
 	}
 	c.want(Options{Policy: values, Values: &settings},
 		"loses aws identity | pay/pod/p | 1 | own from service account annotation eks.amazonaws.com/role-arn, rule r | none, rule r",
-		"loses azure identity | pay/pod/p | 1 | "+guidA+", rule r | none from a cloud that is not federated")
+		"loses azure identity | pay/pod/p | 1 | "+guidA+", rule r | none from a cloud that is not federated, no rule")
 }
 
 func TestTheClustersIncludedFilesAreRead(t *testing.T) {
@@ -287,7 +287,7 @@ func TestTheTableFitsACommentAndHoldsOnlyText(t *testing.T) {
 	var text strings.Builder
 	report.Print(&text)
 	shown := strings.Count(text.String(), "`/a\\x7c\\x60@all\\n<b>`")
-	if text.Len() > 65536 || shown < 100 || !strings.Contains(text.String(), fmt.Sprintf("Not shown: %d that lose", 5000-shown)) {
+	if text.Len() > 65536 || shown < 100 || !strings.Contains(text.String(), fmt.Sprintf("Not shown: %d more", 5000-shown)) {
 		t.Errorf("%d bytes and %d rows:\n%s", text.Len(), shown, text.String()[:500])
 	}
 }

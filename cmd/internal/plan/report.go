@@ -116,12 +116,8 @@ func (r *Report) printTable(w io.Writer) {
 		fmt.Fprintf(columns, "| %s\t|\n", strings.Join(row, "\t| "))
 	}
 	_ = columns.Flush() // reports are laid out in memory
-	if left := r.Changes[len(rows)-2:]; len(left) > 0 {
-		counts := map[Effect]int{}
-		for _, c := range left {
-			counts[c.Effect]++
-		}
-		fmt.Fprintf(w, "\nNot shown: %d that lose, %d that change and %d that gain. `-o json` lists them all.\n", counts[Loses], counts[Changes], counts[Gains])
+	if left := len(r.Changes) - (len(rows) - 2); left > 0 {
+		fmt.Fprintf(w, "\nNot shown: %d more. Losses come first, and `-o json` lists every change.\n", left)
 	}
 }
 
@@ -148,13 +144,11 @@ func (s Side) String() string {
 	if len(s.Details) > 0 {
 		text += " with " + code(strings.Join(s.Details, ", "))
 	}
-	switch {
-	case s.Source != "" && (s.Rule == "" || !strings.HasSuffix(s.Source, strconv.Quote(s.Rule))):
+	// A source that only names the rule is left out.
+	if s.Source != "" && !strings.HasSuffix(s.Source, strconv.Quote(s.Rule)) {
 		text += " from " + code(s.Source)
-		if s.Rule == "" {
-			return text
-		}
-	case s.Rule == "":
+	}
+	if s.Rule == "" {
 		return text + ", no rule"
 	}
 	return text + ", rule " + code(s.Rule)
