@@ -62,7 +62,7 @@ const maxRegexpSize = 20_000
 
 // checkConsent refuses a role unless the pod's namespace allows it. If the namespace has
 // both kube2iam's and kiam's annotation, both must allow the role.
-func checkConsent(pod *Pod, role string, env Env) *providers.Refusal {
+func checkConsent(pod *Pod, role string, env Env) (refusal *providers.Refusal) {
 	_, hasGlobs := pod.NamespaceAnnotations[AnnotationAllowedRoles]
 	_, hasRegexp := pod.NamespaceAnnotations[AnnotationPermitted]
 	hasGlobs = hasGlobs && env.Sources.Has(Kube2iam)
@@ -77,14 +77,12 @@ func checkConsent(pod *Pod, role string, env Env) *providers.Refusal {
 			WithFix("to allow it, run: kubectl annotate namespace %s %s", pod.Namespace, consent)
 	}
 	if hasGlobs {
-		if refusal := checkAllowedRoles(pod, role, env); refusal != nil {
-			return refusal
-		}
+		refusal = checkAllowedRoles(pod, role, env)
 	}
-	if hasRegexp {
-		return checkPermitted(pod, role)
+	if hasRegexp && refusal == nil {
+		refusal = checkPermitted(pod, role)
 	}
-	return nil
+	return refusal
 }
 
 // checkAllowedRoles follows kube2iam: globs, each completed with the base ARN.

@@ -156,15 +156,12 @@ func (r *fileReader) checkBoundary(rule *Rule, line int) {
 	switch {
 	case !named && m.NamespaceLabels == "" && rule.grants():
 		r.add(rule.line, "rule %q is a grant that any pod author could claim; add match.namespaces, or match.cidrs for static callers", rule.Name)
-	case !named && m.NamespaceLabels != "" && !slices.ContainsFunc(m.namespaceSelector, isPositive):
+	case !named && m.NamespaceLabels != "" && satisfies(labels.Set{}, m.namespaceSelector):
 		r.add(line, "rule %q has namespaceLabels that a namespace without labels satisfies; add a term such as identity=managed, or name the namespaces", rule.Name)
 	case m.isOpen() && !rule.grantsOnlyTemplates():
 		r.add(line, "rule %q selects pods of any namespace by labels or service accounts, which users can choose, so all that it grants must contain ${namespace}; use a template, or name the namespaces", rule.Name)
 	}
 }
-
-// isPositive reports whether a term of a selector needs a label to be present.
-func isPositive(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }
 
 func (r *fileReader) parseMayClaim(mayClaim field) MayClaim {
 	if !mayClaim.isSet() {

@@ -11,7 +11,7 @@
 #
 # Pods that would still differ, of 5:
 #   shop/typo: today role arn:aws:iam::111122223333:role/shop api; then no identity
-#     the pod's annotation iam.amazonaws.com/role: "shop api" is not a role: give an ARN, or a name of at most 64 letters, digits and _+=,.@- with an optional path/ before it; correct or remove that annotation
+#     the pod annotation iam.amazonaws.com/role: "shop api" is not a role: give an ARN, or a name of at most 64 letters, digits and _+=,.@- with an optional path/ before it; correct or remove that annotation
 #
 # Network policies that name the metadata address, and will no longer see pods' requests:
 #   NetworkPolicy shop/no-metadata: 169.254.0.0/16
