@@ -30,7 +30,7 @@ func manualSection(t *testing.T, page, heading string) string {
 }
 
 var (
-	resultRow = regexp.MustCompile(`(?m)^\|(.*)\| (Accepted with a warning|Accepted|Rejected)\.`)
+	resultRow = regexp.MustCompile(`(?m)^\|(.*)\| (Accepted with a warning|Accepted|Rejected)`)
 	codeSpan  = regexp.MustCompile("`([^`]+)`")
 )
 
@@ -71,7 +71,7 @@ func TestTheManualsTablesSayWhatCheckDoes(t *testing.T) {
 }
 
 func TestTheManualsCapsAndTemplatesGiveWhatItSays(t *testing.T) {
-	const capOfOpenRule = "An open rule does not lift a cap"
+	const capOfOpenRule = "The cap of an open rule"
 	for _, c := range []struct {
 		heading string
 		block   int
