@@ -155,14 +155,18 @@ func prefixesIn(text string) (prefixes []netip.Prefix) {
 }
 
 // bridgeSubnets returns the networks of the addresses on the pods' bridge.
-func bridgeSubnets() []netip.Prefix {
+func bridgeSubnets() (subnets []netip.Prefix) {
 	bridge := cmp.Or(linkNamed("cni0"), linkNamed("cbr0"))
 	if bridge == nil {
 		return nil
 	}
 	addrs, _ := netlink.AddrList(bridge, netlink.FAMILY_ALL) // the link may have gone
-	addrs = slices.DeleteFunc(addrs, func(addr netlink.Addr) bool { return addr.IP.IsLinkLocalUnicast() })
-	return prefixesIn(fmt.Sprint(addrs))
+	for _, addr := range addrs {
+		if !addr.IP.IsLinkLocalUnicast() {
+			subnets = append(subnets, prefixesIn(addr.IPNet.String())...)
+		}
+	}
+	return subnets
 }
 
 func (n *node) assignedCIDRs() []netip.Prefix {
