@@ -52,21 +52,6 @@ var accessChecks = []check{
 		n.served(pod, "api")
 		n.refused(pod.Send(n, n.Provider, n.Unguarded), providers.ReasonTokenRequired)
 	}},
-	{"a credential is only for the service account that bought it", func(n *node) {
-		if !n.Exchanged {
-			n.Skip("no service account token is shown")
-		}
-		n.served(n.Pod("api"), "api")
-		otherAccount, otherNamespace := n.Pod("api"), n.Pod("api")
-		otherAccount.Caller.ServiceAccount, otherNamespace.Caller.Namespace = "other", "other"
-		for _, pod := range []*providertest.Pod{otherAccount, otherNamespace} {
-			got := n.ask(pod)
-			n.refused(got, providers.ReasonCredentialRefused)
-			if subject := emulator.Subject(pod.Caller.Namespace, pod.Caller.ServiceAccount); !strings.Contains(got.Refusal.Fix, subject) {
-				n.Errorf("the fix does not say how to trust %s: %s", subject, got.Refusal.Fix)
-			}
-		}
-	}},
 	{"no refusal or status holds a secret", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
@@ -86,6 +71,22 @@ var accessChecks = []check{
 		for _, secret := range n.Issuer.Secrets() {
 			if strings.Contains(shown.String(), secret[max(len(secret)-40, 0):]) {
 				n.Errorf("a secret is in %s", &shown)
+			}
+		}
+	}},
+}
+
+// exchangeChecks apply where a credential is bought with a service account token.
+var exchangeChecks = []check{
+	{"a credential is only for the service account that bought it", func(n *node) {
+		n.served(n.Pod("api"), "api")
+		otherAccount, otherNamespace := n.Pod("api"), n.Pod("api")
+		otherAccount.Caller.ServiceAccount, otherNamespace.Caller.Namespace = "other", "other"
+		for _, pod := range []*providertest.Pod{otherAccount, otherNamespace} {
+			got := n.ask(pod)
+			n.refused(got, providers.ReasonCredentialRefused)
+			if subject := emulator.Subject(pod.Caller.Namespace, pod.Caller.ServiceAccount); !strings.Contains(got.Refusal.Fix, subject) {
+				n.Errorf("the fix does not say how to trust %s: %s", subject, got.Refusal.Fix)
 			}
 		}
 	}},

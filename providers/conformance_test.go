@@ -66,6 +66,9 @@ func TestConformance(t *testing.T) {
 // conform runs each check in fake time, on a new node.
 func conform(t *testing.T, start func() emulated) {
 	checks := slices.Concat(accessChecks, cacheChecks, lifetimeChecks)
+	if start().Exchanged {
+		checks = append(checks, exchangeChecks...)
+	}
 	if start().Config.Federated {
 		checks = append(checks, federatedChecks...)
 	}

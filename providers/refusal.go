@@ -85,6 +85,32 @@ func Refuse(reason Reason, status int, format string, args ...any) *Refusal {
 	return &Refusal{Reason: reason, Status: status, Message: fmt.Sprintf(format, args...)}
 }
 
+// RefuseForwarded is the refusal for a request for which IsForwarded holds.
+func RefuseForwarded(reason Reason, status int) *Refusal {
+	return Refuse(reason, status, "X-Forwarded-For names another address, so the pod may be relaying the request for somebody else").
+		WithFix("send it from the pod itself, not through a reverse proxy; if the pod uses an HTTP proxy, add 169.254.169.254 and metadata.google.internal to NO_PROXY")
+}
+
+// RefuseMethod is the refusal for a request whose path takes only another method.
+func RefuseMethod(r *http.Request, allowed string) *Refusal {
+	return Refuse(ReasonBadRequest, http.StatusMethodNotAllowed, "%q does not take %q", Clip(r.URL.Path), Clip(r.Method)).WithFix("use %s", allowed)
+}
+
+// RefuseForbidden is the refusal for a path that no grant opens.
+func RefuseForbidden(path string) *Refusal {
+	return Refuse(ReasonForbiddenPath, http.StatusNotFound, "%q could hold the node's own credentials, and is never served", Clip(path))
+}
+
+// RefuseSensitive is the refusal for a checked path that the caller's rule does not open.
+func (a *Access) RefuseSensitive(path string, group PathGroup) *Refusal {
+	if group == GroupUnlisted {
+		return Refuse(ReasonSensitivePath, http.StatusNotFound, "%s is not a path that is known to be harmless, so it is closed to %s", path, a.Caller).
+			WithFix("check its spelling, or add allowPaths: [%q] to %s", path, a.DescribeRule())
+	}
+	return Refuse(ReasonSensitivePath, http.StatusNotFound, "%s is sensitive, and closed to %s", path, a.Caller).
+		WithFix("add allowPaths: [%s] to %s", group, a.DescribeRule())
+}
+
 // WithFix returns a copy that says what would end the refusal.
 func (r *Refusal) WithFix(format string, args ...any) *Refusal {
 	fixed := *r

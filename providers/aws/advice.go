@@ -88,7 +88,7 @@ func webIdentityAdvice(s session, sent upstream.Assertion, err error) string {
 	oidcProvider := iamARN(role.partition, role.account, "oidc-provider/"+issuer)
 	switch {
 	case strings.Contains(err.Error(), "Incorrect token audience"):
-		return fmt.Sprintf("set --aws-token-audience to one that account %s accepts, or add this one: aws iam add-client-id-to-open-id-connect-provider --open-id-connect-provider-arn %s --client-id %s",
+		return fmt.Sprintf("set --aws-token-audience to an audience that account %s accepts, or add the current audience: aws iam add-client-id-to-open-id-connect-provider --open-id-connect-provider-arn %s --client-id %s",
 			role.account, providers.ShellQuote(oidcProvider), providers.ShellQuote(sent.Audience))
 	case !strings.HasPrefix(errorCode(err), "AccessDenied"):
 		return fmt.Sprintf("account %s needs an IAM OIDC provider for the issuer %q, whose current keys must be public: aws iam create-open-id-connect-provider --url %s --client-id-list %s",

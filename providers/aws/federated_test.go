@@ -76,7 +76,9 @@ func TestAnUnknownIssuerGetsTheCommandThatRegistersIt(t *testing.T) {
 // A real shell and jq run the command, against a script that stands for the CLI.
 func TestTheTrustCommandAddsItsStatementAndKeepsTheOthers(t *testing.T) {
 	for _, tool := range []string{"sh", "jq"} {
-		if _, err := exec.LookPath(tool); err != nil {
+		if _, err := exec.LookPath(tool); err != nil && os.Getenv("CI") == "true" {
+			t.Fatal(err)
+		} else if err != nil {
 			t.Skip(err)
 		}
 	}

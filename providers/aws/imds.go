@@ -26,7 +26,7 @@ import (
 // token holds up all other calls.
 const exchangeTimeout = 3 * time.Second
 
-// metadataService is the node's one IMDSv2 session. Its token stays inside the
+// metadataService is the node's only IMDSv2 session. Its token stays inside the
 // SDK's client, which replaces it before it lapses and after a 401.
 type metadataService struct {
 	*upstream.Client

@@ -57,7 +57,8 @@ func resolve(path string) target {
 		if segment == "" {
 			return target{class: at.class, group: at.group, name: at.name, upstream: upstream, listing: at.listing()}
 		}
-		if role := at.children[rolePlaceholder]; role != nil {
+		if at.name == credentialsDir || at.name == extendedDir {
+			role := at.children[rolePlaceholder]
 			return target{class: role.class, name: role.name, role: strings.Trim(rest, "/")}
 		}
 		child, spelling := at.child(segment)
@@ -78,10 +79,13 @@ func resolve(path string) target {
 
 // child finds the entry for a segment, and the segment's spelling upstream.
 func (e *entry) child(segment string) (*entry, string) {
-	lower := strings.ToLower(segment)
-	if lower != segment && !plainSegment(segment) {
-		return nil, "" // a few letters outside ASCII have an ASCII lower case
+	if child := e.children[segment]; child != nil && child.upstream != "" {
+		return child, segment // the usual request needs no change of case
 	}
+	if !plainSegment(segment) {
+		return nil, ""
+	}
+	lower := strings.ToLower(segment)
 	// A placeholder's key is in capitals, so only a literal can match here.
 	if child := e.children[lower]; child != nil {
 		return child, lower

@@ -3,12 +3,8 @@ package aws
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/base32"
-	"fmt"
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -32,7 +28,7 @@ func (p *provider) AnswerAnonymous(r *http.Request, peer providers.Peer) (*provi
 	}
 	refusal := refuseForAnyCaller(r, t)
 	// A bad token is 401 before all else, even where no token is needed. fluent-bit
-	// sends a malformed one to "/", and on any other status it never uses tokens.
+	// sends a malformed token to "/", and on any other status it never uses tokens.
 	if refusal != nil || isMalformed(sessionToken(r)) {
 		return nil, cmp.Or(p.checkToken(r, peer), refusal)
 	}
@@ -90,40 +86,4 @@ func (p *provider) answerIdentity(ctx context.Context, t target, access *provide
 		return c.extended, nil
 	}
 	return c.plain, nil
-}
-
-// timeLayout is the one form that botocore's expiry check parses.
-const timeLayout = "2006-01-02T15:04:05Z"
-
-func wireTime(t time.Time) string { return t.UTC().Format(timeLayout) }
-
-// textHeader has the headers that IMDS gives to everything, JSON included. Replies share it, so it must never change.
-var textHeader = http.Header{"Content-Type": {"text/plain"}, "Server": {"EC2ws"}}
-
-func textReply(body string) *providers.Reply {
-	return &providers.Reply{Status: http.StatusOK, Header: textHeader, Body: []byte(body)}
-}
-
-type field struct{ name, value string }
-
-// jsonReply lays a document out as EC2 does, because shell scripts depend on the layout:
-// one field on each line, a space on each side of the colon, and no final newline.
-func jsonReply(fields ...field) *providers.Reply {
-	var lines []string
-	for _, f := range fields {
-		lines = append(lines, fmt.Sprintf("  %q : %s", f.name, providers.EncodeJSON(f.value)))
-	}
-	return textReply("{\n" + strings.Join(lines, ",\n") + "\n}")
-}
-
-// infoReply describes a role as the instance profile that the console would
-// have made for it. There is no such profile, so its id is derived.
-func infoReply(arn string) *providers.Reply {
-	role, sum := parseRoleARN(arn), sha256.Sum256([]byte(arn))
-	return jsonReply(
-		field{"Code", "Success"},
-		field{"LastUpdated", wireTime(time.Now())},
-		field{"InstanceProfileArn", iamARN(role.partition, role.account, "instance-profile/"+role.path+role.name)},
-		field{"InstanceProfileId", "AIPA" + base32.StdEncoding.EncodeToString(sum[:])[:17]},
-	)
 }

@@ -89,7 +89,7 @@ type entry struct {
 	name  string
 	class paths.Class
 	group providers.PathGroup
-	// upstream is the path to ask for; it is empty at and below a placeholder.
+	// upstream is the path to ask for; it is empty where the path has a variable segment.
 	upstream string
 	// children are keyed by their last segment, without a directory's slash.
 	children map[string]*entry

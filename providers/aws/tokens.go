@@ -46,12 +46,10 @@ var (
 func (p *provider) issueToken(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
 	if version, _ := paths.Next(r.URL.Path); !strings.EqualFold(version, "latest") {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden, "tokens are issued under /latest only").
-			WithFix("get one with %s", tokenCommand(r))
+			WithFix("get a token with %s", tokenCommand(r))
 	}
 	if providers.IsForwarded(r, peer) {
-		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden,
-			"X-Forwarded-For names another address, and as on EC2 a forwarded request gets no token").
-			WithFix("send the request from the pod itself, not through a reverse proxy")
+		return nil, providers.RefuseForwarded(providers.ReasonBadRequest, http.StatusForbidden) // as on EC2
 	}
 	ttl := r.Header.Get(ttlHeader)
 	seconds, err := strconv.Atoi(ttl)

@@ -56,8 +56,8 @@ const unlistedParts parts = 1
 
 // hiddenFrom returns the parts that a grant does not open.
 func hiddenFrom(grant *providers.Grant) (hidden parts) {
-	for i, row := range table {
-		if row.class == paths.Sensitive && paths.Within(row.path, instancePath) && !opens(grant, row.group, row.path) {
+	for i := range table {
+		if row := &table[i]; row.class == paths.Sensitive && strings.HasPrefix(row.path, instancePath) && !opens(grant, row.group, row.path) {
 			hidden |= 2 << i
 		}
 	}

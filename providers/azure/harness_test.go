@@ -52,7 +52,6 @@ type node struct {
 	imds    *emulator.Azure
 	entra   *emulator.Entra
 	issuer  *emulator.Issuer
-	config  providers.Config
 	network *providertest.Network
 }
 

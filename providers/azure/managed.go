@@ -126,8 +126,8 @@ type reservation uint8
 
 const (
 	reserved reservation = iota
-	// possiblyReserved cannot be compared with some reserved identity, as when the policy
-	// gives only a client id and the token only an object id.
+	// possiblyReserved is an identity that cannot be compared with a reserved identity, as when
+	// the policy gives only a client id and the token only an object id.
 	possiblyReserved
 	unreserved
 )

@@ -81,7 +81,7 @@ func newMetadata(cfg providers.Config) *metadata {
 		PerCaller:    16,
 		CallerRate:   2,
 		CallerBurst:  3,
-		// One of the two may be the first call for scheduled events, which takes minutes.
+		// One of the two calls may be the first call for scheduled events, which takes minutes.
 		CallerInFlight: 2,
 	})
 	return m
@@ -122,7 +122,7 @@ func (m *metadata) get(ctx context.Context, call metadataKey, caller *providers.
 			"there is no metadata service behind this proxy, so it serves tokens only")
 	}
 	result, err := m.cache.Get(ctx, call, caller)
-	return result, upstream.Failure(err, call.path)
+	return result, upstream.Failure(err, providers.Clip(call.path))
 }
 
 func (m *metadata) fetch(ctx context.Context, call metadataKey) (item cache.Item[metadataValue], err error) {

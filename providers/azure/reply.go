@@ -112,11 +112,6 @@ func badRequest(format string, args ...any) *providers.Refusal {
 	return providers.Refuse(providers.ReasonBadRequest, http.StatusBadRequest, format, args...)
 }
 
-func wrongMethod(method, path, allowed string) *providers.Refusal {
-	return providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "%q does not take %q", providers.Clip(path), providers.Clip(method)).
-		WithFix("use %s", allowed)
-}
-
 // metadataError copies the service's spacing too.
 func metadataError(status int, text string) *providers.Reply {
 	return jsonReply(status, fmt.Appendf(nil, `{ "error": %s }`, providers.EncodeJSON(text)))

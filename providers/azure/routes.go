@@ -62,7 +62,7 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 	if row.path == tokenPath {
 		return p.answerToken(r, peer, access)
 	}
-	if refusal := checkPath(r.Method, path, row, access); refusal != nil {
+	if refusal := checkPath(r, path, row, access); refusal != nil {
 		return nil, refusal
 	}
 	q, refusal := parseQuery(r.URL.RawQuery)
@@ -101,22 +101,16 @@ func (p *provider) Answer(r *http.Request, peer providers.Peer, access *provider
 }
 
 // checkPath applies the path table.
-func checkPath(method, path string, row *pathRow, access *providers.Access) *providers.Refusal {
+func checkPath(r *http.Request, path string, row *pathRow, access *providers.Access) *providers.Refusal {
 	switch {
 	case !plainPath(path):
 		return badRequest("the path %q has characters that no metadata path has", providers.Clip(path))
 	case row.class == paths.Never:
-		return providers.Refuse(providers.ReasonForbiddenPath, http.StatusNotFound,
-			"%q is never served, since it could hold the node's own credentials", providers.Clip(path))
-	case row.method != method:
-		return wrongMethod(method, path, row.method)
+		return providers.RefuseForbidden(path)
+	case row.method != r.Method:
+		return providers.RefuseMethod(r, row.method)
 	case row.class == paths.Sensitive && !opens(&access.Grant, row.group, path):
-		toAllow := string(row.group)
-		if row == &unlisted {
-			toAllow = providers.Clip(path)
-		}
-		return providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s %s is sensitive, and closed to %s", method, providers.Clip(path), access.Caller).
-			WithFix("add allowPaths: [%s] to %s", toAllow, access.DescribeRule())
+		return access.RefuseSensitive(providers.Clip(path), row.group)
 	}
 	return nil
 }

@@ -110,7 +110,7 @@ func TestANewSectionOfTheInstanceIsClosed(t *testing.T) {
 		if got, want := p.get(instancePath+version).ok(), `{"compute":{"n":1.50,"b":true,"z":null}}`; got != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
-		p.get(instancePath+"/vault/key"+version).refused(http.StatusNotFound, providers.ReasonSensitivePath, "[/metadata/instance/vault/key]")
+		p.get(instancePath+"/vault/key"+version).refused(http.StatusNotFound, providers.ReasonSensitivePath, `["/metadata/instance/vault/key"]`)
 	})
 }
 
@@ -230,7 +230,7 @@ func TestUnlistedPathsGoUpstreamOnlyWhenOpened(t *testing.T) {
 	onNode(t, func(t *testing.T, n *node) {
 		const path = "/metadata/THIM/amd/certification"
 		p := n.pod()
-		p.get(path).refused(http.StatusNotFound, providers.ReasonSensitivePath, "allowPaths: ["+path+"]")
+		p.get(path).refused(http.StatusNotFound, providers.ReasonSensitivePath, `allowPaths: ["`+path+`"]`)
 		wantCalls(t, &n.imds.Service, "", 0)
 
 		n.imds.Inject(emulator.Fault{Body: "certificate"})

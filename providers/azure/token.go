@@ -27,9 +27,7 @@ func (p *provider) answerToken(r *http.Request, peer providers.Peer, access *pro
 	case malformed != nil:
 		return nil, malformed
 	case !access.Grant.Tokenless && providers.IsForwarded(r, peer):
-		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusBadRequest,
-			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
-			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 to NO_PROXY")
+		return nil, providers.RefuseForwarded(providers.ReasonTokenRequired, http.StatusBadRequest)
 	}
 	return p.issue(r, access, &q)
 }
@@ -70,7 +68,7 @@ func (p *provider) answerAppService(r *http.Request, access *providers.Access) (
 // issue authorises a token request, and only then reads the cache.
 func (p *provider) issue(r *http.Request, access *providers.Access, q *query) (*providers.Reply, *providers.Refusal) {
 	if r.Method != http.MethodGet {
-		return nil, wrongMethod(r.Method, tokenPath, http.MethodGet)
+		return nil, providers.RefuseMethod(r, http.MethodGet)
 	}
 	if refusal := q.checkToken(); refusal != nil {
 		return nil, refusal

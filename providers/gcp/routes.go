@@ -83,11 +83,9 @@ func checkRequest(r *http.Request, peer providers.Peer) (url.Values, *providers.
 		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden, "the header Metadata-Flavor: Google is missing").
 			WithFix("send it, as in: curl -H 'Metadata-Flavor: Google' %s", providers.ShellURL(r, accountsPath+"/default/email"))
 	case providers.IsForwarded(r, peer):
-		return nil, providers.Refuse(providers.ReasonTokenRequired, http.StatusForbidden,
-			"the request has X-Forwarded-For, so the pod may be relaying it for somebody else").
-			WithFix("send it directly; if the pod uses an HTTP proxy, add 169.254.169.254 and metadata.google.internal to NO_PROXY")
+		return nil, providers.RefuseForwarded(providers.ReasonTokenRequired, http.StatusForbidden)
 	case r.Method != http.MethodGet:
-		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "the method is %q, and only GET is served", providers.Clip(r.Method))
+		return nil, providers.RefuseMethod(r, http.MethodGet)
 	}
 	return parseQuery(r.URL.RawQuery)
 }

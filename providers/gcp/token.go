@@ -15,7 +15,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// What a pod chooses is part of a cache key, and so is bounded.
+// The scopes and the audience that a pod chooses become part of a cache key, so they are bounded.
 const (
 	maxScopes     = 32
 	maxScopeBytes = 2048
@@ -117,8 +117,8 @@ func (k key) Names() (identity, resource string) {
 	return identity, resource
 }
 
-// Identities returns a key that no token has. If it were the default token's key, the
-// store would take that token for the identity's only token, and report no others.
+// Identities marks the identity with a blank scope, which no request can ask for. Without
+// the mark it would equal the default token's key, and status would list only that token.
 func (k key) Identities() []key { return []key{{subject: k.subject, Email: k.Email, Scopes: " "}} }
 
 func granted(access *providers.Access) (identities, prefetch []key) {

@@ -301,7 +301,7 @@ func (c *Cache[K, V]) finish(e *entry[K, V], f *flight[V], item Item[V], err err
 	return failed
 }
 
-// State describes an entry without its value. The store fills in the status's names and failure.
+// State describes an entry without its value. Only the store fills in Identity, Resource and Failure.
 type State struct {
 	providers.CredentialStatus
 	Retained bool

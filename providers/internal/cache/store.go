@@ -26,7 +26,8 @@ type Key[K any] interface {
 // Credential is what a store holds. A snapshot has its exported fields as JSON.
 type Credential[K any] interface {
 	comparable
-	// Prepare checks a credential that was fetched or restored, and makes it ready to be served.
+	// Prepare checks a credential that was fetched or restored, and makes it ready to
+	// be served. It returns when the credential expires, and when to renew it.
 	Prepare(key K) (expires, renews time.Time, err error)
 }
 

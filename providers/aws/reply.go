@@ -1,9 +1,12 @@
 package aws
 
 import (
+	"crypto/sha256"
+	"encoding/base32"
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -30,10 +33,9 @@ func refuseForAnyCaller(r *http.Request, t target) *providers.Refusal {
 			"%.200q is not a metadata path: those have letters, digits and _+=,.@:- only, no segment that ends in a dot, and %d characters at most",
 			r.URL.Path, maxUnlistedPath)
 	case t.name == tokenPath:
-		return providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "a token is asked for with PUT").
-			WithFix("get one with %s", tokenCommand(r))
+		return providers.RefuseMethod(r, "PUT, as in "+tokenCommand(r))
 	case r.Method != http.MethodGet && r.Method != http.MethodHead:
-		return providers.Refuse(providers.ReasonBadRequest, http.StatusMethodNotAllowed, "metadata is read with GET, not %.20q", r.Method)
+		return providers.RefuseMethod(r, http.MethodGet)
 	}
 	return nil
 }
@@ -63,15 +65,9 @@ func refusePath(r *http.Request, t target, access *providers.Access) *providers.
 		return providers.Refuse(providers.ReasonNoIdentity, http.StatusNotFound, "%s has no AWS role", access.Caller).
 			WithFix("add aws: {role: ROLE} to %s", access.DescribeRule())
 	case paths.Sensitive:
-		refusal := providers.Refuse(providers.ReasonSensitivePath, http.StatusNotFound, "%s is sensitive, and closed to %s", t.upstream, access.Caller)
-		if t.group == providers.GroupUnlisted {
-			refusal.Message = fmt.Sprintf("%s is not a path that is known to be harmless, so it is closed to %s", t.upstream, access.Caller)
-			return refusal.WithFix("check its spelling, or add allowPaths: [%q] to %s", t.upstream, access.DescribeRule())
-		}
-		return refusal.WithFix("add allowPaths: [%s] to %s", t.group, access.DescribeRule())
+		return access.RefuseSensitive(t.upstream, t.group)
 	}
-	return providers.Refuse(providers.ReasonForbiddenPath, http.StatusNotFound,
-		"%.200q could hold the node's own credentials, and is never served", r.URL.Path)
+	return providers.RefuseForbidden(r.URL.Path)
 }
 
 func refuseOtherRole(t target, access *providers.Access, role string) *providers.Refusal {
@@ -97,4 +93,41 @@ func refuseTokenless(r *http.Request, t target, access *providers.Access) *provi
 
 func tokenCommand(r *http.Request) string {
 	return "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 300' " + providers.ShellURL(r, latestPrefix+tokenPath)
+}
+
+// timeLayout is the one form that botocore's expiry check parses.
+const timeLayout = "2006-01-02T15:04:05Z"
+
+func wireTime(t time.Time) string { return t.UTC().Format(timeLayout) }
+
+// textHeader has the headers that IMDS gives to everything, JSON included.
+// Replies share it, so it must never change.
+var textHeader = http.Header{"Content-Type": {"text/plain"}, "Server": {"EC2ws"}}
+
+func textReply(body string) *providers.Reply {
+	return &providers.Reply{Status: http.StatusOK, Header: textHeader, Body: []byte(body)}
+}
+
+type field struct{ name, value string }
+
+// jsonReply lays a document out as EC2 does, because shell scripts depend on the layout:
+// one field on each line, a space on each side of the colon, and no final newline.
+func jsonReply(fields ...field) *providers.Reply {
+	var lines []string
+	for _, f := range fields {
+		lines = append(lines, fmt.Sprintf("  %q : %s", f.name, providers.EncodeJSON(f.value)))
+	}
+	return textReply("{\n" + strings.Join(lines, ",\n") + "\n}")
+}
+
+// infoReply describes a role as the instance profile that the console would
+// have made for it. There is no such profile, so its id is derived.
+func infoReply(arn string) *providers.Reply {
+	role, sum := parseRoleARN(arn), sha256.Sum256([]byte(arn))
+	return jsonReply(
+		field{"Code", "Success"},
+		field{"LastUpdated", wireTime(time.Now())},
+		field{"InstanceProfileArn", iamARN(role.partition, role.account, "instance-profile/"+role.path+role.name)},
+		field{"InstanceProfileId", "AIPA" + base32.StdEncoding.EncodeToString(sum[:])[:17]},
+	)
 }
