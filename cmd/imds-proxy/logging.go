@@ -62,9 +62,9 @@ func (f *logFlags) logger(to io.Writer) *zap.Logger {
 }
 
 // lossNotice goes to the audit log, since the lost lines may have been audit lines.
-func (f *logFlags) lossNotice(lost int) []byte {
+func (f *logFlags) lossNotice(lost uint64) []byte {
 	var line bytes.Buffer
-	f.logger(&line).Named("audit").Error("log lines lost", zap.Int("count", lost))
+	f.logger(&line).Named("audit").Error("log lines lost", zap.Uint64("count", lost))
 	return line.Bytes()
 }
 

@@ -173,7 +173,7 @@ func (f *serveFlags) completeConfig(cmd *cobra.Command) error {
 	if f.policyConfigMap != "" {
 		namespace, name, _ := strings.Cut(f.policyConfigMap, "/")
 		refuseIf(namespace == "" || name == "" || strings.Contains(name, "/"), "--policy-configmap %q is not NAMESPACE/NAME", f.policyConfigMap)
-		cfg.Kubernetes.PolicyConfigMap = types.NamespacedName{Namespace: namespace, Name: name}
+		cfg.PolicyConfigMap = types.NamespacedName{Namespace: namespace, Name: name}
 	}
 	return errors.Join(problems...)
 }

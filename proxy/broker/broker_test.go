@@ -139,7 +139,7 @@ func withNode(t *testing.T, besideAWS bool, test func(*testing.T, *node)) {
 		ready.Reach()
 		var running sync.WaitGroup
 		t.Cleanup(running.Wait)
-		running.Go(func() { n.Run(t.Context(), func(_ providers.CloudName, err error) { t.Error(err) }) })
+		running.Go(func() { n.Run(t.Context(), "") })
 		synctest.Wait()
 		test(t, n)
 	})
@@ -344,7 +344,7 @@ func TestTheFirstListOfPodsWaitsForTheNodeIfTheirRolesDo(t *testing.T) {
 		n.Retain([]policy.Caller{{Pod: podIn("shop", "web", "")}})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		if n.Run(ctx, func(providers.CloudName, error) {}); !slices.Equal(cloud.roles, []int{1}) {
+		if n.Run(ctx, ""); !slices.Equal(cloud.roles, []int{1}) {
 			t.Errorf("the lists had %v roles", cloud.roles)
 		}
 	})

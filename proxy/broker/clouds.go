@@ -76,13 +76,16 @@ func newCloud(name providers.CloudName, provider providers.Provider) *cloud {
 }
 
 // Run discovers the node, and closes the providers when ctx ends. Call it after
-// Open. Discovery is retried until it succeeds, and failed is called with each new error.
-func (b *Broker) Run(ctx context.Context, failed func(providers.CloudName, error)) {
+// Open. Discovery is retried until it succeeds, and each new error is logged with the fix.
+func (b *Broker) Run(ctx context.Context, fix string) {
 	var clouds sync.WaitGroup
 	for _, c := range b.clouds {
 		clouds.Go(func() {
 			defer c.Close()
-			lifecycle.Retry(ctx, maxDiscoveryDelay, func() error { return b.discover(ctx, c) }, func(err error) { failed(c.name, err) })
+			lifecycle.Retry(ctx, maxDiscoveryDelay, func() error { return b.discover(ctx, c) }, func(err error) {
+				b.cfg.Logger.Warn("cannot read the node's description from the metadata service; trying again",
+					zap.String("provider", string(c.name)), zap.Error(err), zap.String("fix", fix))
+			})
 			<-ctx.Done()
 		})
 	}

@@ -46,6 +46,7 @@ func (b *Broker) SetPolicy(p Policy) {
 	decider := *b.decider.Load()
 	decider.Policy = p
 	b.decider.Store(&decider)
+	b.decisions.Purge() // they would keep the old policy in memory
 	b.prefetch()
 }
 
@@ -75,21 +76,15 @@ func (b *Broker) decide(caller policy.Caller) []Decision {
 	return decisions
 }
 
-// KeepDecisions evicts the cached decisions of every caller that is not listed.
-func (b *Broker) KeepDecisions(callers []policy.Caller) {
+// keepDecisions evicts the cached decisions of every pod that is not listed.
+func (b *Broker) keepDecisions(callers []policy.Caller) {
 	// A pod is cached both with and without its address.
-	key := func(caller policy.Caller) policy.Caller {
-		if caller.Pod != nil {
-			return policy.Caller{Pod: caller.Pod}
-		}
-		return caller
-	}
-	listed := make(map[policy.Caller]bool, len(callers))
+	listed := make(map[*policy.Pod]bool, len(callers))
 	for _, caller := range callers {
-		listed[key(caller)] = true
+		listed[caller.Pod] = true
 	}
 	for _, caller := range b.decisions.Keys() {
-		if !listed[key(caller)] {
+		if !listed[caller.Pod] {
 			b.decisions.Remove(caller)
 		}
 	}

@@ -26,7 +26,7 @@ func (b *Broker) Retain(callers []policy.Caller) {
 	defer b.mu.Unlock()
 	b.prefetched.declared, b.prefetched.callers = true, callers
 	b.prefetch()
-	b.KeepDecisions(callers)
+	b.keepDecisions(callers)
 }
 
 // prefetch tells the providers whose credentials to keep. b.mu must be held.

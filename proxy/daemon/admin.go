@@ -22,25 +22,24 @@ const maxRemoteConns = 12
 // and no identity.
 func (d *Daemon) adminRoutes() http.Handler {
 	router := chi.NewRouter()
-	router.Get("/healthz", func(w http.ResponseWriter, _ *http.Request) {
-		if loops := d.health.Stuck(); len(loops) > 0 {
-			http.Error(w, "stuck "+strings.Join(loops, " and "), http.StatusServiceUnavailable)
-			return
-		}
-		fmt.Fprintln(w, "ok")
-	})
-	router.Get("/readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if state := d.readiness(); !state.Ready {
-			http.Error(w, "waiting for "+strings.Join(state.Waiting, ", "), http.StatusServiceUnavailable)
-			return
-		}
-		fmt.Fprintln(w, "ok")
-	})
+	router.Get("/healthz", probe("stuck ", d.health.Stuck))
+	router.Get("/readyz", probe("waiting for ", func() []string { return d.readiness().Waiting }))
 	// A compressor's buffers would cost a megabyte on every node to save a few
 	// kilobytes a scrape.
 	router.Method(http.MethodGet, "/metrics",
 		promhttp.HandlerFor(d.registry, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}))
 	return router
+}
+
+// probe makes a health check that fails, and says why, while there are problems.
+func probe(prefix string, problems func() []string) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		if found := problems(); len(found) > 0 {
+			http.Error(w, prefix+strings.Join(found, ", "), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	}
 }
 
 // serveHTTP answers until the listener is closed. Requests that were accepted finish on their own.

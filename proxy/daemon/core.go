@@ -1,13 +1,12 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -46,21 +45,16 @@ func (c *core) providerSettings(settings providers.Config, tokenKey []byte) prov
 	return settings
 }
 
-// A part works in the background until ctx ends. Its error stops the process.
-type part func(ctx context.Context) error
-
-// runWithParts calls serve, whose context ends with ctx or when a part fails. The parts
-// run until serve returns, since the requests that it drains still need them.
-func runWithParts(ctx context.Context, parts []part, serve func(context.Context) error) error {
-	partsCtx, stopParts := context.WithCancel(context.WithoutCancel(ctx))
-	group, partsCtx := errgroup.WithContext(partsCtx)
-	for _, run := range parts {
-		group.Go(func() error { return run(partsCtx) })
+// inBackground runs each loop until stop is called. The loops outlast a signal to the
+// process, since the requests that it then drains still need them.
+func inBackground(loops ...func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	for _, loop := range loops {
+		running.Go(func() { loop(ctx) })
 	}
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	context.AfterFunc(partsCtx, stop)
-	err := serve(ctx)
-	stopParts()
-	return cmp.Or(group.Wait(), err)
+	return func() {
+		cancel()
+		running.Wait()
+	}
 }

@@ -4,6 +4,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -37,10 +39,13 @@ type Config struct {
 
 	// Kubernetes is nil for static callers.
 	Kubernetes *KubernetesConfig
-	PolicyFile string
-	Sources    policy.Sources
-	Tokenless  bool
-	RateLimit  int
+	// At most one of these is set.
+	PolicyFile      string
+	PolicyConfigMap types.NamespacedName
+
+	Sources   policy.Sources
+	Tokenless bool
+	RateLimit int
 
 	// Intercept turns on the listeners in pods and the fence's table. Without it,
 	// callers are answered at Listen.
@@ -100,13 +105,13 @@ func New(cfg Config) (*Daemon, error) {
 		Waiting: func() []string { return d.readiness().Waiting },
 	}
 	if cfg.Kubernetes != nil {
-		// The client is made only once the node is closed.
+		// d.kube is still nil, since it is made only once the node is closed.
 		brokerConfig.Event = func(pod providers.Caller, reason, message string) { d.kube.Event(pod, reason, message) }
 	}
 	d.core = newCore(brokerConfig, func(p *policy.Policy) error { return p.Fits(cfg.Kubernetes == nil) })
 	d.fence = d.newFence()
 
-	// Only Run reads the real key.
+	// This check needs a token key, but only Run reads the real key.
 	if err := broker.CheckFederated(cfg.Federated, d.providerSettings(cfg.Provider, []byte(rand.Text()))); err != nil {
 		return nil, err
 	}
@@ -123,8 +128,8 @@ func (d *Daemon) loadPolicy() error {
 			return err
 		}
 		return d.policy.start(d.cfg.PolicyFile, loaded)
-	case d.cfg.Kubernetes != nil && d.cfg.Kubernetes.PolicyConfigMap.Name != "":
-		d.policy.state.Source = "configmap " + d.cfg.Kubernetes.PolicyConfigMap.String()
+	case d.cfg.PolicyConfigMap.Name != "":
+		d.policy.state.Source = "configmap " + d.cfg.PolicyConfigMap.String()
 		return nil
 	}
 	return d.policy.start("none", policy.Empty())
@@ -169,34 +174,42 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 		settings.PrefetchSpread = restartPrefetchTime
 	}
 
-	parts := []part{func(ctx context.Context) error { return d.runClouds(ctx, settings, remembered) }, d.watchPolicy, d.becomeReady}
+	// The process stops if the flags turn out to be wrong for the home cloud.
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	var cloudErr error
+	loops := []func(context.Context){d.watchPolicy, d.becomeReady, func(ctx context.Context) {
+		cloudErr = d.runClouds(ctx, settings, remembered)
+		stop()
+	}}
 	if d.pods != nil {
-		parts = append(parts, d.kube.SendEvents, d.pods.Run, d.prefetchForPods, d.raiseEarlyPodsEvent)
+		loops = append(loops, d.kube.SendEvents, d.pods.Run, d.prefetchForPods, d.raiseEarlyPodsEvent)
 	}
 	if d.network != nil {
-		parts = append(parts, d.repeatChecks)
+		loops = append(loops, d.repeatChecks)
 	}
-	return runWithParts(ctx, parts, func(ctx context.Context) error {
-		err := upgrade.Run(ctx, upgrade.Config{
-			Dir:          dir,
-			Key:          key,
-			Addrs:        append([]netip.AddrPort{d.cfg.AdminListen}, d.cfg.Listen...),
-			Ready:        d.mayTakeOver,
-			Retired:      d.retired,
-			ServesPods:   true,
-			Serve:        d.serve,
-			ServeControl: d.serveControl,
-			Snapshot:     d.snapshot,
-			OnStandBy:    d.standBy,
-			Logger:       d.log,
-		})
-		d.log.Info("draining")
-		if d.network != nil {
-			d.network.Close()
-		}
-		d.server.Drain()
-		return err
+	stopLoops := inBackground(loops...)
+
+	err = upgrade.Run(running, upgrade.Config{
+		Dir:          dir,
+		Key:          key,
+		Addrs:        append([]netip.AddrPort{d.cfg.AdminListen}, d.cfg.Listen...),
+		Ready:        d.mayTakeOver,
+		Retired:      d.retired,
+		ServesPods:   true,
+		Serve:        d.serve,
+		ServeControl: d.serveControl,
+		Snapshot:     d.snapshot,
+		OnStandBy:    d.standBy,
+		Logger:       d.log,
 	})
+	d.log.Info("draining")
+	if d.network != nil {
+		d.network.Close()
+	}
+	d.server.Drain()
+	stopLoops()
+	return cmp.Or(cloudErr, err)
 }
 
 // assemble makes the parts that New leaves out, because they can fail for reasons other
@@ -220,12 +233,10 @@ func (d *Daemon) assemble() error {
 	return nil
 }
 
-func (d *Daemon) watchPolicy(ctx context.Context) error {
-	switch {
-	case d.cfg.PolicyFile != "":
-		return d.policy.watchFile(ctx)
-	case d.cfg.Kubernetes != nil && d.cfg.Kubernetes.PolicyConfigMap.Name != "":
-		return d.policy.watchConfigMap(ctx, d.kube, d.cfg.Kubernetes.PolicyConfigMap)
+func (d *Daemon) watchPolicy(ctx context.Context) {
+	if d.cfg.PolicyConfigMap.Name != "" {
+		d.policy.watchConfigMap(ctx, d.kube, d.cfg.PolicyConfigMap)
+	} else {
+		d.policy.watchFile(ctx, d.cfg.PolicyFile)
 	}
-	return nil
 }

@@ -97,14 +97,13 @@ func (d *Daemon) lacksFence() bool { return d.fence != nil && !d.fenceStatus().I
 
 // repeatChecks repeats doctor's checks of the fence. Software that is installed after the
 // proxy can get round the fence, as eBPF routing does, and no event announces that.
-func (d *Daemon) repeatChecks(ctx context.Context) error {
+func (d *Daemon) repeatChecks(ctx context.Context) {
 	for interval := firstCheckInterval; d.serving.Await(ctx) && ctx.Err() == nil; interval = min(4*interval, maxCheckInterval) {
 		if d.active.Load() {
 			d.checkFence(ctx)
 		}
 		lifecycle.Sleep(ctx, interval)
 	}
-	return nil
 }
 
 func (d *Daemon) checkFence(ctx context.Context) {
@@ -155,7 +154,7 @@ func (d *Daemon) remainingEarlyPods() (names []string, anyRunning bool) {
 
 // raiseEarlyPodsEvent waits until kubelet reports an early pod as running, since a sandbox
 // in which nothing runs holds no credentials.
-func (d *Daemon) raiseEarlyPodsEvent(ctx context.Context) error {
+func (d *Daemon) raiseEarlyPodsEvent(ctx context.Context) {
 	for d.started.Await(ctx) && ctx.Err() == nil {
 		next := d.pods.Next()
 		names, anyRunning := d.remainingEarlyPods()
@@ -172,5 +171,4 @@ func (d *Daemon) raiseEarlyPodsEvent(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
-	return nil
 }

@@ -39,7 +39,7 @@ func TestHealthFailsForAsLongAsAReloadIsStuck(t *testing.T) {
 		}
 	}
 	must(t, os.WriteFile(file, []byte("broken"), 0o600))
-	go func() { _ = d.watchPolicy(t.Context()) }()
+	go d.watchPolicy(t.Context())
 	await("the file is watched", func() bool { return d.policy.status().Rejected != "" })
 
 	// Opening a pipe that has no writer hangs, as a dead network file system would.

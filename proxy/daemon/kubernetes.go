@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -18,11 +17,10 @@ const maxTaintDelay = 30 * time.Second
 
 // KubernetesConfig holds the settings of --callers kubernetes.
 type KubernetesConfig struct {
-	Kubeconfig      string
-	NodeName        string
-	CNICacheDir     string
-	PolicyConfigMap types.NamespacedName
-	StartupTaint    string
+	Kubeconfig   string
+	NodeName     string
+	CNICacheDir  string
+	StartupTaint string
 }
 
 func (d *Daemon) connectToKubernetes() (err error) {
@@ -36,7 +34,7 @@ func (d *Daemon) connectToKubernetes() (err error) {
 }
 
 // prefetchForPods tells the broker which pods are on the node, whenever they change.
-func (d *Daemon) prefetchForPods(ctx context.Context) error {
+func (d *Daemon) prefetchForPods(ctx context.Context) {
 	for d.pods.Tried.Await(ctx) && ctx.Err() == nil {
 		next, present := d.pods.Next(), d.pods.Pods()
 		callers := make([]policy.Caller, len(present))
@@ -50,7 +48,6 @@ func (d *Daemon) prefetchForPods(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
-	return nil
 }
 
 // warnOfAudiences warns if the API server would accept a token that is minted for a cloud.

@@ -3,14 +3,14 @@ package daemon
 import (
 	"bytes"
 	"io"
-	"sync"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	// logCapacity, in bytes, holds a few thousand lines, which is all that a full node logs at its start.
-	logCapacity = 1 << 20
+	// The queue holds all that a full node logs at its start.
+	maxQueuedBytes = 1 << 20
+	maxQueuedLines = 4096
 	// logCloseTimeout is how long an exit gives the reader to take the last lines.
 	logCloseTimeout = time.Second
 	// noticeInterval is the time between two attempts to write the notice of a loss.
@@ -22,58 +22,53 @@ const (
 // queue, or cannot be written, are counted, and the log says so once it flows again.
 type LogQueue struct {
 	to     io.Writer
-	notice func(lost int) []byte
-	lost   atomic.Uint64
+	notice func(lost uint64) []byte
 
-	mu      sync.Mutex
-	entries []logEntry
-	size    int // the bytes of the lines that are queued or being written
+	entries     chan logEntry
+	queuedBytes atomic.Int64
+	// dropped counts the lines that did not fit, and failed those that could not be written.
+	dropped, failed atomic.Uint64
+	closed          chan struct{}
 
-	wake, closing, closed chan struct{}
-	// torn is set if only a part of the last line was written, as on a full disk.
-	torn bool
+	// Only run uses these. reported counts the lost lines that a notice has reported. torn
+	// is set if only a part of the last line was written, as on a full disk.
+	reported uint64
+	torn     bool
 }
 
-// logEntry is a line, and the number of lines that were dropped after it.
+// logEntry is a line, and the value of dropped when it was queued. A nil line ends the log.
 type logEntry struct {
 	line    []byte
-	dropped int
+	dropped uint64
 }
 
 // NewLogQueue starts to pass lines on. notice makes the line that reports a loss.
-func NewLogQueue(to io.Writer, notice func(lost int) []byte) *LogQueue {
-	q := &LogQueue{to: to, notice: notice, wake: make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{})}
+func NewLogQueue(to io.Writer, notice func(lost uint64) []byte) *LogQueue {
+	q := &LogQueue{to: to, notice: notice, entries: make(chan logEntry, maxQueuedLines), closed: make(chan struct{})}
 	go q.run()
 	return q
 }
 
 // Write queues a line, or drops it if the queue is full.
 func (q *LogQueue) Write(line []byte) (int, error) {
-	q.mu.Lock()
-	if q.size+len(line) <= logCapacity {
-		q.size += len(line)
-		q.entries = append(q.entries, logEntry{line: bytes.Clone(line)})
-	} else {
-		if len(q.entries) == 0 {
-			q.entries = append(q.entries, logEntry{})
+	if q.queuedBytes.Add(int64(len(line))) <= maxQueuedBytes {
+		select {
+		case q.entries <- logEntry{bytes.Clone(line), q.dropped.Load()}:
+			return len(line), nil
+		default:
 		}
-		q.entries[len(q.entries)-1].dropped++
-		q.lost.Add(1)
 	}
-	q.mu.Unlock()
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
+	q.queuedBytes.Add(-int64(len(line)))
+	q.dropped.Add(1)
 	return len(line), nil
 }
 
 // Lost is the number of lines that never reached the reader.
-func (q *LogQueue) Lost() uint64 { return q.lost.Load() }
+func (q *LogQueue) Lost() uint64 { return q.dropped.Load() + q.failed.Load() }
 
 // Close writes the queued lines, but gives up on a reader that does not take them.
 func (q *LogQueue) Close() {
-	close(q.closing)
+	go func() { q.entries <- logEntry{dropped: q.dropped.Load()} }()
 	select {
 	case <-q.closed:
 	case <-time.After(logCloseTimeout):
@@ -82,49 +77,32 @@ func (q *LogQueue) Close() {
 
 func (q *LogQueue) run() {
 	defer close(q.closed)
-	var retry <-chan time.Time
-	for unreported := 0; ; {
-		select {
-		case <-q.wake:
-		case <-retry:
-		case <-q.closing:
-			q.flush(unreported)
-			return
-		}
-		if unreported = q.flush(unreported); unreported > 0 {
+	for {
+		var retry <-chan time.Time
+		if q.Lost() > q.reported {
 			retry = time.After(noticeInterval)
 		}
-	}
-}
-
-// flush writes the queued lines, with a notice wherever lines are missing. It takes
-// and returns the number of lost lines that no notice has reported yet.
-func (q *LogQueue) flush(unreported int) int {
-	q.mu.Lock()
-	entries := q.entries
-	q.entries = nil
-	q.mu.Unlock()
-
-	for i, e := range entries {
-		unreported = q.reportLoss(unreported) + e.dropped
-		if len(e.line) > 0 && !q.write(e.line) {
-			q.lost.Add(1)
-			unreported++
+		select {
+		case <-retry:
+			q.reportLoss(q.Lost())
+		case entry := <-q.entries:
+			q.reportLoss(entry.dropped + q.failed.Load())
+			if entry.line == nil {
+				return
+			}
+			if !q.write(entry.line) {
+				q.failed.Add(1)
+			}
+			q.queuedBytes.Add(-int64(len(entry.line)))
 		}
-		entries[i].line = nil
-		q.mu.Lock()
-		q.size -= len(e.line)
-		q.mu.Unlock()
 	}
-	return q.reportLoss(unreported)
 }
 
-// reportLoss writes the notice of a loss, and returns the number of lines still to report.
-func (q *LogQueue) reportLoss(lost int) int {
-	if lost > 0 && q.write(q.notice(lost)) {
-		return 0
+// reportLoss writes a notice if the lines lost so far are more than those already reported.
+func (q *LogQueue) reportLoss(lost uint64) {
+	if lost > q.reported && q.write(q.notice(lost-q.reported)) {
+		q.reported = lost
 	}
-	return lost
 }
 
 func (q *LogQueue) write(line []byte) bool {

@@ -33,12 +33,12 @@ func (r *reader) Write(line []byte) (int, error) {
 
 func newQueue(room int) (*LogQueue, *reader) {
 	r := &reader{open: make(chan struct{}), room: room}
-	return NewLogQueue(r, func(lost int) []byte { return fmt.Appendf(nil, "lost %d\n", lost) }), r
+	return NewLogQueue(r, func(lost uint64) []byte { return fmt.Appendf(nil, "lost %d\n", lost) }), r
 }
 
 func TestLinesPastTheQueueAreCountedAndStatedWhereTheyAreMissing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q, r := newQueue(2 * logCapacity)
+		q, r := newQueue(2 * maxQueuedBytes)
 		line := strings.Repeat("x", 1023) + "\n"
 		for range 1024 + 7 {
 			fmt.Fprint(q, line)

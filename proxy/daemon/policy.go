@@ -51,17 +51,19 @@ func (l *policyLoader) start(source string, first *policy.Policy) error {
 	return l.update(first, nil)
 }
 
-// watchFile reloads the file that start was given, until ctx ends.
-func (l *policyLoader) watchFile(ctx context.Context) error {
-	return policy.WatchFile(ctx, l.status().Source, l.health, func(loaded *policy.Policy, err error) {
-		_ = l.update(loaded, err) // update has logged the error
-	})
+// watchFile reloads a file until ctx ends. It does nothing if the path is empty.
+func (l *policyLoader) watchFile(ctx context.Context, path string) {
+	if path != "" {
+		policy.WatchFile(ctx, path, l.health, func(loaded *policy.Policy, err error) {
+			_ = l.update(loaded, err) // update has logged the error
+		})
+	}
 }
 
 // watchConfigMap loads the policy from a ConfigMap, until ctx ends. The errors that it
 // returns to the client become Events on the ConfigMap.
-func (l *policyLoader) watchConfigMap(ctx context.Context, client *kube.Client, name types.NamespacedName) error {
-	return client.WatchConfigMap(ctx, name.Namespace, name.Name, func(data map[string][]byte, err error) error {
+func (l *policyLoader) watchConfigMap(ctx context.Context, client *kube.Client, name types.NamespacedName) {
+	client.WatchConfigMap(ctx, name.Namespace, name.Name, func(data map[string][]byte, err error) error {
 		defer l.health.Begin(policy.Reloading)()
 		var loaded *policy.Policy
 		if err == nil {

@@ -48,8 +48,8 @@ func newOnNode(t *testing.T, api *apiserver.Server, cacheDir string, cfg Config)
 func followPods(t *testing.T, d *Daemon) {
 	var group sync.WaitGroup
 	t.Cleanup(group.Wait)
-	group.Go(func() { _ = d.pods.Run(t.Context()) })
-	group.Go(func() { _ = d.prefetchForPods(t.Context()) })
+	group.Go(func() { d.pods.Run(t.Context()) })
+	group.Go(func() { d.prefetchForPods(t.Context()) })
 	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}, nil) })
 	group.Go(func() { d.prepareToServe(t.Context()) })
 }

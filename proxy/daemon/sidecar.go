@@ -75,32 +75,23 @@ func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
 	if err != nil {
 		return fmt.Errorf("%w; choose another port with --listen", err)
 	}
-	parts := []part{func(ctx context.Context) error {
-		c.broker.Run(ctx, func(_ providers.CloudName, err error) {
-			c.log.Warn("cannot read the metadata service; trying again", zap.Error(err),
-				zap.String("fix", "where the platform has none, give --token-file, or a file of a secret or certificate"))
-		})
-		return nil
-	}}
-	if cfg.PolicyFile != "" {
-		parts = append(parts, c.policy.watchFile)
-	}
-	return runWithParts(ctx, parts, func(running context.Context) error {
-		podServer := server.New(server.Config{Broker: c.broker, Version: cfg.Version, Logger: c.log})
-		c.log.Info("serving", zap.Stringer("listen", cfg.Listen), zap.String("provider", string(cfg.Cloud.Name)),
-			zap.Strings("identities", c.broker.Status(SidecarCaller).Identities()))
-		context.AfterFunc(running, func() {
-			if ctx.Err() != nil { // otherwise a part has failed
-				c.log.Info("stopping", zap.Duration("after", cfg.ShutdownDelay))
-				time.Sleep(cfg.ShutdownDelay)
-			}
-			podServer.SetDraining(true)
-			_ = listener.Close()
-		})
-		podServer.Serve(listener, broker.Address(SidecarCaller.Addr))
-		podServer.Drain()
-		return nil
+	stopLoops := inBackground(func(ctx context.Context) { c.policy.watchFile(ctx, cfg.PolicyFile) }, func(ctx context.Context) {
+		c.broker.Run(ctx, "where the platform has no metadata service, give --token-file, or a file of a secret or certificate")
 	})
+	defer stopLoops()
+
+	podServer := server.New(server.Config{Broker: c.broker, Version: cfg.Version, Logger: c.log})
+	c.log.Info("serving", zap.Stringer("listen", cfg.Listen), zap.String("provider", string(cfg.Cloud.Name)),
+		zap.Strings("identities", c.broker.Status(SidecarCaller).Identities()))
+	context.AfterFunc(ctx, func() {
+		c.log.Info("stopping", zap.Duration("after", cfg.ShutdownDelay))
+		time.Sleep(cfg.ShutdownDelay)
+		podServer.SetDraining(true)
+		_ = listener.Close()
+	})
+	podServer.Serve(listener, broker.Address(SidecarCaller.Addr))
+	podServer.Drain()
+	return nil
 }
 
 // maxToken is well above the 20,000 characters that STS accepts.

@@ -39,12 +39,7 @@ func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remem
 	}
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() {
-		d.broker.Run(ctx, func(cloud providers.CloudName, err error) {
-			d.log.Warn("cannot read the node's description from the metadata service; trying again",
-				zap.String("provider", string(cloud)), zap.Stringer("upstream", settings.Upstream), zap.Error(err))
-		})
-	})
+	running.Go(func() { d.broker.Run(ctx, "check --upstream, or run 'imds-proxy doctor'") })
 
 	switch {
 	case !d.policy.loaded.Await(ctx):
@@ -59,13 +54,13 @@ func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remem
 }
 
 // becomeReady takes the process through the steps of its start. It returns early only if ctx ends.
-func (d *Daemon) becomeReady(ctx context.Context) error {
+func (d *Daemon) becomeReady(ctx context.Context) {
 	// The kernel is checked first, since that also loads the modules that the first pod needs.
 	if d.network != nil && !d.network.retry(ctx, podnet.CheckKernel) {
-		return nil
+		return
 	}
 	if !d.prepareToServe(ctx) || !d.serving.Await(ctx) {
-		return nil
+		return
 	}
 	if d.fence != nil {
 		d.findEarlyPods()
@@ -73,14 +68,13 @@ func (d *Daemon) becomeReady(ctx context.Context) error {
 	d.started.Reach()
 	for d.lacksFence() {
 		if !lifecycle.Sleep(ctx, fenceInterval) {
-			return nil
+			return
 		}
 	}
 	d.log.Info("ready")
 	if d.taintPending.Load() {
 		d.liftTaint(ctx)
 	}
-	return nil
 }
 
 // prepareToServe reaches mayTakeOver once this process can serve pods as well as an old

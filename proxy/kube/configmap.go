@@ -35,7 +35,7 @@ func (c *Client) ConfigMap(ctx context.Context, namespace, name string) (map[str
 // whenever they differ, until ctx ends. It passes an error if the ConfigMap is
 // missing, or while it has never been read. A later outage is only logged, so the
 // policy stays in force. An error from changed becomes an Event on the ConfigMap.
-func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, changed func(data map[string][]byte, err error) error) error {
+func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, changed func(data map[string][]byte, err error) error) {
 	var (
 		last            [sha256.Size]byte
 		listed, failing bool
@@ -75,5 +75,4 @@ func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, cha
 		},
 	}
 	w.run(ctx)
-	return nil
 }

@@ -149,12 +149,12 @@ func (c *Client) newEvent(key eventKey, now time.Time) event {
 }
 
 // SendEvents sends the queued Events until ctx ends.
-func (c *Client) SendEvents(ctx context.Context) error {
+func (c *Client) SendEvents(ctx context.Context) {
 	warn := rate.Sometimes{Interval: 10 * time.Minute}
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case e := <-c.events.pending:
 			if err := c.sendEvent(ctx, e); err != nil && ctx.Err() == nil {
 				about := e.InvolvedObject

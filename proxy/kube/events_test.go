@@ -16,7 +16,7 @@ func withEvents(t *testing.T, test func(*testing.T, *apiserver.Server, *Client))
 	synctest.Test(t, func(t *testing.T) {
 		api := apiserver.New()
 		client := clientOf(t, api)
-		go func() { _ = client.SendEvents(t.Context()) }()
+		go client.SendEvents(t.Context())
 		test(t, api, client)
 	})
 }

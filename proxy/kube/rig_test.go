@@ -27,7 +27,7 @@ func withRig(t *testing.T, prepare func(*rig), test func(*testing.T, *rig)) {
 		if prepare != nil {
 			prepare(r)
 		}
-		go func() { _ = r.Run(t.Context()) }()
+		go r.Run(t.Context())
 		synctest.Wait()
 		test(t, r)
 	})

@@ -50,7 +50,7 @@ func NewStore(client *Client, withAzureBindings bool) *Store {
 }
 
 // Run keeps the watches open until ctx ends. It can be called only once.
-func (s *Store) Run(ctx context.Context) error {
+func (s *Store) Run(ctx context.Context) {
 	pods := watch[wirePod, *storedPod]{
 		client: s.client, path: "/api/v1/pods", field: "spec.nodeName", value: s.client.node,
 		reopen:  s.reopen,
@@ -60,7 +60,6 @@ func (s *Store) Run(ctx context.Context) error {
 	}
 	pods.run(ctx)
 	s.watches.Wait()
-	return nil
 }
 
 // Reopen reconnects the pod watch. Call it when a pod runs that the watch never

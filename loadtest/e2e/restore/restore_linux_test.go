@@ -81,9 +81,9 @@ func startWatches(t *testing.T, c *node.Cluster) func(want ...string) func() err
 	}
 	store := kube.NewStore(client, false)
 	var policy atomic.Value
-	go func() { _ = store.Run(t.Context()) }()
+	go store.Run(t.Context())
 	go func() {
-		_ = client.WatchConfigMap(t.Context(), "shop", "policy", func(data map[string][]byte, _ error) error {
+		client.WatchConfigMap(t.Context(), "shop", "policy", func(data map[string][]byte, _ error) error {
 			policy.Store(string(data["policy.yaml"]))
 			return nil
 		})
