@@ -17,6 +17,8 @@ import (
 // a problem and carry on, so that the user sees all problems at once.
 type fileReader struct {
 	file string
+	// lines is the text of the file.
+	lines []string
 	problemList
 	// problemsBefore is the number of problems before the current rule or test.
 	problemsBefore int

@@ -198,7 +198,7 @@ func (r *fileReader) parseMatch(match field) Match {
 // parseSelector takes a label selector as text, or as keys and values as in a manifest.
 func (r *fileReader) parseSelector(f field) string {
 	// YAML takes the ! of an unquoted "! canary" for a tag, which would leave the opposite selector.
-	if f.isSet() && f.value.Tag == "!" {
+	if f.isSet() && r.startsWithBareTag(f.value) {
 		r.add(f.line, "%s starts with !, so it needs quotes", f.key)
 		return ""
 	}

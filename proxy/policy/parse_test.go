@@ -225,7 +225,6 @@ var otherProblems = []refusedFile{
 	{"a bare negated label", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !canary ,tier=web\n", 5, "put quotes"},
 	{"a bare negation", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !canary\n", 5, "needs quotes"},
 	{"a bare negation with a space", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: ! canary\n", 5, "needs quotes"},
-	{"a bare negation after an anchor", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: &a ! canary\n", 5, "needs quotes"},
 	{"a bare negation with a tab", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !\tcanary\n", 5, "needs quotes"},
 	{"a bad external id", granting("aws: {role: r, externalId: a b}"), 3, "the value is not an external id"},
 	{"a repeated key", "version: 1\nrules:\n- name: a\n  deny: true\n  deny: false\n", 5, "repeated (first on line 4)"},
@@ -311,11 +310,21 @@ func TestAllProblemsAreReportedAtOnce(t *testing.T) {
 	}
 }
 
+// A stored file must keep its meaning, so this tag is dropped as YAML says.
+func TestATagAfterAnAnchorStillLoads(t *testing.T) {
+	p, err := Parse("policy.yaml", []byte("version: 1\nrules:\n- name: a\n  deny: true\n  match:\n    podLabels: &a ! canary\n"))
+	if err != nil || !strings.Contains(understood(t, p), "podLabels: canary") {
+		t.Errorf("got %v, %v", p, err)
+	}
+}
+
 func TestWarnings(t *testing.T) {
 	deny := func(name, match string) string { return "name: " + name + ", deny: true, match: {" + match + "}" }
 	for name, c := range map[string]struct{ text, want string }{
 		"the node's role":                   {granting("aws: {via: node}"), `policy.yaml:3: rule "a" has via: node`},
 		"the node's identities":             {granting("azure: {via: node}"), "via: node"},
+		"credentials under allowPaths":      {granting("allowPaths: /metadata/identity/oauth2/token"), "never opens credentials"},
+		"a path without its version":        {granting("allowPaths: /user-data"), "no cloud serves"},
 		"tags for an address":               {file("name: a, match: {cidrs: 10.0.0.1}, aws: {role: r, sessionTags: true}"), "change nothing"},
 		"hidden by a wildcard":              {file(deny("a", "namespaces: 'ci-*'"), deny("b", "namespaces: ['ci-x*', ci-y], podLabels: a=b")), `policy.yaml:4: rule "b" never applies`},
 		"hidden by a catch-all":             {file("name: a, deny: true", deny("b", "cidrs: 10.0.0.1")), "never applies"},

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -79,7 +80,19 @@ func (w *reviewer) warnOfGrant(rule *Rule) {
 	if len(m.CIDRs) > 0 && (rule.Fallback || rule.AWS != nil && (rule.AWS.SessionTags || rule.AWS.Session == sessionPerPod)) {
 		w.warn(rule, "is for static callers, for which fallback, sessionTags and session: pod change nothing; remove them")
 	}
+	for _, path := range rule.AllowPaths {
+		if credentialPath.MatchString(path) {
+			w.warn(rule, "allows %s, but allowPaths never opens credentials; name an identity instead", quote(path))
+		} else if strings.HasPrefix(path, "/") && !metadataPath.MatchString(path) {
+			w.warn(rule, "allows %s, which no cloud serves; start the path with /latest on AWS, or /metadata on Azure", quote(path))
+		}
+	}
 }
+
+var (
+	metadataPath   = regexp.MustCompile(`(?i)^/(latest|1\.0|\d{4}-\d\d-\d\d|metadata)(/|$)`)
+	credentialPath = regexp.MustCompile(`-credentials|/metadata/identity`)
+)
 
 // warnOfOrder looks for an earlier rule that hides this rule, or that takes some of its
 // pods and gives them no identity in a cloud where this rule would. The masks are the

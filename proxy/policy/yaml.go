@@ -42,6 +42,7 @@ func (r *fileReader) readDocument(data []byte, maxSize int) (root field) {
 	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") {
 		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
+	r.lines = strings.Split(text, "\n")
 	input := &meter{text: text, heldNodes: r.heldNodes}
 	loader, err := input.newLoader()
 	for err == nil {
@@ -174,4 +175,18 @@ func collectEagerly(size int) (done func()) {
 		debug.FreeOSMemory()
 		largeLoad.Unlock()
 	}
+}
+
+// startsWithBareTag reports whether a value is written with an unquoted "! " at its start.
+func (r *fileReader) startsWithBareTag(node *yaml.Node) bool {
+	if node.Tag != "!" || node.Line > len(r.lines) {
+		return false
+	}
+	column := 0
+	for offset := range r.lines[node.Line-1] {
+		if column++; column == node.Column {
+			return strings.HasPrefix(r.lines[node.Line-1][offset:], "! ")
+		}
+	}
+	return false
 }
