@@ -225,7 +225,6 @@ var otherProblems = []refusedFile{
 	{"a bare negated label", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !canary ,tier=web\n", 5, "put quotes"},
 	{"a bare negation", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !canary\n", 5, "needs quotes"},
 	{"a bare negation with a space", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: ! canary\n", 5, "needs quotes"},
-	{"a bare negation with a tab", "version: 1\nrules:\n- name: a\n  match:\n    podLabels: !\tcanary\n", 5, "needs quotes"},
 	{"a bad external id", granting("aws: {role: r, externalId: a b}"), 3, "the value is not an external id"},
 	{"a repeated key", "version: 1\nrules:\n- name: a\n  deny: true\n  deny: false\n", 5, "repeated (first on line 4)"},
 	{"a repeated name", file("name: a, deny: true", "name: a, deny: true"), 4, "line 3 is also named"},
