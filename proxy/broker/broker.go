@@ -51,7 +51,7 @@ type Broker struct {
 	decider   atomic.Pointer[Decider]
 	decisions *lru.Cache[policy.Caller, []Decision]
 
-	// mu guards the fields below. It is also held while the decider is replaced,
+	// mu protects the fields below. It is also held while the decider is replaced,
 	// so that prefetching keeps in step with the policy.
 	mu         sync.Mutex
 	prefetched prefetchState
@@ -110,7 +110,7 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	}
 
 	if index != home {
-		// A federated cloud gets even these requests only from callers that it serves.
+		// A federated cloud answers even requests for session tokens only for callers that it serves.
 		if outcome, ok := b.answerAnonymous(r, peer, index); ok {
 			return outcome
 		}
@@ -137,7 +137,7 @@ func (b *Broker) route(r *http.Request) int {
 func (b *Broker) answerAnonymous(r *http.Request, peer Peer, index int) (_ Outcome, ok bool) {
 	reply, refusal := b.clouds[index].AnswerAnonymous(r, peer)
 	if reply != nil && reply.Disclosure != nil {
-		// No provider does this, but a mistake in one must not leak a secret.
+		// No provider does this, but a provider's mistake must not leak a secret.
 		refusal = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
 	}
 	if refusal != nil {
@@ -171,7 +171,7 @@ func (b *Broker) awaitDecision(ctx context.Context, caller policy.Caller, index 
 	return decision
 }
 
-// Refuse words a refusal as the request's cloud would. It waits for nothing. The
+// Refuse puts a refusal in the format of the request's cloud. It waits for nothing. The
 // request is nil if none could be read.
 func (b *Broker) Refuse(r *http.Request, peer Peer, refusal *providers.Refusal) Outcome {
 	if r == nil || !b.opened.Reached() {

@@ -19,7 +19,7 @@ const (
 	maxDiscoveryDelay = 5 * time.Second
 )
 
-// cloud is a provider, with what it has discovered about the node.
+// cloud is a provider, with the node's description that it has discovered.
 type cloud struct {
 	providers.Provider
 	name providers.CloudName

@@ -109,7 +109,7 @@ func (d *Decider) Decide(caller policy.Caller) []Decision {
 	return decisions
 }
 
-// refusalFor says why a peer of this caller may have nothing at all, or returns nil.
+// refusalFor returns the refusal that every request from the peer gets, if there is one.
 func (d *Decision) refusalFor(peer Peer) *providers.Refusal {
 	if _, isNested := peer.(Nested); isNested && !d.servesNested && d.Refusal == nil {
 		return nestedRefused

@@ -13,7 +13,7 @@ type prefetchState struct {
 	// whose credentials are fetched on demand.
 	declared bool
 	callers  []policy.Caller
-	// warned has each caller's home decision when its Events were last raised.
+	// warned holds the home decision for which each caller's Events were last raised.
 	warned map[policy.Caller]*Decision
 	// expected lists, for each cloud, the callers that are likely to ask it for credentials.
 	expected [][]*providers.Access
@@ -56,8 +56,8 @@ func (b *Broker) prefetch() {
 	}
 	state.warned, state.expected = warned, expected
 	for index, c := range b.clouds {
-		// After a restart a provider spreads out the fetches of its first list
-		// only, so that list must be complete.
+		// After a restart, a provider spreads out only the fetches for the first list that
+		// it gets. So the list waits while some of its roles need the node's account.
 		if c.discovered.Reached() || c.tried.Reached() && !incomplete[index] {
 			c.Retain(expected[index])
 		}

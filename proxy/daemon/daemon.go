@@ -214,11 +214,13 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 
 // assemble makes the parts that New leaves out, because they can fail for reasons other
 // than the settings, and the node must be closed first.
-func (d *Daemon) assemble() error {
-	if d.cfg.Kubernetes != nil {
-		if err := d.connectToKubernetes(); err != nil {
+func (d *Daemon) assemble() (err error) {
+	if cfg := d.cfg.Kubernetes; cfg != nil {
+		if d.kube, err = kube.New(kube.Config{Kubeconfig: cfg.Kubeconfig, NodeName: cfg.NodeName, Logger: d.log}); err != nil {
 			return err
 		}
+		d.pods = kube.NewStore(d.kube, d.cfg.Sources.Has(policy.AADPodIdentity))
+		d.taintPending.Store(cfg.StartupTaint != "")
 	}
 	serverConfig := server.Config{
 		Broker: d.broker, Version: d.cfg.Version, RateLimit: d.cfg.RateLimit,

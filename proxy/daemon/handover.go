@@ -19,10 +19,11 @@ const (
 	// it takes over without them.
 	prefetchTimeout  = 30 * time.Second
 	prefetchInterval = 20 * time.Millisecond
-	// handshakeDelay lets the connections finish opening that a pod began just before the
+	// handshakeDelay lets a connection finish opening, if a pod began it just before the
 	// new process took the pod over.
 	handshakeDelay = 50 * time.Millisecond
-	// removalDelay is far longer than uninstall takes to clean the pods of a full node.
+	// removalDelay is how long a retired process keeps its listeners in pods. It is far
+	// longer than uninstall takes to clean the pods of a full node.
 	removalDelay = 20 * time.Second
 )
 
@@ -53,8 +54,8 @@ func (d *Daemon) restoreSnapshot(ctx context.Context) (remembered []kube.Remembe
 	return remembered, err
 }
 
-// prepareHandover returns when a handover would cost no pod anything, or prefetchTimeout
-// has passed. If the cloud is down, only the old process has the missing credentials.
+// prepareHandover waits until this process has every pod's credentials, or prefetchTimeout
+// has passed. It then takes a second snapshot, and attaches its guard.
 func (d *Daemon) prepareHandover(ctx context.Context) {
 	for deadline := time.Now().Add(prefetchTimeout); d.pods != nil && !d.broker.Prefetched() && time.Now().Before(deadline); {
 		if d.serving.AwaitFor(ctx, prefetchInterval) || ctx.Err() != nil {
@@ -105,7 +106,7 @@ func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver f
 }
 
 // writeRules keeps the fence and the pods' rules in place, until ctx ends or the process
-// retires. It calls written once it has tried to install the fence and to enter every running pod.
+// retires. It calls written after its first attempt to install the fence and to enter every running pod.
 func (d *Daemon) writeRules(ctx context.Context, written func()) error {
 	d.writing.Lock()
 	defer d.writing.Unlock()

@@ -8,7 +8,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
@@ -21,16 +20,6 @@ type KubernetesConfig struct {
 	NodeName     string
 	CNICacheDir  string
 	StartupTaint string
-}
-
-func (d *Daemon) connectToKubernetes() (err error) {
-	cfg := d.cfg.Kubernetes
-	d.taintPending.Store(cfg.StartupTaint != "")
-	if d.kube, err = kube.New(kube.Config{Kubeconfig: cfg.Kubeconfig, NodeName: cfg.NodeName, Logger: d.log}); err != nil {
-		return err
-	}
-	d.pods = kube.NewStore(d.kube, d.cfg.Sources.Has(policy.AADPodIdentity))
-	return nil
 }
 
 // prefetchForPods tells the broker which pods are on the node, whenever they change.

@@ -83,49 +83,40 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		gauge("startup_taint_pending", "Whether the proxy has yet to remove the start-up taint from the node.", oneIf(d.taintPending.Load()), nil)
 	}
 
-	withIdentity, states := 0, map[string]int{stateFresh: 0, stateStale: 0, stateMissing: 0}
-	statuses := d.podStatuses()
-	counted := map[providers.CredentialStatus]bool{}
-	for _, status := range statuses {
-		if len(status.Identities()) > 0 {
-			withIdentity++
-		}
-		for _, credential := range status.Credentials {
-			state := stateOf(credential)
-			credential.Failure = nil // each caller that shares the credential gets its own copy of the failure
-			if state != "" && !counted[credential] {
-				counted[credential] = true
-				states[state]++
-			}
-		}
+	callers, credentials := countCallers(d.podStatuses())
+	for identity, count := range callers {
+		gauge("callers", "Pods on the node, or static callers, by whether they have an identity.", count, prometheus.Labels{"identity": identity})
 	}
-	for identity, count := range map[string]int{"granted": withIdentity, "none": len(statuses) - withIdentity} {
-		gauge("callers", "Pods on the node, or static callers, by whether they have an identity.",
-			float64(count), prometheus.Labels{"identity": identity})
-	}
-	for state, count := range states {
-		gauge("credentials", "Credentials that callers need, by state.", float64(count), prometheus.Labels{"state": state})
+	for state, count := range credentials {
+		gauge("credentials", "Credentials that callers need, by state.", count, prometheus.Labels{"state": state})
 	}
 }
 
-// The states of a credential, as the state label spells them.
-const (
-	stateFresh   = "fresh"
-	stateStale   = "stale"   // still served, but its renewal fails
-	stateMissing = "missing" // not cached, and its fetch fails
-)
-
-// stateOf returns an empty state for a credential that has not been tried yet.
-func stateOf(credential providers.CredentialStatus) string {
-	switch {
-	case credential.Cached && credential.Failure == nil:
-		return stateFresh
-	case credential.Cached:
-		return stateStale
-	case credential.Failure != nil:
-		return stateMissing
+// countCallers counts callers by whether they have an identity, and their credentials by
+// state. A credential that has not been tried yet has no state.
+func countCallers(statuses []report.PodStatus) (callers, credentials map[string]float64) {
+	callers, credentials = map[string]float64{"granted": 0}, map[string]float64{"fresh": 0, "stale": 0, "missing": 0}
+	counted := map[providers.CredentialStatus]bool{}
+	for _, status := range statuses {
+		callers["granted"] += oneIf(len(status.Identities()) > 0)
+		for _, credential := range status.Credentials {
+			failing := credential.Failure != nil
+			credential.Failure = nil // each caller that shares the credential gets its own copy of the failure
+			switch {
+			case counted[credential], !credential.Cached && !failing:
+				continue
+			case !credential.Cached:
+				credentials["missing"]++
+			case failing: // still served, but its renewal fails
+				credentials["stale"]++
+			default:
+				credentials["fresh"]++
+			}
+			counted[credential] = true
+		}
 	}
-	return ""
+	callers["none"] = float64(len(statuses)) - callers["granted"]
+	return callers, credentials
 }
 
 func oneIf(condition bool) float64 {

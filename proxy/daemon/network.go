@@ -34,14 +34,14 @@ const (
 	minRecordInterval = 200 * time.Millisecond
 	maxRecordInterval = time.Minute
 
-	noNamespace = "no CNI record leads from it to a mounted network namespace; recreate the pod or, if others share this fault, check --cni-cache-dir and --netns-dir"
+	noNamespace = "no CNI record leads from it to a mounted network namespace; recreate the pod or, if other pods have this problem too, check --cni-cache-dir and --netns-dir"
 )
 
 // podNetwork is the listeners in pods, and what the daemon has found out about them.
 type podNetwork struct {
 	*podnet.Network
 	log *zap.Logger
-	// Exactly one of these says which caller a network namespace belongs to.
+	// Exactly one of these is set. It says which caller a network namespace belongs to.
 	kubernetes *podnet.Kubernetes
 	static     *podnet.Static
 

@@ -76,7 +76,7 @@ func (d *Daemon) callers() (all []podnet.Resident) {
 	if all = d.network.Residents(); d.pods == nil {
 		return all
 	}
-	// A pod whose sandbox was made anew has two namespaces for a moment. The newer one counts.
+	// A pod whose sandbox was recreated has two namespaces for a moment. Only the newer namespace is listed.
 	slices.SortFunc(all, func(a, b podnet.Resident) int { return b.Since.Compare(a.Since) })
 	listed := map[string]bool{}
 	all = slices.DeleteFunc(all, func(r podnet.Resident) (again bool) {
@@ -115,39 +115,30 @@ func (d *Daemon) explain(target string) (*report.Explanation, error) {
 	return &explanation, nil
 }
 
+// find returns the caller that has a name or an address. It prefers a caller that is recognised.
 func (d *Daemon) find(target string) (podnet.Resident, error) {
-	if addr, err := netip.ParseAddr(target); err == nil {
-		return d.findByAddr(addr.Unmap().WithZone(""))
-	}
-	namespace, name, ok := strings.Cut(target, "/")
+	addr, err := netip.ParseAddr(target)
+	addr, isAddr := addr.Unmap().WithZone(""), err == nil
+	found := slices.DeleteFunc(d.callers(), func(r podnet.Resident) bool {
+		return !slices.Contains(r.Addrs, addr) && (r.Caller.Pod == nil || r.String() != target)
+	})
+	known := slices.DeleteFunc(slices.Clone(found), func(r podnet.Resident) bool { return r.Unknown != nil })
 	switch {
-	case !ok:
+	case isAddr && len(known) > 1:
+		return podnet.Resident{}, fmt.Errorf("both %s and %s have the address %s; name the pod instead", known[0], known[1], addr)
+	case len(found) > 0:
+		return append(known, found...)[0], nil
+	case isAddr && d.pods == nil:
+		return podnet.Resident{Caller: policy.Caller{Addr: addr}}, nil
+	case isAddr:
+		return podnet.Resident{Unknown: errors.New("no CNI record gives that address to a pod whose network namespace is mounted")}, nil
+	case !strings.Contains(target, "/"):
 		return podnet.Resident{}, fmt.Errorf("%q is neither NAMESPACE/POD nor an IP address", target)
 	case d.pods == nil:
 		return podnet.Resident{}, errors.New("with --callers static the proxy knows no pods; give the caller's IP address")
 	}
-	for _, r := range d.callers() {
-		if pod := r.Caller.Pod; pod != nil && pod.Namespace == namespace && pod.Name == name {
-			return r, nil
-		}
-	}
 	return podnet.Resident{}, fmt.Errorf("no unfinished pod %q is on node %s; 'imds-proxy status' lists those that are, "+
 		"and 'kubectl get pod -o wide' names the node whose proxy to ask", target, d.cfg.Kubernetes.NodeName)
-}
-
-// findByAddr returns the caller that has an address. It prefers a caller that is recognised.
-func (d *Daemon) findByAddr(addr netip.Addr) (podnet.Resident, error) {
-	holders := slices.DeleteFunc(d.callers(), func(r podnet.Resident) bool { return !slices.Contains(r.Addrs, addr) })
-	known := slices.DeleteFunc(slices.Clone(holders), func(r podnet.Resident) bool { return r.Unknown != nil })
-	switch {
-	case len(known) > 1:
-		return podnet.Resident{}, fmt.Errorf("both %s and %s have the address %s; name the pod instead", known[0], known[1], addr)
-	case len(holders) > 0:
-		return append(known, holders...)[0], nil
-	case d.pods == nil:
-		return podnet.Resident{Caller: policy.Caller{Addr: addr}}, nil
-	}
-	return podnet.Resident{Unknown: errors.New("no CNI record gives that address to a pod whose network namespace is mounted")}, nil
 }
 
 // recognition says how the proxy knows that a request comes from the caller.
@@ -159,7 +150,7 @@ func (d *Daemon) recognition(r podnet.Resident) []string {
 	case d.network == nil:
 		return []string{"by its source address alone (--intercept none)"}
 	case pod == nil && r.Namespace == nil:
-		return []string{"no container has this address now; one that started with it would get the above (--callers static)"}
+		return []string{"no container has this address now; a container that started with it would get the above (--callers static)"}
 	case pod == nil:
 		return []string{fmt.Sprintf("by its network namespace %s, in which this address was the first (--callers static)", r.Namespace.Path())}
 	case pod.HostNetwork:

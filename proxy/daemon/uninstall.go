@@ -35,7 +35,7 @@ func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs 
 	now.Reach()
 	return upgrade.Run(ctx, upgrade.Config{
 		Dir: dir, Ready: now, Logger: zap.NewNop(),
-		// A proxy that was active in between has put its rules back, so Serve cleans again.
+		// Serve cleans each time that it runs, since a proxy may have been active, and written rules, meanwhile.
 		Serve: func(ctx context.Context, _ []net.Listener, tookOver func()) error {
 			tookOver()
 			if err := errors.Join(fence.Remove(), podnet.Clean(netnsDirs)); err != nil {

@@ -34,7 +34,8 @@ func (k dependencyKey) String() string {
 	return fmt.Sprintf("list of %s in %s", k.resource, k.namespace)
 }
 
-// dependency is watched for as long as a pod of this node uses it. The store's lock guards it.
+// dependency is an object, other than the pod itself, on which a pod's identity depends. It is
+// watched for as long as a pod of this node uses it. The store's lock protects it.
 type dependency struct {
 	key   dependencyKey
 	users int
@@ -48,11 +49,11 @@ type dependency struct {
 	azure               map[objectName]AzureSpec
 }
 
-// lacking says why no decision can be made yet for a pod that has this dependency. A missing
+// missing says why no decision can be made yet for a pod that has this dependency. A missing
 // object never counts as an object without annotations, since that could give the pod a
 // fallback identity. But deleting a namespace or a Helm release removes service accounts
 // before their pods end, so a terminating pod keeps what it had.
-func (d *dependency) lacking(terminating bool) error {
+func (d *dependency) missing(terminating bool) error {
 	switch {
 	case !d.listed:
 		return fmt.Errorf("its pod's %s is not loaded yet", d.key)
@@ -122,7 +123,7 @@ func (s *Store) watchObject(ctx context.Context, d *dependency, path string, nam
 				d.existed, d.labels, d.annotations = true, meta.Labels, meta.Annotations
 			}
 			d.listed, d.exists = true, exists
-			s.rejoinUsers(d)
+			s.updateUsers(d)
 		},
 		report: func(err error) { s.report(&d.watchState, err) },
 	}
@@ -138,17 +139,17 @@ func (s *Store) watchAzure(ctx context.Context, d *dependency) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			d.listed, d.exists, d.azure = true, true, maps.Clone(objects)
-			s.rejoinUsers(d)
+			s.updateUsers(d)
 		},
 		report: func(err error) { s.report(&d.watchState, err) },
 	}
 	w.run(ctx)
 }
 
-// rejoinUsers passes a change of a dependency on to the pods that use it.
-func (s *Store) rejoinUsers(d *dependency) {
+// updateUsers passes a change of a dependency on to the pods that use it.
+func (s *Store) updateUsers(d *dependency) {
 	for _, p := range s.pods {
-		if slices.Contains(p.dependencies, d) && p.join() {
+		if slices.Contains(p.dependencies, d) && p.update() {
 			s.changed.Notify()
 		}
 	}
@@ -186,7 +187,7 @@ func (s *Store) Restore(all []Remembered) {
 	for _, r := range all {
 		if d := s.dependencies[dependencyKey{resource(r.Resource), r.Namespace, r.Name}]; d != nil && !d.existed {
 			d.existed, d.labels, d.annotations = true, r.Labels, r.Annotations
-			s.rejoinUsers(d)
+			s.updateUsers(d)
 		}
 	}
 }

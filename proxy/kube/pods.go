@@ -35,7 +35,7 @@ type wirePod struct {
 	} `json:"status"`
 }
 
-// storedPod is one version of an unfinished pod of this node. The store's lock guards it.
+// storedPod is one version of an unfinished pod of this node. The store's lock protects it.
 type storedPod struct {
 	Entry
 	// own holds the fields that come from the pod's own object, and none from its dependencies.
@@ -110,7 +110,7 @@ func (s *Store) setPods(ctx context.Context, pods map[objectName]*storedPod) {
 			s.dropDependencies(old)
 		}
 		s.pods[name] = p
-		if p.join() || old == nil || old.Running != p.Running || old.terminating != p.terminating {
+		if p.update() || old == nil || old.Running != p.Running || old.terminating != p.terminating {
 			changed = true
 		}
 	}
@@ -128,13 +128,13 @@ func (s *Store) setPods(ctx context.Context, pods map[objectName]*storedPod) {
 	}
 }
 
-// join sets Pod from the pod's own fields and its dependencies, and reports whether Pod
-// changed. An unchanged Pod keeps its address, and with it the decisions cached for it.
-func (p *storedPod) join() bool {
+// update sets Pod from the pod's own fields and its dependencies, and reports whether Pod
+// changed. An unchanged Pod keeps its pointer, under which the broker caches its decisions.
+func (p *storedPod) update() bool {
 	pod, before := p.own, p.Pod
 	var bindings, identities map[objectName]AzureSpec
 	for _, d := range p.dependencies {
-		if p.Lacking = d.lacking(p.terminating); p.Lacking != nil {
+		if p.Missing = d.missing(p.terminating); p.Missing != nil {
 			p.Pod = nil
 			return before != nil
 		}

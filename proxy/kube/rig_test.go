@@ -39,7 +39,7 @@ func (r *rig) wantPod(want apiserver.Pod) *policy.Pod {
 	synctest.Wait()
 	entry, _ := r.Find(want.Namespace, want.Name, want.UID)
 	if entry.Pod == nil {
-		r.t.Fatalf("%s is not known: %v", want.Name, entry.Lacking)
+		r.t.Fatalf("%s is not known: %v", want.Name, entry.Missing)
 	}
 	return entry.Pod
 }

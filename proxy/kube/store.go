@@ -14,14 +14,14 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// reopenInterval bounds what unknown callers can cost the API server.
+// reopenInterval limits how often an unknown caller can make the pod watch reconnect.
 const reopenInterval = 10 * time.Second
 
 // Store follows the pods of one node and their dependencies: their namespaces,
 // service accounts and aad-pod-identity objects.
 type Store struct {
-	// Tried is reached once the pods have been listed, and each dependency has been
-	// listed or has failed. Synced is reached once everything has been listed.
+	// Tried is reached once the pods have been listed, and the list of each dependency has
+	// either arrived or failed. Synced is reached once every list has arrived.
 	Tried, Synced *lifecycle.Milestone
 
 	client            *Client
@@ -76,12 +76,12 @@ func (s *Store) Reopen() {
 // Next is closed at the next change of any pod.
 func (s *Store) Next() <-chan struct{} { return s.changed.Next() }
 
-// Entry is what is known of an unfinished pod.
+// Entry is what is known of a pod that has neither succeeded nor failed.
 type Entry struct {
-	// Pod is nil while a dependency is missing. Lacking then names the dependency,
+	// Pod is nil while a dependency is missing. Missing then names the dependency,
 	// in words that are fit to show to the pod.
 	Pod     *policy.Pod
-	Lacking error
+	Missing error
 	// Running is what the kubelet last reported, which may be out of date.
 	Running bool
 }

@@ -33,7 +33,7 @@ const (
 
 func jitter(d time.Duration) time.Duration { return d + rand.N(d) }
 
-// backoffReset is how long a watch must work for its earlier failures not to count.
+// backoffReset is how long a watch must work before its back-off starts again from the shortest delay.
 const backoffReset = 10 * time.Second
 
 var (
@@ -75,7 +75,7 @@ type watch[Wire interface{ meta() Meta }, Kept any] struct {
 	version string
 }
 
-// run outlasts every failure, and returns when ctx ends.
+// run lists and watches until ctx ends. It retries after every failure.
 func (w *watch[Wire, Kept]) run(ctx context.Context) {
 	w.version = "0" // any state that the server has in its cache
 	for failures := 0; ; failures++ {

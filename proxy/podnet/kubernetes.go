@@ -66,7 +66,7 @@ func (k *Kubernetes) podOf(r *record) (policy.Caller, error) {
 	case !ok:
 		return policy.Caller{}, errPodUnknown
 	case entry.Pod == nil:
-		return policy.Caller{}, entry.Lacking
+		return policy.Caller{}, entry.Missing
 	case len(r.addrs) == 0:
 		return policy.Caller{Pod: entry.Pod}, nil
 	}

@@ -31,15 +31,15 @@ const Reloading = "reloading the policy"
 var errBeingWritten = errors.New("the file is still open for writing, so it may be incomplete; close it, or write another file and rename that")
 
 // WatchFile calls loaded with the file's policy or its error: once at the start, and
-// again after each change to the file or to a file that it includes. It returns nil
+// again after each change to the file or to a file that it includes. It returns
 // when ctx ends.
 //
 // It polls, because that works the same through symlinks, bind mounts and network file
 // systems, and needs no inotify instance, of which a busy node may have none left.
-func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loaded func(*Policy, error)) error {
+func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loaded func(*Policy, error)) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() && !info.IsDir() {
 		<-ctx.Done() // a pipe can be read only once
-		return nil
+		return
 	}
 	f := &folder{main: path}
 	for {
@@ -51,7 +51,7 @@ func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loa
 		}
 		end()
 		if !lifecycle.Sleep(ctx, lifecycle.UntilNextPoll()) {
-			return nil
+			return
 		}
 	}
 }

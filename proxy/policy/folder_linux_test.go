@@ -40,13 +40,14 @@ type watched struct {
 func watch(t *testing.T, path string) watched {
 	w := watched{t, make(chan loadResult, 100)}
 	ctx, cancel := context.WithCancel(t.Context())
-	done := make(chan error)
+	done := make(chan struct{})
 	go func() {
-		done <- WatchFile(ctx, path, nil, func(p *Policy, err error) { w.loads <- loadResult{p, err} })
+		defer close(done)
+		WatchFile(ctx, path, nil, func(p *Policy, err error) { w.loads <- loadResult{p, err} })
 	}()
 	t.Cleanup(func() {
 		cancel()
-		must(t, <-done)
+		<-done
 	})
 	return w
 }

@@ -100,9 +100,9 @@ func socketPath(dir *os.File, name string) string {
 // InUse reports whether a process is active in the directory.
 func (d Dir) InUse(ctx context.Context) bool { return connected(d.Dial(ctx, "unix", ControlSocket)) }
 
-// AwaitRepair gives a running proxy, whose directory has just been emptied, the time to
-// put its files back. Otherwise this process would make a second key. Without its files,
-// a running proxy can be found only by its admin port.
+// AwaitRepair waits for a running proxy to put its files back, if the directory has just been
+// emptied. Otherwise this process would make a second key. While the files are missing,
+// only the admin port shows that a proxy is running.
 func (d Dir) AwaitRepair(ctx context.Context, admin netip.AddrPort) {
 	missing := func(name string) bool {
 		_, err := os.Stat(d.Path(name))
