@@ -126,3 +126,25 @@ func TestTheIndexListsEveryPage(t *testing.T) {
 		}
 	}
 }
+
+func TestTheArchitectureNamesOnlyCodeThatExists(t *testing.T) {
+	var code strings.Builder
+	for _, name := range sources(t) {
+		if strings.HasPrefix(name, "proxy/") && strings.HasSuffix(name, ".go") {
+			code.WriteString(read(t, name))
+		}
+	}
+	method := regexp.MustCompile(`^(\w+)\.(\w+)$`)
+	folder := regexp.MustCompile(`^(cmd|proxy|providers|internal)/[a-z_./-]+$`)
+	notMethods := regexp.MustCompile(`^providers\.|\.(lock|sock|key|json)$`)
+	for _, span := range codeSpan.FindAllString(read(t, "docs/architecture.md"), -1) {
+		name := strings.Trim(span, "`")
+		if parts := method.FindStringSubmatch(name); parts != nil && !notMethods.MatchString(name) {
+			if !strings.Contains(code.String(), "*"+parts[1]+") "+parts[2]+"(") {
+				t.Errorf("there is no method %s", name)
+			}
+		} else if _, err := fs.Stat(repository, name); err != nil && folder.MatchString(name) {
+			t.Error(err)
+		}
+	}
+}
