@@ -19,7 +19,7 @@ func main() {
 		log.Fatal(err)
 	}
 	values := map[string]string{}
-	cmd.Flags().VisitAll(func(flag *pflag.Flag) { values[flag.Name] = flag.Value.String() })
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) { values[flag.Name] = flag.Value.(tidyValue).Value.String() })
 	if err := json.NewEncoder(os.Stdout).Encode(values); err != nil {
 		log.Fatal(err)
 	}
