@@ -21,10 +21,11 @@ import (
 )
 
 const (
-	// Doctor's checks read every rule on the node, so they soon slow down. The first ones
-	// come quickly, since a booting node starts its network plugin at about that time.
+	// Doctor's checks list every link and route of the node, which takes about 10 ms of
+	// processor time on a full node. They run at the start, again soon after, since a booting
+	// node starts its network plugin at about that time, and from then on rarely.
 	firstCheckInterval = 5 * time.Second
-	maxCheckInterval   = 5 * time.Minute
+	checkInterval      = 5 * time.Minute
 
 	// nodeCredentialLife is the lifetime of an Azure token, the longest of any node's credentials.
 	nodeCredentialLife = 24 * time.Hour
@@ -98,7 +99,7 @@ func (d *Daemon) lacksFence() bool { return d.fence != nil && !d.fenceStatus().I
 // repeatChecks repeats doctor's checks of the fence. Software that is installed after the
 // proxy can get round the fence, as eBPF routing does, and no event announces that.
 func (d *Daemon) repeatChecks(ctx context.Context) {
-	for interval := firstCheckInterval; d.serving.Await(ctx) && ctx.Err() == nil; interval = min(4*interval, maxCheckInterval) {
+	for interval := firstCheckInterval; d.serving.Await(ctx) && ctx.Err() == nil; interval = checkInterval {
 		if d.active.Load() {
 			d.checkFence(ctx)
 		}
