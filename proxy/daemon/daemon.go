@@ -65,6 +65,14 @@ type Config struct {
 	LostLogLines func() uint64
 }
 
+// KubernetesConfig holds the settings of --callers kubernetes.
+type KubernetesConfig struct {
+	Kubeconfig   string
+	NodeName     string
+	CNICacheDir  string
+	StartupTaint string
+}
+
 // Daemon is the proxy of a node.
 type Daemon struct {
 	*core

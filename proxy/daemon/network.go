@@ -100,13 +100,12 @@ func (n *podNetwork) retry(ctx context.Context, check func() error) bool {
 // checkRunningPods fails if pods are running and this process could serve none of them.
 // An old process should then keep them.
 func (d *Daemon) checkRunningPods() error {
-	n := d.network
-	residents, err := n.Survey()
-	if n.static != nil {
-		if len(residents) > 0 || err == nil && !n.static.AnyRunning() {
+	residents, err := d.network.Survey()
+	if d.pods == nil {
+		if len(residents) > 0 || err == nil && !d.network.static.AnyRunning() {
 			return nil
 		}
-	} else if err := n.kubernetes.CacheErr(); err != nil {
+	} else if err := d.network.kubernetes.CacheErr(); err != nil {
 		return err
 	} else if len(d.pods.Running()) == 0 || slices.ContainsFunc(residents, func(r podnet.Resident) bool { return r.Unknown == nil }) {
 		return nil
@@ -116,9 +115,26 @@ func (d *Daemon) checkRunningPods() error {
 	case len(residents) == 0:
 		err = fmt.Errorf("no network namespace is mounted in %s; set --netns-dir", strings.Join(d.cfg.NetnsDirs, " or "))
 	default:
-		err = errors.New("no record in the CNI cache leads from one of them to a mounted network namespace; check --cni-cache-dir and --netns-dir")
+		err = errors.New("no record in the CNI cache leads from a running pod to a mounted network namespace; check --cni-cache-dir and --netns-dir")
 	}
 	return fmt.Errorf("none of the node's running pods can be served: %w", err)
+}
+
+// prefetchForPods tells the broker which pods are on the node, whenever they change.
+func (d *Daemon) prefetchForPods(ctx context.Context) {
+	for d.pods.Tried.Await(ctx) && ctx.Err() == nil {
+		next, present := d.pods.Next(), d.pods.Pods()
+		callers := make([]policy.Caller, len(present))
+		for i, pod := range present {
+			callers[i].Pod = pod
+		}
+		d.broker.Retain(callers)
+		select {
+		case <-next:
+			lifecycle.Debounce(ctx)
+		case <-ctx.Done():
+		}
+	}
 }
 
 // reviewPods looks at every network namespace again whenever a namespace, a pod or the

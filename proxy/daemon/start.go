@@ -12,12 +12,15 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
+	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
 const (
 	// maxDetectDelay limits the back-off while the node's cloud is not known.
 	maxDetectDelay = 5 * time.Second
+	// maxTaintDelay limits the back-off while the start-up taint cannot be lifted.
+	maxTaintDelay = 30 * time.Second
 	// fenceInterval is how often a process that is otherwise ready looks for a missing fence.
 	fenceInterval = 500 * time.Millisecond
 )
@@ -51,6 +54,24 @@ func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remem
 		d.warnOfAudiences(ctx, append(providers.Clouds{home}, federated...).Audiences(settings))
 	}
 	return nil
+}
+
+// warnOfAudiences warns if the API server would accept a token that is minted for a cloud.
+func (d *Daemon) warnOfAudiences(ctx context.Context, minted []string) {
+	if len(minted) == 0 || !d.pods.Synced.Await(ctx) {
+		return
+	}
+	var pod providers.Caller
+	if present := d.pods.Pods(); len(present) > 0 {
+		pod = policy.Caller{Pod: present[0]}.Identity()
+	}
+	switch accepted, err := d.kube.AcceptedAudiences(ctx, minted, pod); {
+	case len(accepted) > 0:
+		d.log.Warn("the API server accepts an audience that is minted for a cloud, so such a token also opens the cluster; 'imds-proxy doctor' gives the fix",
+			zap.Strings("audiences", accepted))
+	case err != nil && ctx.Err() == nil:
+		d.log.Info("cannot tell whether the API server accepts a cloud's audience", zap.Error(err))
+	}
 }
 
 // becomeReady takes the process through the steps of its start. It returns early only if ctx ends.
@@ -91,6 +112,14 @@ func (d *Daemon) prepareToServe(ctx context.Context) bool {
 	}
 	d.mayTakeOver.Reach()
 	return true
+}
+
+func (d *Daemon) liftTaint(ctx context.Context) {
+	key := d.cfg.Kubernetes.StartupTaint
+	lifted := lifecycle.Retry(ctx, maxTaintDelay, func() error { return d.kube.LiftTaint(ctx, key) }, func(err error) {
+		d.log.Error("cannot lift the start-up taint; trying again", zap.String("taint", key), zap.Error(err))
+	})
+	d.taintPending.Store(!lifted)
 }
 
 // readiness says whether pods are being answered. An outage of the cloud or of the API
