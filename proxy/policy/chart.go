@@ -93,8 +93,9 @@ type chart struct {
 
 // chartFile is a policy file in the values, given either as text or as keys and values.
 type chartFile struct {
-	// name is the path of the values file that has the rules.
-	name string
+	// name and lines are the path and the text of the values file that has the rules.
+	name  string
+	lines []string
 	// text is the policy if it is given as a string, and line is where the policy starts.
 	text string
 	line int
@@ -161,7 +162,7 @@ func (c chartFile) overlaid(r *fileReader, f field) chartFile {
 	}
 	for key, entry := range r.mapping(f) {
 		if key == "rules" {
-			c.name, c.line = r.file, f.line
+			c.name, c.lines, c.line = r.file, r.lines, f.line
 		}
 		c.keys[key] = entry.value
 	}
@@ -180,7 +181,7 @@ func (c *chart) open(file chartFile) policyFile {
 		for key, value := range file.keys {
 			root.Content = append(root.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key, Line: value.Line}, value)
 		}
-		r.throughHelm = true
+		r.lines, r.throughHelm = file.lines, true
 		if !r.withinLimits(root) {
 			return field{}
 		}

@@ -19,6 +19,8 @@ type fileReader struct {
 	file string
 	// lines is the text of the file.
 	lines []string
+	// sections are the places in which a misplaced key may belong.
+	sections []section
 	problemList
 	// problemsBefore is the number of problems before the current rule or test.
 	problemsBefore int
@@ -88,10 +90,27 @@ func (r *fileReader) fields(f field, in section) map[string]field {
 	fields := r.mapping(f)
 	for key, entry := range fields {
 		if !slices.Contains(in.keys, key) && !r.full() {
-			r.add(entry.line, "unknown key %s in %s; %s", quote(key), in.name, suggest(key, in.keys))
+			r.add(entry.line, "unknown key %s in %s; %s", quote(key), in.name, r.adviseOnKey(key, in))
 		}
 	}
 	return fields
+}
+
+// adviseOnKey ends the message about a key that the section does not have.
+func (r *fileReader) adviseOnKey(key string, in section) string {
+	var homes []string
+	for _, other := range r.sections {
+		if slices.Contains(other.keys, key) {
+			homes = append(homes, other.name)
+		}
+	}
+	switch {
+	case len(homes) > 0:
+		return fmt.Sprintf("it belongs in %s, so check its indentation, or use one of %s", strings.Join(homes, " or "), strings.Join(in.keys, ", "))
+	case strings.Contains(key, ":"):
+		return "a colon needs a space after it"
+	}
+	return suggest(key, in.keys)
 }
 
 // mapping reads a mapping with any keys. Its own keys win over those that << merges into

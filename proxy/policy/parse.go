@@ -28,11 +28,14 @@ var (
 	matchSection    = section{"match", []string{"namespaces", "namespaceLabels", "serviceAccounts", "podLabels", "cidrs"}}
 	includeSection  = section{"an include", []string{"include", "namespaces", "mayClaim"}}
 	mayClaimSection = section{"mayClaim", cloudNames()}
+
+	policySections = []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection, awsSection, azureSection, gcpSection}
 )
 
 // parseFile returns a file's rules. They are valid only if no problem was recorded.
 func (r *fileReader) parseFile(from policyFile) []*Rule {
 	defer collectEagerly(from.size)()
+	r.sections = policySections
 	root := from.root(r)
 	r.require(root, field{line: 1}, `the file is empty; a policy without rules is "version: 1" and "rules: []"`)
 	top := r.fields(root, topSection)

@@ -153,9 +153,12 @@ var wrongShapes = []refusedFile{
 	{"a misspelt key", file("name: a, match: {namepsaces: [a]}, aws: {role: r}"), 3, `did you mean "namespaces"`},
 	{"a singular key", file("name: a, match: {namespace: a}, aws: {role: r}"), 3, `did you mean "namespaces"`},
 	{"a key in another case", granting("azure: [{client_id: " + guidA + "}]"), 3, `did you mean "clientId"`},
-	{"a longer key", granting("aws: {roleArn: r}"), 3, "use one of role"},
+	{"a longer key", granting("aws: {roleArn: r}"), 3, `did you mean "role"`},
+	{"a key that is near two others", granting("gcs: {via: direct}"), 3, `did you mean "gcp"`},
+	{"a short key that is near none", granting("a: b"), 3, "use one of name"},
+	{"a colon without a space", granting("aws: {role:r}"), 3, "a colon needs a space"},
 	{"an unheard-of key", granting("colour: blue"), 3, "use one of name, match"},
-	{"a key at the wrong depth", granting("role: r"), 3, "use one of name"},
+	{"a key at the wrong depth", granting("role: r"), 3, "it belongs in aws"},
 	{"chart values", "version: 1\npolicy: {}", 2, `unknown key "policy"`},
 	{"no name", file("deny: true"), 3, "no name"},
 	{"a cut ARN", granting("aws: {role: 'arn:aws:iam::1111222'}"), 3, "not a whole role ARN"},
@@ -215,7 +218,8 @@ var otherProblems = []refusedFile{
 	{"a tab after a plain value", "version: 1\nrules:\n  - name: a\n\tdeny: true\n", 4, "not tabs"},
 	{"no-break spaces", "version: 1\nrules:\n\u00a0 - name: a\n", 3, "no-break spaces"},
 	{"a no-break space after a key", "version: 1\nrules:\u00a0[]\n", 2, "no-break spaces"},
-	{"a Markdown fence", "```yaml\nversion: 1\n```\n", 1, "not valid YAML"},
+	{"a Markdown fence", "```yaml\nversion: 1\n```\n", 1, "Markdown fence"},
+	{"a key out of line", "version: 1\nrules:\n  - name: a\n   deny: true\n", 4, "line up"},
 	{"another encoding", "version: 1\n# caf\xe9\n", 2, "not UTF-8"},
 	{"half a UTF-16 character", inUTF16("\ufeffversion: 1", binary.LittleEndian) + "x", 1, "cut short"},
 	{"a rule hidden in a comment", "version: 1\n# harmless\u2028rules: [{name: a}]\n", 2, "control character"},
@@ -324,6 +328,7 @@ func TestWarnings(t *testing.T) {
 		"the node's identities":             {granting("azure: {via: node}"), "via: node"},
 		"credentials under allowPaths":      {granting("allowPaths: /metadata/identity/oauth2/token"), "never opens credentials"},
 		"a path without its version":        {granting("allowPaths: /user-data"), "no cloud serves"},
+		"whole paths":                       {granting("allowPaths: [/2021-01-03/user-data, /metadata/attested, /latest/meta-data/tags/instance/db-credentials]"), ""},
 		"tags for an address":               {file("name: a, match: {cidrs: 10.0.0.1}, aws: {role: r, sessionTags: true}"), "change nothing"},
 		"hidden by a wildcard":              {file(deny("a", "namespaces: 'ci-*'"), deny("b", "namespaces: ['ci-x*', ci-y], podLabels: a=b")), `policy.yaml:4: rule "b" never applies`},
 		"hidden by a catch-all":             {file("name: a, deny: true", deny("b", "cidrs: 10.0.0.1")), "never applies"},
@@ -431,5 +436,23 @@ func TestNestedContainersAloneIsARuleWithAnEffect(t *testing.T) {
 	}
 	if off := mustParse(t, file(rule+", nestedContainers: false")); off.Hash() != without.Hash() || understood(t, off) != understood(t, without) {
 		t.Errorf("false differs from the default:\n%s", understood(t, off))
+	}
+}
+
+// Without the check, the rule would select exactly the pods that it was meant to leave out.
+func TestABareNegatedLabelIsRefusedInChartValuesToo(t *testing.T) {
+	const rules = "    rules:\n    - name: a\n      deny: true\n      match:\n        podLabels: ! canary\n"
+	for _, values := range []string{
+		"policy:\n" + rules,
+		"policyFile: |\n    version: 1\n" + rules,
+		"policy: {rules: [{include: team, namespaces: a, mayClaim: {}}]}\npolicyFiles:\n  team:\n    version: 1\n" + rules,
+	} {
+		p, _, err := FromValues([]string{"-"}, strings.NewReader(values))
+		if err == nil && len(p.Broken()) > 0 {
+			err = p.Broken()
+		}
+		if err == nil || !strings.Contains(err.Error(), "needs quotes") {
+			t.Errorf("got %v for\n%s", err, values)
+		}
 	}
 }

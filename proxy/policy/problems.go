@@ -89,13 +89,15 @@ func quoteValue(key, value string) string {
 
 // suggest ends a message about a word that is not among the valid words.
 func suggest(word string, valid []string) string {
+	// The limit on length keeps a hostile word cheap.
+	word = strings.ToLower(word[:min(len(word), 100)])
+	advice, limit := "use one of "+strings.Join(valid, ", "), len(word)/3+2
 	for _, candidate := range valid {
-		// The limit on length keeps a hostile word cheap.
-		if len(word) < 100 && levenshtein.ComputeDistance(strings.ToLower(word), strings.ToLower(candidate)) <= 2 {
-			return fmt.Sprintf("did you mean %q?", candidate)
+		if distance := levenshtein.ComputeDistance(word, strings.ToLower(candidate)); distance < limit {
+			advice, limit = fmt.Sprintf("did you mean %q?", candidate), distance
 		}
 	}
-	return "use one of " + strings.Join(valid, ", ")
+	return advice
 }
 
 // shortList lists the first few values. They must be safe to print.

@@ -126,7 +126,7 @@ func TestTheSchemaAndTheManualNameEveryKey(t *testing.T) {
 		t.Fatal(err)
 	}
 	words := slices.Concat(pathGroups, sourceNames)
-	all := []section{topSection, ruleSection, matchSection, includeSection, mayClaimSection, awsSection, azureSection, gcpSection}
+	all := policySections
 	for i := range all {
 		described := schema.Definitions[all[i].name[strings.LastIndex(all[i].name, " ")+1:]]
 		if i == 0 {

@@ -91,7 +91,7 @@ func (w *reviewer) warnOfGrant(rule *Rule) {
 
 var (
 	metadataPath   = regexp.MustCompile(`(?i)^/(latest|1\.0|\d{4}-\d\d-\d\d|metadata)(/|$)`)
-	credentialPath = regexp.MustCompile(`-credentials|/metadata/identity`)
+	credentialPath = regexp.MustCompile(`/(security|identity)-credentials|/metadata/identity`)
 )
 
 // warnOfOrder looks for an earlier rule that hides this rule, or that takes some of its

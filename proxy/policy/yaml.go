@@ -87,6 +87,8 @@ func (r *fileReader) decodeText(data []byte) (string, bool) {
 			r.add(number, "this line is not UTF-8, or has a control character; save the file as plain UTF-8 text")
 		case strings.Contains(code, "\u00a0"):
 			r.add(number, "this line has no-break spaces, as text copied from a web page can; use plain spaces")
+		case strings.HasPrefix(line, "```"):
+			r.add(number, "this line is a Markdown fence; remove it")
 		case strings.HasPrefix(line, "%TAG") && len(line) > maxTagLine:
 			r.add(number, "this %%TAG directive passes the limit of %d bytes; remove it", maxTagLine)
 		default:
@@ -116,7 +118,7 @@ func encodingWithoutBOM(data []byte) encoding.Encoding {
 
 // addSyntax records an error of the YAML parser, with advice that mends the usual causes.
 func (r *fileReader) addSyntax(err error) {
-	const advice = `close every bracket, indent with spaces and not tabs, and put quotes around a value that has *, ! or ${`
+	const advice = `line up the keys of one item, indent with spaces and not tabs, close every bracket, and put quotes around a value that has *, ! or ${`
 	switch syntax, ok := errors.AsType[*yaml.LoadError](err); {
 	case !ok:
 		r.add(1, "this is not valid YAML: %v", err)
