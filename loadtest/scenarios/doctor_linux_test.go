@@ -195,3 +195,23 @@ func TestDoctorWithoutPrivilegeSaysWhatItCouldNotCheck(t *testing.T) {
 		t.Errorf("with no proxy: %s", out)
 	}
 }
+
+func TestDoctorNamesAnOverriddenProxyModeThoughKubeProxysPortIsSilent(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAWS(t)
+	l.Node.AddBridge("kube-ipvs0")
+	standIn := l.Node.Command("sh", "-c", "read line", "--proxy-mode=iptables")
+	standIn.Args[0] = "kube-proxy"
+	if _, err := standIn.StdinPipe(); err != nil || standIn.Start() != nil {
+		t.Fatal("cannot start the stand-in", err)
+	}
+	reports.Doctor(t, l.Lab).Expect("kube-proxy", "warning", "it runs in ipvs mode", "its flags say --proxy-mode=iptables")
+}
+
+func TestDoctorFindsAnOldToolsPortOnAnyAddress(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAWS(t)
+	l.Node.AddAddress("lo", "10.9.9.9/32")
+	l.Node.Listen("10.9.9.9:2579")
+	reports.Doctor(t, l.Lab).Expect("leftover-rules", "warning", "port 2579")
+}

@@ -104,4 +104,7 @@ func TestDoctorPointsSandboxedPodsToTheSidecarAndNeverFailsForARuntimeClass(t *t
 	if asked := d.Finding("pod-request").Summary; d.Failed || !strings.Contains(asked, "default/gpu") {
 		t.Errorf("doctor says %+v", d.Checks)
 	}
+
+	// The proxy still knows its pods when doctor cannot ask the API server.
+	reports.Doctor(t, l.Lab, "--kubeconfig", l.WriteFile("empty-kubeconfig", "")).Expect("runtime-class", "warning", "default/boxed")
 }

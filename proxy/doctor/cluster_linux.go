@@ -147,17 +147,28 @@ func (c cluster) anyPod() providers.Caller {
 const mirrorPod = "kubernetes.io/config.mirror"
 
 func checkRuntimeClass(n *node) finding {
-	if err := n.whyPodsUnknown(); err != nil {
-		return notChecked("%v", err)
-	}
 	var evidence []string
 	result := report.OK
-	for _, pod := range n.runningPods() {
-		if class := pod.Spec.RuntimeClassName; class != "" {
+	add := func(pod fmt.Stringer, class string) {
+		if class != "" {
 			evidence = append(evidence, fmt.Sprintf("%s has the RuntimeClass %s", pod, class))
 		}
-		if looksSandboxed(pod.Spec.RuntimeClassName) {
+		if looksSandboxed(class) {
 			result = report.Warning
+		}
+	}
+	switch err := n.whyPodsUnknown(); {
+	case n.podNetwork() != nil && n.Proxy.Ready && !n.StaticCallers:
+		for _, pod := range n.Proxy.Pods {
+			if !pod.HostNetwork {
+				add(pod, pod.RuntimeClass)
+			}
+		}
+	case err != nil:
+		return notChecked("%v", err)
+	default:
+		for _, pod := range n.runningPods() {
+			add(pod, pod.Spec.RuntimeClassName)
 		}
 	}
 	if len(evidence) == 0 {

@@ -2,8 +2,11 @@ package doctor
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -67,5 +70,15 @@ func TestAQuotedNameIsOneWordToAShell(t *testing.T) {
 		if err != nil || string(out) != "["+word+"]" {
 			t.Errorf("%q became %q, %v", word, out, err)
 		}
+	}
+}
+
+func TestFlannelsOwnFileGivesItsNetworksBeforeAnyPodHasStarted(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "subnet.env")
+	if err := os.WriteFile(file, []byte("FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.2.0.1/24\nFLANNEL_IPV6_NETWORK=fd00::/56\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if got := fmt.Sprint(flannelNetworks(file, t.TempDir())); got != "[10.244.0.0/16 fd00::/56]" {
+		t.Errorf("got %s", got)
 	}
 }

@@ -90,12 +90,16 @@ func getsockopt(fd, level, option int, value unsafe.Pointer, size uintptr) error
 func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []chain) {
 	keepsRules := false
 	startChain := func(name string, wanted bool) {
-		if keepsRules = wanted && name != kubeProxyChain; wanted {
+		if keepsRules = wanted; wanted {
 			chains = append(chains, chain{legacy: true, family: nftables.TableFamilyIPv4, table: table, name: name})
 		}
 	}
-	// The built-in chains come first, in the order of their hooks.
-	startChain("PREROUTING", table == "nat")
+	// The built-in chains come first, in the order of their hooks. Only the first is needed.
+	first, hook := "PREROUTING", unix.NF_INET_PRE_ROUTING
+	if table == "filter" {
+		first, hook = "INPUT", unix.NF_INET_LOCAL_IN
+	}
+	startChain(first, table == "nat" || table == "filter")
 	for offset := 0; offset+entryHeaderSize <= len(entries); {
 		size := int(binary.NativeEndian.Uint16(entries[offset+nextOffsetAt:]))
 		if size < entryHeaderSize || offset+size > len(entries) {
@@ -103,8 +107,11 @@ func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []c
 		}
 		switch r, nextChain := decodeLegacyEntry(entries[offset : offset+size]); {
 		case nextChain != "":
+			if len(chains) > 0 && (nextChain == aadChain || nextChain == kubeProxyChain) {
+				chains[0].nameJumps(offset+size, nextChain)
+			}
 			startChain(nextChain, isWantedChain(nextChain))
-		case offset == int(info.End[unix.NF_INET_PRE_ROUTING]):
+		case offset == int(info.End[hook]):
 			keepsRules = false
 		case keepsRules:
 			last := &chains[len(chains)-1]
@@ -113,6 +120,15 @@ func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []c
 		offset += size
 	}
 	return chains
+}
+
+// nameJumps gives a name to the chain's jumps to an offset.
+func (c chain) nameJumps(offset int, name string) {
+	for i, r := range c.rules {
+		if r.jumpOffset == offset {
+			c.rules[i].jumpsTo = name
+		}
+	}
 }
 
 // decodeLegacyEntry returns a rule or, if the entry only marks the start of a user's chain, that chain's name.

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -17,13 +18,13 @@ import (
 const (
 	aadChain    = "aad-metadata"
 	ciliumChain = "CILIUM_POST_nat"
-	// kube-proxy writes this chain in iptables mode, but not in IPVS mode. It can be
-	// long, and only its presence matters, so its rules are not read.
+	// kube-proxy jumps from INPUT to this chain in iptables mode, but not in IPVS mode.
+	// The chain can be long, and only the jump matters, so the chain is not read.
 	kubeProxyChain = "KUBE-EXTERNAL-SERVICES"
 )
 
-// firewall holds the chains that are named above, and the NAT chains that see arriving packets.
-// It leaves out all other chains, because kube-proxy writes thousands.
+// firewall holds aadChain, ciliumChain, iptables' INPUT, and the NAT chains that see arriving
+// packets. It leaves out dormant tables, and all other chains, because kube-proxy writes thousands.
 type firewall struct {
 	chains []chain
 	// unread says which legacy iptables tables could not be read, and why.
@@ -48,6 +49,10 @@ type rule struct {
 	matchesMetadata bool
 	// redirects is whether the rule translates addresses.
 	redirects bool
+	// jumpsTo is the chain that the rule jumps to. A legacy rule names that chain by
+	// jumpOffset, from which jumpsTo is set only for aadChain and kubeProxyChain.
+	jumpsTo    string
+	jumpOffset int
 }
 
 // readFirewall leaves a legacy table unread if it has more than legacyLimit bytes.
@@ -61,18 +66,42 @@ func readFirewall(legacyLimit uint32) (firewall, error) {
 }
 
 func isWantedChain(name string) bool {
-	return name == aadChain || name == ciliumChain || name == kubeProxyChain
+	return name == aadChain || name == ciliumChain
+}
+
+// reaches reports whether a rule jumps to the chain. A flush of PREROUTING leaves the chains behind it.
+func (fw firewall) reaches(to chain) bool {
+	return slices.ContainsFunc(fw.chains, func(from chain) bool {
+		return from.legacy == to.legacy && from.family == to.family && from.table == to.table && from.jumpsTo(to.name)
+	})
+}
+
+func (c chain) jumpsTo(name string) bool {
+	return slices.ContainsFunc(c.rules, func(r rule) bool { return r.jumpsTo == name })
 }
 
 func readNftables() (chains []chain, err error) {
+	type tableKey struct {
+		family nftables.TableFamily
+		name   string
+	}
+	dormant := map[tableKey]bool{}
+	if err := fence.Dump(unix.NFT_MSG_GETTABLE, nftables.TableFamilyUnspecified, nil, func(family nftables.TableFamily, attrs fence.Attributes) {
+		dormant[tableKey{family, attrs.Get(unix.NFTA_TABLE_NAME).Text()}] = attrs.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
+	}); err != nil {
+		return nil, err
+	}
 	err = fence.Dump(unix.NFT_MSG_GETCHAIN, nftables.TableFamilyUnspecified, nil, func(family nftables.TableFamily, attrs fence.Attributes) {
-		name, hook := attrs.Get(unix.NFTA_CHAIN_NAME).Text(), attrs.Get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).Number()
-		if isWantedChain(name) || attrs.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat" && hook == unix.NF_INET_PRE_ROUTING {
-			chains = append(chains, chain{family: family, table: attrs.Get(unix.NFTA_CHAIN_TABLE).Text(), name: name})
+		c := chain{family: family, table: attrs.Get(unix.NFTA_CHAIN_TABLE).Text(), name: attrs.Get(unix.NFTA_CHAIN_NAME).Text()}
+		hook := attrs.Get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).Number()
+		isArrivingNAT := attrs.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat" && hook == unix.NF_INET_PRE_ROUTING
+		isInput := c.table == "filter" && c.name == "INPUT"
+		if (isWantedChain(c.name) || isArrivingNAT || isInput) && !dormant[tableKey{family, c.table}] {
+			chains = append(chains, c)
 		}
 	})
 	for i, c := range chains {
-		if err == nil && c.name != kubeProxyChain {
+		if err == nil {
 			filters := map[int]string{unix.NFTA_RULE_TABLE: c.table, unix.NFTA_RULE_CHAIN: c.name}
 			err = fence.Dump(unix.NFT_MSG_GETRULE, c.family, filters, func(_ nftables.TableFamily, attrs fence.Attributes) {
 				chains[i].rules = append(chains[i].rules, decodeRule(attrs))
@@ -90,6 +119,8 @@ func decodeRule(attrs fence.Attributes) rule {
 			if data.Get(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ && isMetadataAddr(data.Get(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE)) {
 				r.matchesMetadata = true
 			}
+		case "immediate":
+			r.jumpsTo = data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).Text()
 		case "nat", "redir":
 			r.redirects = true
 		case "match", "target": // the two number their attributes alike
@@ -106,6 +137,10 @@ func (r *rule) addExtension(name string, info []byte) {
 		r.comment = append(r.comment, info...)
 	case "DNAT", "REDIRECT":
 		r.redirects = true
+	case "": // the standard target of a legacy rule, which holds a negative verdict or an offset
+		if len(info) >= 4 {
+			r.jumpOffset = int(int32(binary.NativeEndian.Uint32(info)))
+		}
 	}
 }
 

@@ -71,7 +71,7 @@ func TestALegacyTableIsReadChainByChain(t *testing.T) {
 			got = append(got, strconv.FormatBool(r.matchesMetadata && r.redirects))
 		}
 	}
-	if want := []string{"PREROUTING", "true", aadChain, "false", "true", kubeProxyChain}; !slices.Equal(got, want) {
+	if want := []string{"PREROUTING", "true", aadChain, "false", "true"}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

@@ -1,8 +1,12 @@
 package doctor
 
 import (
+	"bufio"
 	"fmt"
+	"os"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/google/nftables"
 
@@ -20,6 +24,9 @@ func checkLeftovers(n *node) finding {
 	for _, c := range fw.chains {
 		tool := "as kube2iam and kiam do"
 		if c.name == aadChain {
+			if !fw.reaches(c) {
+				continue
+			}
 			tool = "for aad-pod-identity"
 		}
 		// Deleting from the end keeps the other rules' numbers.
@@ -30,7 +37,7 @@ func checkLeftovers(n *node) finding {
 			}
 		}
 	}
-	listening := n.oldToolsListening()
+	listening := oldToolsListening()
 	state, _ := n.fence() // the rules check reports the error
 	const nothingFound = "no rule or port of kube2iam, kiam or aad-pod-identity"
 	var f finding
@@ -62,13 +69,42 @@ func deleteCommand(c chain, index int) string {
 	return fmt.Sprintf("nft delete rule %s %s %s handle %d", fence.FamilyName(c.family), providers.ShellQuote(c.table), providers.ShellQuote(c.name), c.rules[index].handle)
 }
 
-// oldToolsListening tries the old tools' default ports. It sends them no data.
-func (n *node) oldToolsListening() (evidence []string) {
-	for _, tool := range []struct{ port, name string }{{"8181", "kube2iam and kiam"}, {"3100", "kiam"}, {"2579", "aad-pod-identity"}} {
-		if conn, err := n.dial("127.0.0.1:" + tool.port); err == nil {
-			conn.Close()
-			evidence = append(evidence, fmt.Sprintf("a process listens on port %s, the usual port of %s", tool.port, tool.name))
+// oldToolsListening looks for the old tools' default ports, on any address. It does not
+// connect to them, since a port may belong to an unrelated program.
+func oldToolsListening() (evidence []string) {
+	listening := listeningPorts()
+	for _, tool := range []struct {
+		port uint64
+		name string
+	}{{8181, "kube2iam and kiam"}, {3100, "kiam"}, {2579, "aad-pod-identity"}} {
+		if listening[tool.port] {
+			evidence = append(evidence, fmt.Sprintf("a process listens on port %d, the usual port of %s", tool.port, tool.name))
 		}
 	}
 	return evidence
+}
+
+func listeningPorts() map[uint64]bool {
+	const listenState = "0A"
+	ports := map[uint64]bool{}
+	for _, name := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
+		file, err := os.Open(name)
+		if err != nil {
+			continue // a kernel may have no IPv6
+		}
+		lines := bufio.NewScanner(file)
+		lines.Scan() // the heading
+		for lines.Scan() {
+			// The kernel lists the listeners first, and a busy node has very many other sockets.
+			fields := strings.Fields(lines.Text())
+			if len(fields) < 4 || fields[3] != listenState {
+				break
+			}
+			_, hex, _ := strings.Cut(fields[1], ":")
+			port, _ := strconv.ParseUint(hex, 16, 16) // zero is no tool's port
+			ports[port] = true
+		}
+		file.Close()
+	}
+	return ports
 }

@@ -41,13 +41,13 @@ func checkKubeProxy(n *node) finding {
 		f = passed("no kube-proxy runs here")
 	case running == "" && len(inKernel) > 1:
 		f = warning("it left rules of %s", rules).WithFix(cleanup...)
+	case running != "" && rules != "" && rules != running:
+		f = warning("it runs in %s, but the kernel holds rules of %s", running, rules).WithFix(cleanup...)
+	case !strings.HasPrefix(cmp.Or(running, rules), flag):
+		f = warning("it runs in %s, though its flags say --proxy-mode=%s; imds-proxy works with either", cmp.Or(running, rules), flag).
+			WithFix("# With --config, kube-proxy ignores its flags. The mode is in that file:", "kubectl -n kube-system edit configmap kube-proxy")
 	case running == "":
 		f = passed("its rules are those of %s", rules).WithEvidence(kubeProxyURL + " does not answer")
-	case rules != "" && rules != running:
-		f = warning("it runs in %s, but the kernel holds rules of %s", running, rules).WithFix(cleanup...)
-	case !strings.HasPrefix(running, flag):
-		f = warning("it runs in %s, though its flags say --proxy-mode=%s; imds-proxy works with either", running, flag).
-			WithFix("# With --config, kube-proxy ignores its flags. The mode is in that file:", "kubectl -n kube-system edit configmap kube-proxy")
 	default:
 		f = passed("it runs in %s; imds-proxy works with any mode", running)
 	}
@@ -68,8 +68,8 @@ func (n *node) kubeProxyModesInKernel() (modes, evidence []string, err error) {
 	for _, c := range fw.chains {
 		if c.table == "kube-proxy" {
 			add("nftables mode", c.String())
-		} else if c.name == kubeProxyChain {
-			add(fmt.Sprintf("iptables mode (%s back end)", c.backend()), c.String())
+		} else if c.jumpsTo(kubeProxyChain) {
+			add(fmt.Sprintf("iptables mode (%s back end)", c.backend()), fmt.Sprintf("a jump to %s from %s", kubeProxyChain, c))
 		}
 	}
 	return modes, evidence, err
@@ -116,7 +116,7 @@ func checkPodCIDR(n *node) finding {
 		return notChecked(staticCallers)
 	}
 	bridge := podRange{"the subnet of the pods' bridge", bridgeSubnets()}
-	flannel := podRange{"flannel's network", n.flannelNetworks()}
+	flannel := podRange{"flannel's network", flannelNetworks("/run/flannel/subnet.env", n.CNICacheDir)}
 	assigned := podRange{"the node's pod CIDR", n.assignedCIDRs()}
 	clusterCIDR := podRange{"kube-proxy's clusterCIDR", n.kubeProxyCIDRs()}
 
@@ -187,10 +187,13 @@ func (n *node) kubeProxyCIDRs() []netip.Prefix {
 	return prefixesIn(string(regexp.MustCompile(`(?i)"clusterCIDRs?":\s*(\[[^\]]*\]|"[^"]*")`).Find(reply.body)))
 }
 
-// flannelNetworks reads the routes in the newest of the settings that flannel's CNI plugin
-// saves for each pod, beside the CNI cache. The proxy's pod cannot see flannel's own file.
-func (n *node) flannelNetworks() []netip.Prefix {
-	files, _ := filepath.Glob(filepath.Join(n.CNICacheDir, "flannel", "*"))
+// flannelNetworks reads flannel's own file. The proxy's pod cannot see that file, so there it reads the
+// routes in the newest of the settings that flannel's CNI plugin saves for each pod, beside the CNI cache.
+func flannelNetworks(ownFile, cniCacheDir string) []netip.Prefix {
+	if env, err := os.ReadFile(ownFile); err == nil {
+		return prefixesIn(strings.Join(regexp.MustCompile(`_NETWORK=.*`).FindAllString(string(env), -1), " "))
+	}
+	files, _ := filepath.Glob(filepath.Join(cniCacheDir, "flannel", "*"))
 	var newest time.Time
 	var settings []byte
 	for _, file := range files {

@@ -80,3 +80,19 @@ func TestDoctorNamesKubeProxysBackEndAndAFlagThatItsConfigOverrode(t *testing.T)
 		reports.Doctor(t, l.Lab).Expect("kube-proxy", "warning", "it runs in iptables mode", "its flags say --proxy-mode=ipvs")
 	})
 }
+
+func TestDoctorIgnoresRulesThatNoPacketReaches(t *testing.T) {
+	t.Parallel()
+	eachIPTables(t, func(t *testing.T, backend string) {
+		l := lab.NewAWS(t)
+		// Flushing the built-in chains leaves the other chains behind.
+		sh(l.Node, backend, `
+			iptables -N KUBE-EXTERNAL-SERVICES
+			iptables -A INPUT -p udp -j ACCEPT
+			iptables -t nat -N aad-metadata
+			iptables -t nat -A aad-metadata -d 169.254.169.254/32 -p tcp --dport 80 -j DNAT --to-destination 127.0.0.1:2579`)
+		nft(l.Node, "table ip site { flags dormant; chain early { type nat hook prerouting priority -100; ip daddr 169.254.169.254 tcp dport 80 redirect to 9000; }; }")
+
+		reports.Doctor(t, l.Lab).Expect("leftover-rules", "ok").Expect("kube-proxy", "ok", "no kube-proxy")
+	})
+}
