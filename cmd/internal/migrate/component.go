@@ -183,16 +183,37 @@ func (c *component) use(name, value, byDefault string) string {
 	return value
 }
 
+// A replacement says what takes the place of some flags of the old tools.
+type replacement struct {
+	advice string
+	flags  []string
+}
+
+var replacements = []replacement{
+	{"see the chart values log.level and log.format", []string{"log-level", "log-format", "verbose", "level", "json-log", "v", "logtostderr"}},
+	{"see the chart value metrics.port", []string{
+		"metrics-port", "prometheus-port", "prometheus-listen-addr", "prometheus-sync-interval", "statsd", "statsd-prefix", "statsd-interval",
+	}},
+	{"use imds-proxy explain and status", []string{"debug"}},
+	{"sessions last an hour and are renewed", []string{"iam-role-session-ttl", "session-duration", "session-refresh"}},
+	{"sessions are named NAMESPACE@SERVICEACCOUNT", []string{"session"}},
+	{"the node's region is used, unless aws.region or aws.stsEndpoint is set", []string{"region"}},
+	{"pass --upstream in extraArgs if the service is not at 169.254.169.254:80", []string{"metadata-addr", "metadata-ip", "metadata-port"}},
+}
+
 // describe says what became of every flag. It leaves out the values, which may be secret.
 func (c *component) describe() Component {
 	described := Component{Name: c.String(), Place: c.place, Image: c.container.Image, Flags: []Flag{}}
 	for _, name := range slices.Sorted(maps.Keys(c.flags)) {
-		fate := "NOT CARRIED OVER: see docs/chart-values.md for the nearest setting"
+		fate := "NOT CARRIED OVER: unknown to migrate"
+		replaced := slices.IndexFunc(replacements, func(r replacement) bool { return slices.Contains(r.flags, name) })
 		switch variable := variableUse.FindString(c.flags[name].asText); {
 		case c.read[name]:
 			fate = "taken into account"
 		case slices.Contains(c.notNeeded, name):
 			fate = "not needed"
+		case replaced >= 0:
+			fate = "not carried over; " + replacements[replaced].advice
 		case variable != "":
 			fate = "NOT CARRIED OVER: the manifest does not give the value of " + variable
 		}

@@ -1,8 +1,9 @@
 # Chart values that take over from kube2iam. Nothing in the cluster was changed.
 #
 # Found kube2iam: kube-system/daemonset/kube2iam (registry.example/jtblin/kube2iam:0.15.0)
-#   --novel --verbose: NOT CARRIED OVER: see docs/chart-values.md for the nearest setting
 #   --namespace-key: NOT CARRIED OVER: the manifest does not give the value of $(KEY)
+#   --novel: NOT CARRIED OVER: unknown to migrate
+#   --verbose: not carried over; see the chart values log.level and log.format
 #   --api-token --iptables: not needed
 #   --base-role-arn --default-role: taken into account
 #
