@@ -75,3 +75,11 @@ func TestEachEntraErrorHasItsRemedy(t *testing.T) {
 		})
 	}
 }
+
+// SDKs would retry a 503 for minutes, and no HTTP proxy stands before the metadata service.
+func TestAnErrorPageOfTheServiceIsALastingRefusal(t *testing.T) {
+	onNode(t, func(_ *testing.T, n *node) {
+		n.imds.Inject(emulator.Fault{Status: http.StatusForbidden, Body: "<h1>Blocked by the host</h1>"})
+		n.pod(managed(web)).get(vaultToken, header).refused(http.StatusBadRequest, providers.ReasonCredentialRefused, "403", "Blocked by the host")
+	})
+}

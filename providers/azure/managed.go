@@ -56,7 +56,12 @@ func (p *provider) managedToken(ctx context.Context, key tokenKey) (*token, erro
 	case got.Status == http.StatusNotFound, got.Transient(): // 404: the service is updating
 		return nil, unavailable(got)
 	case got.Status != http.StatusOK || json.Unmarshal(got.Body, &reply) != nil:
-		return nil, p.managedAdvice(ctx, got.NoToken(), key)
+		refusal := got.NoToken()
+		// No HTTP proxy stands before this service, so even a plain error page is its own refusal.
+		if got.Status >= http.StatusBadRequest {
+			refusal = upstream.Refused("%s", refusal.Message)
+		}
+		return nil, p.managedAdvice(ctx, refusal, key)
 	}
 	seconds, err := cmp.Or(reply.ExpiresOn, reply.ExpiresIn).Int64()
 	if err != nil || reply.AccessToken.Reveal() == "" {
@@ -190,7 +195,8 @@ func (p *provider) comparedToken(ctx context.Context, key tokenKey) (*token, err
 		other, err := p.managedToken(ctx, tokenKey{source: source{Via: providers.ViaNode, Selector: selector{byClientID, id}}, Resource: key.Resource})
 		if err == nil {
 			attached[id] = other
-		} else if refusal, ok := errors.AsType[*providers.Refusal](err); !ok || refusal.Reason != providers.ReasonCredentialRefused {
+		} else if refusal, ok := errors.AsType[*providers.Refusal](err); !ok || refusal.Reason != providers.ReasonCredentialRefused || !upstream.Says(refusal, "identity not found") {
+			// After any other failure, that identity could still be the default identity.
 			return nil, err
 		}
 	}

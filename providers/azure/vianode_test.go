@@ -56,6 +56,20 @@ func TestViaNodeTellsAnUnnamedDefaultIdentityFromTheReservedOnes(t *testing.T) {
 			reserving(n, managed(batch), managed(web)).get(vaultToken, header).refused(http.StatusBadRequest, providers.ReasonOtherIdentity, "is reserved")
 		})
 	})
+	t.Run("one of them is refused for another cause than its absence", func(t *testing.T) {
+		onNode(t, func(_ *testing.T, n *node) {
+			n.issueOpaqueTokens(web.ClientID, nil)
+			service := n.network.Metadata
+			n.network.Metadata = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				if r.URL.Query().Has("client_id") {
+					http.Error(w, "Blocked", http.StatusForbidden)
+					return
+				}
+				service.ServeHTTP(w, r)
+			})
+			reserving(n, managed(web)).get(vaultToken, header).refused(http.StatusBadRequest, providers.ReasonCredentialRefused, "Blocked")
+		})
+	})
 	t.Run("one of them cannot be asked for", func(t *testing.T) {
 		onNode(t, func(_ *testing.T, n *node) {
 			n.issueOpaqueTokens("system", map[string]int{web.ClientID: http.StatusTooManyRequests})
