@@ -63,7 +63,7 @@ func (s *Server) recordRefusal(state *peerState, r *http.Request, outcome broker
 	s.logRefusals(state.journal.addRefusal(entry, func() { s.logRepeats(state) }))
 }
 
-// logRepeats logs the refusals that were so far only counted.
+// logRepeats logs the repeated refusals that have been counted but not yet logged.
 func (s *Server) logRepeats(state *peerState) { s.logRefusals(state.journal.takeRepeats()) }
 
 func (s *Server) logRefusals(entries []refusalEntry) {
@@ -105,8 +105,8 @@ func optional(key, value string) zap.Field {
 	return zap.String(key, value)
 }
 
-// journal remembers what the log has already said of a peer. Repeats are then counted
-// instead of logged, so that no peer can fill the log and nothing is left out of it.
+// journal remembers what has already been logged about a peer. Repeats are then counted instead of
+// logged, so that no peer can fill the log and nothing is left out of it.
 type journal struct {
 	mu sync.Mutex
 	// Both lists have the oldest entry first.

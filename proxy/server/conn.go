@@ -36,7 +36,8 @@ type conn struct {
 	// busy is set from a request's first byte until its reply is sent.
 	busy atomic.Bool
 
-	// excess is the refusal of a connection that is over the limit on connections.
+	// excess is set if the connection is over the limit on connections. It is the refusal that the
+	// connection gets.
 	excess *providers.Refusal
 	// reserved is the connection's share of the memory budget, and evicted is set once
 	// that share was taken away. The lock of the peerTable protects both.
@@ -54,7 +55,8 @@ func (s *Server) newConn(accepted *net.TCPConn, peer broker.Peer) *conn {
 	return c
 }
 
-// admit counts a new connection, or says why not even its request can be read.
+// admit counts a new connection. It returns a refusal if there is no room even to read the
+// connection's request.
 func (c *conn) admit() *providers.Refusal {
 	if !c.server.peers.add(c) {
 		return c.excess
@@ -98,8 +100,8 @@ func (c *conn) serve() {
 		}
 	}()
 	for c.serveRequest() {
-		// A goroutine keeps the stack that a request grew, and thousands of such stacks
-		// would fill the budget. A new goroutine waits for the next request with a small one.
+		// A goroutine keeps the stack that a request grew, and thousands of grown stacks would fill the
+		// budget. So a new goroutine, whose stack is small, waits for the next request.
 		if moved = c.server.peers.isMemoryScarce(); moved {
 			c.memory.dropStack()
 			go c.serve()
@@ -178,14 +180,15 @@ func (c *conn) answerOwnPath(r *http.Request) broker.Outcome {
 		WithFix("send GET %s", report.WhoAmIPath))
 }
 
-// refuse words a refusal of the server's own. The request is nil if none could be read.
+// refuse formats a refusal that comes from the server, and not from the broker. The request is nil
+// if none could be read.
 func (c *conn) refuse(r *http.Request, refusal *providers.Refusal) broker.Outcome {
 	return c.server.cfg.Broker.Refuse(r, c.peer, refusal)
 }
 
-// refuseSlowly delays the refusals of a peer that keeps passing limits, which leaves the
-// processor to its neighbours. Each delayed refusal holds one of the peer's connections,
-// so the limit on connections keeps the delay under three seconds.
+// refuseSlowly delays the refusals of a peer that keeps exceeding limits, which leaves the
+// processor to its neighbours. Each delayed refusal holds one of the peer's connections, so the
+// limit on connections keeps the delay under three seconds.
 func (c *conn) refuseSlowly(r *http.Request, refusal *providers.Refusal) broker.Outcome {
 	time.Sleep(c.state.refusals.Reserve().Delay())
 	c.server.cfg.Yield()

@@ -12,7 +12,7 @@ const (
 	// 64 MiB. The rest of that is for the journals, the log's queue, the admin port,
 	// and connections that are not counted yet.
 	memoryBudget = 44 << 20
-	// scarceMemory is the use above which idle connections give up their stacks.
+	// When connections use more than scarceMemory, idle connections give up their stacks.
 	scarceMemory = memoryBudget / 8
 )
 
@@ -76,8 +76,8 @@ func (m *memoryUse) addTrailers() *providers.Refusal {
 	return m.update()
 }
 
-// addReply counts a reply as unsent until the kernel says otherwise, since a write
-// succeeds whether or not the client reads.
+// addReply counts a reply as unsent until the kernel says that the client has received it, since a
+// write succeeds whether or not the client reads.
 func (m *memoryUse) addReply(size int, socket interface{ unacknowledged() int }) *providers.Refusal {
 	if m.unsent > maxAssumedUnsent {
 		m.unsent = 2 * socket.unacknowledged() // the kernel doubles it for its own overhead
@@ -97,8 +97,8 @@ func (m *memoryUse) dropStack() {
 	_ = m.update() // a decrease is never refused
 }
 
-// reserve sets the connection's share of the budget. Once the budget is spent, it makes
-// room by aborting connections of the peer that holds the most. So a quiet pod is always served.
+// reserve sets the connection's share of the budget. Once the budget is spent, it makes room by
+// aborting connections of the peer that holds the most memory. So a quiet pod is always served.
 func (c *conn) reserve(total int) *providers.Refusal {
 	evicted, ok := c.server.peers.reserve(c, total)
 	for _, other := range evicted {
@@ -111,7 +111,8 @@ func (c *conn) reserve(total int) *providers.Refusal {
 	return nil
 }
 
-// reserve reports whether a connection may have this share, and which others must be aborted for it.
+// reserve reports whether a connection may hold total bytes, and returns the connections that must
+// be aborted to make room.
 func (t *peerTable) reserve(c *conn, total int) (evicted []*conn, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -131,7 +132,7 @@ func (t *peerTable) reserve(c *conn, total int) (evicted []*conn, ok bool) {
 	return evicted, true
 }
 
-// largest returns the largest connection of the peer that holds the most.
+// largest returns the largest connection of the peer that holds the most memory.
 func (t *peerTable) largest() (largest *conn) {
 	for c := range t.conns {
 		if largest == nil || cmp.Or(c.state.reserved-largest.state.reserved, c.reserved-largest.reserved) > 0 {

@@ -13,7 +13,8 @@ import (
 
 type metrics struct {
 	requests *prometheus.CounterVec
-	// answered is the series of requests for status 200. Looking it up for each request is slow.
+	// answered is the series of requests with status 200. It is kept here because a lookup for each
+	// request is slow.
 	answered prometheus.Counter
 	duration prometheus.Histogram
 	refusals *prometheus.CounterVec

@@ -18,12 +18,12 @@ import (
 // These limits on a peer are well above what any SDK needs.
 const (
 	maxPeerConnections = 512
-	// Once the node has crowdedConnections, a peer may hold only fairConnections, so
-	// that a few pods cannot lock out the others. The memory budget bounds the total.
+	// Once the node has crowdedConnections open, a peer may hold only fairConnections, so that a few
+	// pods cannot lock out the others. The memory budget bounds the total.
 	crowdedConnections = 2048
 	fairConnections    = 16
 
-	// refusalRate is how many refusals a second go to a peer that keeps passing limits.
+	// refusalRate is how many refusals a second go to a peer that keeps exceeding limits.
 	refusalRate = 200
 	// spareAccepts is how many more connections than requests a peer may open in a second.
 	// Without this limit, connections that send nothing could use up the processor.
@@ -67,8 +67,8 @@ func newPeerTable(rateLimit int) *peerTable {
 	return &peerTable{rateLimit: rateLimit, byID: byID, conns: map[*conn]struct{}{}}
 }
 
-// add gives a new connection the state of its peer. It reports whether there is room
-// for the connection, at least as an excess one.
+// add gives a new connection the state of its peer. It reports whether there is room for the
+// connection, either within the limit or as an excess connection.
 func (t *peerTable) add(c *conn) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -93,7 +93,7 @@ func (t *peerTable) stateOf(peer broker.Peer) *peerState {
 	if t.rateLimit > 0 {
 		state.requests, state.accepts = perSecond(t.rateLimit), perSecond(t.rateLimit+spareAccepts)
 	}
-	// Evicting a peer that has connections would give it a second allowance.
+	// Evicting a peer that has connections would reset its limits, so only an idle peer is evicted.
 	for tries := 0; t.byID.Len() == maxPeers && tries < maxPeers; tries++ {
 		id, oldest, _ := t.byID.GetOldest()
 		if oldest.connections == 0 {

@@ -46,7 +46,8 @@ func writeReply(to socket, r *http.Request, reply *providers.Reply, last bool) e
 	return err
 }
 
-// withHeader returns a copy of a reply with one more field, since other requests may share the reply.
+// withHeader returns a reply with one more header. It makes a copy, since other requests may share
+// the reply.
 func withHeader(reply *providers.Reply, name, value string) *providers.Reply {
 	copied := *reply
 	copied.Header = http.Header{name: {value}}

@@ -27,7 +27,8 @@ const (
 
 	// requestTimeout is how long a request may take to arrive whole.
 	requestTimeout = 10 * time.Second
-	// idleTimeout is longer than the SDKs' own, so that they close first.
+	// idleTimeout is longer than the SDKs' own idle timeouts, so that the client is the one that
+	// closes.
 	idleTimeout = 2 * time.Minute
 
 	// readBufferSize holds any SDK's request whole.
@@ -72,7 +73,8 @@ type requestReader struct {
 	// line being read has any text so far.
 	lines       int
 	lineHasText bool
-	// err is why reading stopped. The parser itself would call a cut request malformed.
+	// err is why reading stopped. It is kept because the parser reports any request that was cut short
+	// as malformed.
 	err error
 }
 
@@ -186,8 +188,8 @@ func (in *requestReader) readBody(r *http.Request) error {
 	return nil
 }
 
-// Read is how the parser gets its bytes. It withholds those that are past a limit,
-// or for which the memory budget has no room.
+// Read is how the parser gets its bytes. It withholds bytes that are past a limit, or for which the
+// memory budget has no room.
 func (in *requestReader) Read(buffer []byte) (size int, _ error) {
 	if in.err == nil && in.allowed <= 0 {
 		in.err = errOverLimit

@@ -99,7 +99,8 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		} else {
 			go c.serve()
 		}
-		// Only a peer's own listener can be kept waiting without delaying other peers.
+		// Accepting is slowed only on a peer's own listener. On a shared listener, that would delay other
+		// peers too.
 		if peer != nil {
 			time.Sleep(c.state.accepts.Reserve().Delay())
 		}
@@ -131,8 +132,8 @@ func (s *Server) Drain() {
 	}
 }
 
-// Disconnect aborts a peer's connections, since any of them would keep a pod's namespace
-// alive. It logs the refusals that were so far only counted, and drops the peer's state.
+// Disconnect aborts a peer's connections, since any of them would keep a pod's namespace alive. It
+// logs the refusals that are still unlogged, and drops the peer's state.
 func (s *Server) Disconnect(peer broker.Peer) {
 	state, open := s.peers.remove(peer)
 	for _, c := range open {
@@ -151,7 +152,7 @@ func (s *Server) Refusals(peer broker.Peer) []report.Refused {
 	return nil
 }
 
-// Addresses lists the addresses that have called a plain listener, least recent first.
+// Addresses lists the peers that are known by their source address, least recent first.
 func (s *Server) Addresses() (addrs []netip.Addr) {
 	for _, state := range s.peers.all() {
 		if addr, ok := state.peer.(broker.Address); ok {

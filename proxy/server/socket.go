@@ -34,9 +34,9 @@ func (s socket) discardInput() {
 	}
 }
 
-// closeWhenDelivered closes the socket in the usual way, or aborts it if a reply stays
-// undelivered. The kernel would keep that reply for minutes, outside the memory budget.
-// Always aborting would not do, since a client that reads to the end would get a reset.
+// closeWhenDelivered closes the socket in the usual way, or aborts it if a reply stays undelivered.
+// The kernel would keep that reply for minutes, outside the memory budget. It does not always
+// abort, because a client that reads to the end would then get a reset.
 func (s socket) closeWhenDelivered() {
 	if s.unacknowledged() > 0 {
 		_ = s.CloseWrite() // a client that reads to the end is waiting for this

@@ -56,7 +56,7 @@ func (s socket) isConnected() (connected bool) {
 	return connected
 }
 
-// control calls use, unless the socket is closed.
+// control calls use with the socket's descriptor, unless the socket is closed.
 func (s socket) control(use func(fd int)) {
 	raw, _ := s.SyscallConn() // fails only for a nil connection
 	_ = raw.Control(func(fd uintptr) { use(int(fd)) })
