@@ -23,7 +23,7 @@ const (
 	// startTimeout is how long a request waits for a process that is starting.
 	// Most SDKs take a 503 as final, so waiting does less harm than refusing.
 	startTimeout = 2 * time.Second
-	// maxCallers bounds the cache of decisions, and is above the callers of any node.
+	// maxCallers bounds the cache of decisions. No node has that many callers.
 	maxCallers = 8192
 	// home is the index of the home cloud, in Broker.clouds and in a list of decisions.
 	home = 0
@@ -33,8 +33,8 @@ const (
 type Config struct {
 	// Env has the settings that decisions depend on. The broker fills in the cloud.
 	Env policy.Env
-	// Ready is reached after Open and SetPolicy, once callers can be identified.
-	// Until then, Waiting lists what is missing.
+	// Ready is reached after Open and SetPolicy, once callers can be identified. Until then, Waiting
+	// lists the parts that are not ready.
 	Ready   *lifecycle.Milestone
 	Waiting func() []string
 	// Event, if set, raises an Event on a pod. It must not block.
@@ -110,7 +110,7 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 	}
 
 	if index != home {
-		// A federated cloud answers even requests for session tokens only for callers that it serves.
+		// A federated cloud issues even its session tokens only to callers that have an identity there.
 		if outcome, ok := b.answerAnonymous(r, peer, index); ok {
 			return outcome
 		}
@@ -132,12 +132,13 @@ func (b *Broker) route(r *http.Request) int {
 	return home
 }
 
-// answerAnonymous lets a cloud answer without knowing the caller, as it does for
-// session tokens and SDKs' probes. It is not ok if the request needs a caller.
+// answerAnonymous lets a cloud answer without knowing the caller, as it does for session tokens and
+// SDKs' probes. It reports false if the request needs a caller.
 func (b *Broker) answerAnonymous(r *http.Request, peer Peer, index int) (_ Outcome, ok bool) {
 	reply, refusal := b.clouds[index].AnswerAnonymous(r, peer)
 	if reply != nil && reply.Disclosure != nil {
-		// No provider does this, but a provider's mistake must not leak a secret.
+		// No provider discloses anything to an unknown caller, but a provider's mistake must not leak a
+		// secret.
 		refusal = retryable(providers.ReasonUnknownCaller, "the cloud's provider took the request for one that needs no caller")
 	}
 	if refusal != nil {
@@ -182,8 +183,8 @@ func (b *Broker) Refuse(r *http.Request, peer Peer, refusal *providers.Refusal) 
 	return b.clouds[index].refuse(r, access, refusal)
 }
 
-// peek names the caller as far as it is known, without waiting. It also returns the
-// cloud that answers: the routed cloud if the caller has an identity there, or else home.
+// peek names the caller as far as it is known, without waiting. It also returns the index of the
+// cloud that answers: the routed cloud if the caller has an identity there, or else the home cloud.
 func (b *Broker) peek(peer Peer, routed int) (_ *providers.Access, index int) {
 	caller, err := peer.Caller(noWait)
 	if err != nil || !b.cfg.Ready.Reached() {
@@ -213,7 +214,7 @@ func (b *Broker) notReady() *providers.Refusal {
 	return retryable(providers.ReasonNotReady, "imds-proxy is starting, and waits for "+strings.Join(b.cfg.Waiting(), ", "))
 }
 
-// retryable is a refusal whose cause is likely to be over in a second.
+// retryable makes a refusal whose cause is likely to be over in a second.
 func retryable(reason providers.Reason, message string) *providers.Refusal {
 	return &providers.Refusal{Reason: reason, Status: http.StatusServiceUnavailable, Message: message, RetryAfter: time.Second}
 }

@@ -53,7 +53,7 @@ func (b *Broker) Open(homeCloud providers.Cloud, federated []providers.Cloud, se
 	return nil
 }
 
-// CheckFederated reports all that is wrong with the settings of federated clouds.
+// CheckFederated reports every problem in the settings of the federated clouds.
 func CheckFederated(federated []providers.Cloud, settings providers.Config) error {
 	_, err := newFederated(federated, settings)
 	return err
@@ -75,8 +75,8 @@ func newCloud(name providers.CloudName, provider providers.Provider) *cloud {
 	return &cloud{Provider: provider, name: name, tried: lifecycle.NewMilestone(), discovered: lifecycle.NewMilestone()}
 }
 
-// Run discovers the node, and closes the providers when ctx ends. Call it after
-// Open. Discovery is retried until it succeeds, and each new error is logged with the fix.
+// Run has each cloud discover the node, and closes the providers when ctx ends. Call it after Open.
+// Discovery is retried until it succeeds, and each new error is logged with the advice in fix.
 func (b *Broker) Run(ctx context.Context, fix string) {
 	var clouds sync.WaitGroup
 	for _, c := range b.clouds {
@@ -92,8 +92,9 @@ func (b *Broker) Run(ctx context.Context, fix string) {
 	clouds.Wait()
 }
 
-// discover makes one attempt. Even a failure lets restoring and prefetching begin,
-// so that an outage of the metadata service stops only the pods that depend on it.
+// discover makes one attempt to read the node's description. Even a failure lets restoring and
+// prefetching begin, so that an outage of the metadata service stops only the pods that depend on
+// it.
 func (b *Broker) discover(ctx context.Context, c *cloud) error {
 	ctx, cancel := context.WithTimeout(ctx, discoveryTimeout)
 	defer cancel()
@@ -180,7 +181,7 @@ func (b *Broker) Restore(parts map[string][]byte) {
 	b.restore()
 }
 
-// restore hands its part of the snapshot to each cloud that has tried discovery. b.mu must be held.
+// restore gives each cloud that has tried discovery its part of the snapshot. b.mu must be held.
 func (b *Broker) restore() {
 	for _, c := range b.clouds {
 		part := b.snapshot[c.snapshotPart()]

@@ -18,11 +18,11 @@ type Policy interface {
 	RuleOf(caller policy.Caller) (policy.Rule, bool)
 }
 
-// Decider is a policy together with the node's settings: everything that a decision
-// depends on, apart from the caller. The broker replaces it rather than change it.
+// Decider is a policy together with the node's settings: everything that a decision depends on,
+// apart from the caller. The broker never changes a Decider, but replaces it.
 type Decider struct {
 	Policy Policy
-	// Env is the home cloud's.
+	// Env has the settings for the home cloud.
 	Env       policy.Env
 	Federated []providers.CloudName
 }
@@ -55,8 +55,9 @@ func (b *Broker) ServesNested(caller policy.Caller) bool {
 	return b.cfg.Ready.Reached() && b.decide(caller)[home].servesNested
 }
 
-// decide caches decisions, so that a request's cost does not grow with the rules.
-// A Pod or a Decider never changes, so the same pointers mean the same inputs.
+// decide returns a caller's decision in each cloud. It caches them, so that a request's cost does
+// not grow with the rules. A Pod or a Decider never changes, so the same pointers mean the same
+// inputs.
 func (b *Broker) decide(caller policy.Caller) []Decision {
 	decider := b.decider.Load()
 	decisions, ok := b.decisions.Get(caller)
@@ -64,7 +65,8 @@ func (b *Broker) decide(caller policy.Caller) []Decision {
 		return decisions
 	}
 	if caller.Pod != nil && caller.Addr.IsValid() {
-		// The pod was decided for prefetching, before its address was known.
+		// A pod's decisions do not depend on its address. So those that were made for prefetching, before
+		// the address was known, are reused.
 		decisions = slices.Clone(b.decide(policy.Caller{Pod: caller.Pod}))
 		for i := range decisions {
 			decisions[i].Access.Caller.Addr = caller.Addr
@@ -78,7 +80,7 @@ func (b *Broker) decide(caller policy.Caller) []Decision {
 
 // keepDecisions evicts the cached decisions of every pod that is not listed.
 func (b *Broker) keepDecisions(callers []policy.Caller) {
-	// A pod is cached both with and without its address.
+	// The list is keyed by pod, because a pod is cached both with and without its address.
 	listed := make(map[*policy.Pod]bool, len(callers))
 	for _, caller := range callers {
 		listed[caller.Pod] = true
@@ -109,7 +111,7 @@ func (d *Decider) Decide(caller policy.Caller) []Decision {
 	return decisions
 }
 
-// refusalFor returns the refusal that every request from the peer gets, if there is one.
+// refusalFor returns the refusal that every request from the peer gets, or nil.
 func (d *Decision) refusalFor(peer Peer) *providers.Refusal {
 	if _, isNested := peer.(Nested); isNested && !d.servesNested && d.Refusal == nil {
 		return nestedRefused

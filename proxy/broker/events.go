@@ -9,7 +9,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// The reasons of the Events that pods get.
+// These are the reasons of the Events that pods get.
 const (
 	eventRefused     = "CloudIdentityRefused"
 	eventUnavailable = "CloudIdentityUnavailable"

@@ -16,16 +16,17 @@ type Peer interface {
 	Caller(ctx context.Context) (policy.Caller, error)
 }
 
-// Address is the peer of a plain listener, where a caller is its source address.
+// Address is a peer that is known only by its source address, because its listener is not inside a
+// pod.
 type Address netip.Addr
 
-// ID is the address.
+// ID returns the address as text.
 func (a Address) ID() string { return netip.Addr(a).String() }
 
-// Has is true of the address itself.
+// Has reports whether addr is this address.
 func (a Address) Has(addr netip.Addr) bool { return addr == netip.Addr(a) }
 
-// Caller never fails.
+// Caller returns the static caller that has this address. It never fails.
 func (a Address) Caller(context.Context) (policy.Caller, error) {
 	return policy.Caller{Addr: netip.Addr(a)}, nil
 }

@@ -13,7 +13,8 @@ type prefetchState struct {
 	// whose credentials are fetched on demand.
 	declared bool
 	callers  []policy.Caller
-	// warned holds the home decision for which each caller's Events were last raised.
+	// warned holds each caller's decision in the home cloud when its Events were last raised, so that
+	// they are raised once for each decision.
 	warned map[policy.Caller]*Decision
 	// expected lists, for each cloud, the callers that are likely to ask it for credentials.
 	expected [][]*providers.Access
@@ -56,15 +57,16 @@ func (b *Broker) prefetch() {
 	}
 	state.warned, state.expected = warned, expected
 	for index, c := range b.clouds {
-		// After a restart, a provider spreads out only the fetches for the first list that
-		// it gets. So the list waits while some of its roles need the node's account.
+		// After a restart, a provider spreads out the fetches of only the first list that it gets. So the
+		// list is held back while some of its roles still need the node's account.
 		if c.discovered.Reached() || c.tried.Reached() && !incomplete[index] {
 			c.Retain(expected[index])
 		}
 	}
 }
 
-// Prefetched reports whether every pod's credentials are cached, or were refused for good.
+// Prefetched reports whether each credential that a pod needs is either cached or permanently
+// refused.
 func (b *Broker) Prefetched() bool {
 	b.mu.Lock()
 	expected := b.prefetched.expected

@@ -38,7 +38,7 @@ func (b *Broker) WhoAmI(r *http.Request, peer Peer, history History) Outcome {
 	contentType := "text/plain; charset=utf-8"
 	if strings.Contains(r.Header.Get("Accept"), "application/json") {
 		contentType = "application/json"
-		_ = json.NewEncoder(&body).Encode(who) // into memory
+		_ = json.NewEncoder(&body).Encode(who) // writing to memory cannot fail
 	} else {
 		who.Print(&body)
 	}
@@ -85,8 +85,8 @@ func (b *Broker) Explain(caller policy.Caller) report.Explanation {
 	return explanation
 }
 
-// Status describes a caller by the same decisions that its requests get. Call it
-// only once the broker is ready.
+// Status describes a caller, using the same decisions that its requests get. Call it only once the
+// broker is ready.
 func (b *Broker) Status(caller policy.Caller) report.PodStatus {
 	decisions := b.decide(caller)
 	status := report.PodStatus{Caller: decisions[home].Access.Caller, Rule: decisions[home].Grant.Rule}
