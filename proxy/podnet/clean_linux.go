@@ -61,7 +61,8 @@ func Inspect(dirs []string) (entered []string, _ error) {
 func Unroute(dirs []string) error {
 	return visitAll(dirs, func(string) error {
 		for _, f := range families {
-			// An open connection has its source address, and a new one has none yet.
+			// This rule keeps open connections routed. It matches on the source address, which a new
+			// connection does not have yet.
 			if err := netlink.RuleAdd(f.ruleForOpenConnections()); err != nil && !errors.Is(err, unix.EEXIST) && !ipv6IsOff(err) {
 				return fmt.Errorf("add a routing rule: %w", err)
 			}
@@ -86,8 +87,8 @@ func deleteRule(rule *netlink.Rule) error {
 	return nil
 }
 
-// Clean takes everything of ours out of every namespace. Stop the proxy first,
-// since it would put everything back.
+// Clean removes the proxy's tables, routes and routing rules from every namespace. Stop the proxy
+// first, since it would put them back.
 func Clean(dirs []string) error {
 	return visitAll(dirs, func(string) error {
 		for _, f := range families {

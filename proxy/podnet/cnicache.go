@@ -31,12 +31,14 @@ type cniCache struct {
 	// file may since have been added without changing that time.
 	listed time.Time
 	files  map[string]*record
-	// unread holds the files that are not complete records yet, with the size that they had.
+	// unread holds the files that are not complete records yet, with their size at the last attempt to
+	// read them.
 	unread map[string]int64
 }
 
-// find says which pod is in each namespace. It sees every record that was written before since.
-func (c *cniCache) find(since time.Time, mounts ...mount) ([]finding, error) {
+// find says which pod is in each namespace. The result includes every record that was written
+// before the time since.
+func (c *cniCache) find(since time.Time, mounts ...mount) ([]lookup, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.updated.After(since) {

@@ -33,7 +33,8 @@ var eventBuffers = sync.Pool{New: func() any { return new(eventBuffer) }}
 // readEvents passes on the notifications that are waiting, oldest first. It reports
 // whether any may have been lost.
 func readEvents(fd int, each func(syscall.NetlinkMessage)) (lost bool) {
-	// This is more than the socket's buffer holds, so only a pod that keeps sending reaches it.
+	// The socket's buffer holds fewer messages than this, so only a pod that keeps sending reaches the
+	// limit.
 	const maxReads = 512
 	buffer := eventBuffers.Get().(*eventBuffer)
 	defer eventBuffers.Put(buffer)
@@ -59,7 +60,7 @@ func readEvents(fd int, each func(syscall.NetlinkMessage)) (lost bool) {
 // thread. Go's own poller would make a new pod wait its turn among the requests.
 type poller struct{ epoll, mounts, stop int }
 
-// The keys of the poller's own events. Any other key is a namespace's inode.
+// These are the keys of the poller's own events. Any other key is a namespace's inode.
 const (
 	mountsKey = iota
 	stopKey

@@ -12,8 +12,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// watchTimeout is how long a calling pod may stay unknown before the watch of the
-// API server is taken to be stuck, and is reopened.
+// watchTimeout is how long a calling pod may stay unknown. After that, the watch of the API server
+// is assumed to be stuck, and is reopened.
 const watchTimeout = 400 * time.Millisecond
 
 var errPodUnknown = errors.New("the API server has not reported the pod in its CNI record as running on this node")
@@ -81,7 +81,8 @@ func (k *Kubernetes) find(ns *Namespace) (policy.Caller, error) {
 	return k.podOf(r)
 }
 
-// identify costs a known pod no system call and no allocation.
+// identify returns the pod in a namespace. For a known pod, it makes no system call and no
+// allocation.
 func (k *Kubernetes) identify(ctx context.Context, ns *Namespace) (policy.Caller, error) {
 	caller, err := k.find(ns)
 	if err != nil && ctx.Err() == nil {
@@ -148,7 +149,7 @@ func (k *Kubernetes) describe(all []*Namespace) []Resident {
 	return residents
 }
 
-// The runtime's records say everything, so nothing is learnt from a namespace itself.
+// These methods do nothing, because the runtime's records say all that is needed about a namespace.
 
 func (*Kubernetes) start([]*Namespace) {}
 func (*Kubernetes) observe(*Namespace) {}

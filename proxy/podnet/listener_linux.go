@@ -15,8 +15,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/server"
 )
 
-// A listener on port 80 would stop the pod from binding that port on every address.
-// The pod or the old process may have taken firstPort, so later ones are tried too.
+// A listener on port 80 would stop the pod from binding that port on every address. The pod or the
+// old process may have taken firstPort, so the ports up to lastPort are tried too.
 const firstPort, lastPort = 8169, 8176
 
 // rejectionDelay bounds the work that connections from outside the pod can cause,
@@ -26,7 +26,7 @@ const rejectionDelay = 5 * time.Millisecond
 // acceptTimeout is how long a listener keeps its goroutine after a connection.
 const acceptTimeout = 10 * time.Millisecond
 
-// listener is a listener in a pod. It closes the connections that admits rejects.
+// listener is a listener in a pod. It closes each connection for which admits returns false.
 type listener struct {
 	*net.TCPListener
 	admits func(net.Conn) bool
@@ -53,8 +53,9 @@ func (l *listener) Accept() (net.Conn, error) {
 
 func (l *listener) port() uint16 { return l.Addr().(*net.TCPAddr).AddrPort().Port() }
 
-// wasSteered is false for a connection that was sent straight to the listener's port. In a pod
-// that has the metadata address itself, a mesh's sidecar could send a neighbour's request there.
+// wasSteered reports whether the rules sent a connection to the listener. It is false if the client
+// dialled the listener's own port. In a pod that has the metadata address itself, a mesh's sidecar
+// could send a neighbour's request to that port.
 func wasSteered(conn net.Conn) bool {
 	return conn.LocalAddr().(*net.TCPAddr).Port == providers.MetadataPort
 }
@@ -63,7 +64,7 @@ func wasSteered(conn net.Conn) bool {
 func listen(addr netip.Addr, prepare func(fd int) error, admits func(net.Conn) bool) (*listener, error) {
 	for port := uint16(firstPort); ; port++ {
 		if port > lastPort {
-			port = 0 // any
+			port = 0 // the kernel picks a free port
 		}
 		socket, err := server.Listen(netip.AddrPortFrom(addr, port), prepare)
 		if err == nil {
@@ -98,7 +99,7 @@ type idleListeners struct {
 	epoll int
 
 	mu sync.Mutex
-	// waiting holds what to do for each listener's descriptor.
+	// waiting maps each idle listener's descriptor to the function that serves it.
 	waiting map[int]func()
 }
 

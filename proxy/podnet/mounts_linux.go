@@ -61,7 +61,8 @@ func findMounts(dirs []string) (found []mount, err error) {
 // the path, because a namespace can be mounted again under another name.
 func (m mount) id() string { return fmt.Sprintf("%d:%d", m.inode, m.created.UnixNano()) }
 
-// hasGone tells an unmounted namespace from one whose folder cannot be read just now.
+// hasGone reports whether the namespace was unmounted. It is false if the folder only cannot be
+// read just now.
 func (m mount) hasGone() bool {
 	var file unix.Stat_t
 	err := unix.Lstat(m.paths[0], &file)

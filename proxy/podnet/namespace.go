@@ -16,7 +16,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// mount is a network namespace, as it is found in the folders.
+// mount is a network namespace that is mounted in one of Config.Dirs.
 type mount struct {
 	// paths has more than one entry if the namespace is mounted more than once.
 	paths   []string

@@ -61,12 +61,13 @@ func (r *runner) openNested(ns *Namespace) error {
 
 var errNotNested = errors.New("the connection may be from outside the pod")
 
-// bridges tells a pod's nested containers from outsiders. Only the listener's goroutine uses it.
+// bridges checks that a connection comes from one of a pod's nested containers, and not from
+// outside the pod. Only the listener's goroutine uses it.
 type bridges struct {
 	network *Network
 	ns      *Namespace
-	// checked holds the ports that were last compared with every other pod, and
-	// leadOut is what that showed.
+	// checked holds the bridge ports that were last checked. leadOut is set if any of them leads to
+	// the node or to another pod.
 	checked []port
 	leadOut bool
 }
@@ -127,7 +128,8 @@ func (n *Network) outsideIDs(own *Namespace) ([]int, error) {
 			continue
 		}
 		ns.mu.Lock()
-		// This fails for a pod that is being closed. That is right, since a port could still lead to it.
+		// This fails for a pod that is being closed. The connection is then rightly rejected, since a
+		// port could still lead to that pod.
 		id, err = netlink.GetNetNsIdByFd(ns.fd)
 		ids = append(ids, id)
 		ns.mu.Unlock()

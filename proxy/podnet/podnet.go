@@ -56,7 +56,7 @@ type Callers interface {
 	identify(ctx context.Context, ns *Namespace) (policy.Caller, error)
 	// addrs returns the addresses of a namespace from which a request has come.
 	addrs(ns *Namespace) []netip.Addr
-	// describe says what is known of each namespace now.
+	// describe returns a Resident for each namespace, in the same order.
 	describe(all []*Namespace) []Resident
 
 	// start is called with the namespaces that are there when Run begins.
@@ -88,7 +88,7 @@ func (r Resident) String() string {
 	return r.Caller.Identity().String()
 }
 
-// Network is the namespaces of a node's pods.
+// Network holds the network namespaces of a node's pods.
 type Network struct {
 	Priority
 	cfg     Config
@@ -97,7 +97,8 @@ type Network struct {
 	serving atomic.Int64
 
 	mu sync.Mutex
-	// namespaces is keyed by inode. The kernel cannot reuse one while we hold it open.
+	// namespaces is keyed by inode. The kernel cannot reuse an inode while the proxy holds its
+	// namespace open.
 	namespaces map[uint64]*Namespace
 	// runner is nil except during Run.
 	runner *runner

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// repairInterval is the least time between two repairs of one namespace, so that
-	// a pod that keeps flushing its rules costs next to nothing.
+	// repairInterval is the shortest time between two repairs of one namespace, so that a pod that
+	// keeps flushing its rules costs next to nothing.
 	repairInterval = 400 * time.Millisecond
 	// A namespace's first reconciles come sooner, since the runtime is still setting it up.
 	setupReconciles, setupInterval = 8, 25 * time.Millisecond
@@ -56,8 +56,9 @@ func (r *runner) enqueue(ns *Namespace) {
 	})
 }
 
-// reconcile gives a namespace whichever listeners and rules it lacks. That enters a new
-// namespace, and repairs an old one. It calls done when it has finished, or after reconcileTimeout.
+// reconcile gives a namespace whichever listeners and rules it lacks. So it both enters a new
+// namespace and repairs a namespace that was entered before. It calls done when it has finished, or
+// after reconcileTimeout.
 func (r *runner) reconcile(ns *Namespace, done func()) {
 	r.writing.RLock()
 	stopWaiting := sync.OnceFunc(func() {
@@ -88,7 +89,8 @@ func (r *runner) reconcile(ns *Namespace, done func()) {
 		err = r.watchChanges(ns)
 	}
 	r.recordResult(ns, repaired, err)
-	// If a change came just after the write, this call has already consumed its notification.
+	// If the tables changed just after they were written, this call has already consumed the
+	// notification. So it must queue the next reconcile itself.
 	if err != nil || ns.tablesChanged || ns.tablesStale {
 		r.enqueue(ns)
 	}
@@ -125,7 +127,7 @@ func (r *runner) write(ns *Namespace) (repaired bool, _ error) {
 	return repaired, errors.Join(err, nestedErr)
 }
 
-// recordResult notes how a reconcile went, and sets the earliest time of the next.
+// recordResult notes how a reconcile went, and sets the earliest time of the next reconcile.
 func (r *runner) recordResult(ns *Namespace, repaired bool, err error) {
 	interval := repairInterval
 	if ns.reconciles++; err != nil {

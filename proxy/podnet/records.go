@@ -12,8 +12,8 @@ import (
 	"time"
 )
 
-// source is where a record names its namespace. A lower value is trusted more,
-// because a pod's author can sometimes influence what a plugin reports.
+// source says which part of a record names its namespace. A lower value is trusted more, because a
+// pod's author can sometimes influence what a plugin reports.
 type source int
 
 const (
@@ -111,28 +111,28 @@ func sandboxOf(args [][2]string) sandbox {
 	return pod
 }
 
-// byTrust puts the better source first, and then the older record. A runtime names a
-// namespace at random, so nobody else can name it before the runtime's own record does.
+// byTrust sorts records by their source, the most trusted first, and then by age. A runtime names a
+// namespace at random, so no other record can name it before the runtime's own record does.
 func byTrust(a, b *record) int {
 	return cmp.Or(cmp.Compare(a.source, b.source), a.written.Compare(b.written))
 }
 
-// These are shown to the caller, so they name no other pod.
+// These errors are shown to the caller, so they name no other pod.
 var (
 	errNoRecord  = errors.New("no record in the CNI cache names it")
 	errContested = errors.New("the CNI records of two pods name it, and neither came first")
 	errNotAPod   = errors.New("its CNI record lacks a pod's name and UID")
 )
 
-// finding is the record of the pod in a namespace, or why there is none.
-type finding struct {
+// lookup is the record of the pod in a namespace, or the reason why there is no record.
+type lookup struct {
 	*record
 	err error
 }
 
 // resolve finds the pod in each namespace. It keeps no index, since a cache can
 // hold thousands of records whose namespaces have long gone.
-func resolve(files map[string]*record, mounts []mount) []finding {
+func resolve(files map[string]*record, mounts []mount) []lookup {
 	wanted := map[string]int{}
 	for i, m := range mounts {
 		for _, at := range m.paths {
@@ -162,7 +162,7 @@ func resolve(files map[string]*record, mounts []mount) []finding {
 			claims[i] = append(claims[i], &best)
 		}
 	}
-	found := make([]finding, len(mounts))
+	found := make([]lookup, len(mounts))
 	for i := range found {
 		found[i].record, found[i].err = choose(claims[i])
 	}

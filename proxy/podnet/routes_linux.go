@@ -20,7 +20,8 @@ const (
 	rulePriority = 32000
 )
 
-// rule picks only TCP port 80, since on some clouds the address is also DNS.
+// rule returns the routing rule. It matches only TCP port 80, since on some clouds the address also
+// serves DNS.
 func (f family) rule() *netlink.Rule {
 	rule := netlink.NewRule()
 	rule.Family, rule.Priority, rule.Table = int(f.protocol), rulePriority, routeTable
@@ -29,7 +30,8 @@ func (f family) rule() *netlink.Rule {
 	return rule
 }
 
-// route keeps a request on the pod's loopback, without giving the pod the address.
+// route returns the route that keeps a request on the pod's loopback, without giving the pod the
+// address.
 func (f family) route() *netlink.Route {
 	return &netlink.Route{
 		LinkIndex: loopbackIndex, Table: routeTable, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST,
@@ -37,8 +39,8 @@ func (f family) route() *netlink.Route {
 	}
 }
 
-// addRoutes adds the routes and rules, and reports whether those of IPv4 were missing. Those
-// of IPv6 vanish whenever a runtime turns IPv6 off, so adding them does not count as a repair.
+// addRoutes adds the routes and routing rules, and reports whether any was missing for IPv4. The
+// IPv6 routes vanish whenever a runtime turns IPv6 off, so adding them does not count as a repair.
 func addRoutes(in []family) (missing bool, _ error) {
 	// The runtime brings lo up too, but perhaps later, and the route needs its address.
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}); err != nil {
@@ -92,7 +94,7 @@ func (s *sockets) readRouteEvents() error {
 		list := nl.NewNetlinkRequest(unix.RTM_GETADDR, unix.NLM_F_DUMP)
 		list.AddData(nl.NewIfAddrmsg(unix.AF_UNSPEC))
 		present, err := list.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWADDR)
-		// What changed during the listing is in the queue.
+		// An interrupted listing is no error, because the change that interrupted it is in the queue.
 		if err != nil && !errors.Is(err, nl.ErrDumpInterrupted) {
 			_ = unix.Close(events)
 			return fmt.Errorf("list the namespace's addresses: %w", err)

@@ -10,7 +10,8 @@ import (
 	"go.uber.org/zap"
 )
 
-// workers is how many new pods are reconciled at once. As many others can be, beside them.
+// workers is how many new pods are reconciled at once. The same number of other namespaces can be
+// reconciled beside them.
 const workers = 3
 
 // runner holds the state of one call of Run.
@@ -62,8 +63,8 @@ func (n *Network) Run(ctx context.Context, entered func()) error {
 	return nil
 }
 
-// enterRunning enters the pods that were running at the start. It takes the newest first,
-// since the old process may not have entered those.
+// enterRunning enters the pods that were running at the start. It takes the newest pods first,
+// since the old process may not have entered them.
 func (r *runner) enterRunning(backlog []*Namespace) {
 	slices.SortFunc(backlog, func(a, b *Namespace) int { return b.created.Compare(a.created) })
 	r.markNested(r.cfg.Callers.describe(backlog))
@@ -125,7 +126,7 @@ func (r *runner) enterNew() error {
 	return err
 }
 
-// scan opens the namespaces that are new, and leaves those whose mount has gone.
+// scan opens the namespaces that are new, and closes the namespaces whose mount has gone.
 func (r *runner) scan() (added []*Namespace, _ error) {
 	mounts, err := findMounts(r.cfg.Dirs)
 	mounted := make(map[uint64]bool, len(mounts))

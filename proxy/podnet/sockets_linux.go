@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sockets is what the proxy holds in a namespace. Each of them keeps the namespace alive.
+// sockets holds the proxy's descriptors in a namespace. Each descriptor keeps the namespace alive.
 type sockets struct {
 	// mu is held while the namespace is written to, and protects the other fields.
 	mu sync.Mutex
@@ -98,7 +98,8 @@ func (s *sockets) writeTables(in []family) error {
 	})
 }
 
-// readTableEvents notes whether our tables were changed by any netlink address but ours.
+// readTableEvents notes whether another program has changed the proxy's tables. It ignores the
+// changes from the netlink address ours, unless that is zero.
 func (s *sockets) readTableEvents(ours uint32) {
 	lost := readEvents(s.tableEvents, func(m syscall.NetlinkMessage) {
 		if (ours == 0 || m.Header.Pid != ours) && m.Header.Type&0xff != unix.NFT_MSG_NEWGEN && bytes.Contains(m.Data, []byte(tableName)) {

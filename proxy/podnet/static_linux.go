@@ -19,16 +19,16 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
-// These are shown to the caller.
+// These errors are shown to the caller.
 var (
 	errNoAddress = errors.New("it has no address, by which rules would match it")
 	errNotRouted = errors.New("the node does not route its first address through its link, as with macvlan or a network that was disconnected")
 	errShared    = errors.New("another container had its address too; restart it")
 )
 
-// claim is the address that was first seen in a namespace. A container can change
-// its addresses, but not this. The state directory keeps it for the next process.
-type claim struct {
+// knownAddress is the address that was first seen in a namespace. A container can change its
+// addresses, but is still known by this address. The state directory keeps it for the next process.
+type knownAddress struct {
 	Addr netip.Addr `json:"address"`
 	// Link is the node's end of the link that had the address. It is zero if that
 	// link does not end on the node.
@@ -39,7 +39,7 @@ type claim struct {
 	// atStart is set if the container already had the address when this process
 	// started, and no earlier process had seen it.
 	atStart bool
-	// routed saves asking the kernel again until something changes in the namespace.
+	// routed caches a true result of isRouted, until something changes in the namespace.
 	routed bool
 }
 
@@ -49,41 +49,41 @@ type nodeLink struct {
 	Name  string `json:"name"`
 }
 
-// Static knows the container in a namespace by its address, as on a Docker host.
+// Static identifies the container in a namespace by its address, as on a Docker host.
 type Static struct {
 	dir upgrade.Dir
 	log *zap.Logger
 
 	mu       sync.Mutex
-	claims   map[string]*claim // by the namespace's ID
+	known    map[string]*knownAddress // by the namespace's ID
 	starting bool
 }
 
 // NewStatic takes the directory in which the containers' addresses are kept.
 func NewStatic(dir upgrade.Dir, log *zap.Logger) *Static {
-	return &Static{dir: dir, log: log, claims: map[string]*claim{}}
+	return &Static{dir: dir, log: log, known: map[string]*knownAddress{}}
 }
 
-// load returns the claims that earlier processes have saved.
-func (s *Static) load() (kept map[string]*claim, _ error) {
+// load returns the addresses that earlier processes have saved.
+func (s *Static) load() (kept map[string]*knownAddress, _ error) {
 	data, err := os.ReadFile(s.dir.Path(upgrade.CallersFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err == nil {
 		err = json.Unmarshal(data, &kept)
 	}
-	maps.DeleteFunc(kept, func(_ string, c *claim) bool { return c == nil })
+	maps.DeleteFunc(kept, func(_ string, c *knownAddress) bool { return c == nil })
 	return kept, err
 }
 
 // AnyRunning reports whether a container that an earlier process knew still has its link.
 func (s *Static) AnyRunning() bool {
 	kept, _ := s.load() // start reports the error
-	return slices.ContainsFunc(slices.Collect(maps.Values(kept)), (*claim).isRouted)
+	return slices.ContainsFunc(slices.Collect(maps.Values(kept)), (*knownAddress).isRouted)
 }
 
-// start looks into all running containers before any is served. Until then, nobody
-// can tell whether an address is one container's alone.
+// start reads the addresses of all running containers before any is served. Until then, nobody can
+// tell whether two containers have the same address.
 func (s *Static) start(running []*Namespace) {
 	kept, err := s.load()
 	if err != nil {
@@ -94,9 +94,9 @@ func (s *Static) start(running []*Namespace) {
 		found[ns.id] = true
 	}
 	s.mu.Lock()
-	maps.Copy(s.claims, kept)
+	maps.Copy(s.known, kept)
 	// A container whose link is still there is running, even if it was not found.
-	maps.DeleteFunc(s.claims, func(id string, c *claim) bool { return !found[id] && !c.isRouted() })
+	maps.DeleteFunc(s.known, func(id string, c *knownAddress) bool { return !found[id] && !c.isRouted() })
 	s.starting = true
 	s.mu.Unlock()
 	for _, ns := range running {
@@ -117,28 +117,28 @@ func (s *Static) refresh(ns *Namespace) {
 	}
 }
 
-// observe gives a namespace its claim, once it has had an address.
+// observe records a namespace's first address, once it has had an address.
 func (s *Static) observe(ns *Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if known := s.claims[ns.id]; known != nil {
+	if known := s.known[ns.id]; known != nil {
 		known.routed = false
 		return
 	}
 	if !ns.firstAddr.IsValid() {
 		return
 	}
-	found := &claim{Addr: ns.firstAddr, Link: nodeEnd(ns.fd, ns.firstLink), atStart: s.starting}
-	// If A had the address and B turns up with it, only B is refused. If both had it
-	// at the start, either may be the forger, so both are refused.
-	for _, other := range s.claims {
+	found := &knownAddress{Addr: ns.firstAddr, Link: nodeEnd(ns.fd, ns.firstLink), atStart: s.starting}
+	// If container A had the address first and container B appears with it, only B is refused. If both
+	// had it at the start, either may have forged it, so both are refused.
+	for _, other := range s.known {
 		tied := found.atStart && other.atStart
 		if other.Addr == found.Addr && (tied || !other.Shared) && other.isRouted() {
 			found.Shared = true
 			other.Shared = other.Shared || tied && found.isRouted()
 		}
 	}
-	if s.claims[ns.id] = found; !s.starting {
+	if s.known[ns.id] = found; !s.starting {
 		s.save()
 	}
 }
@@ -164,7 +164,7 @@ func nodeEnd(namespace, index int) nodeLink {
 }
 
 // isRouted reports whether the node reaches the address through the link or its bridge.
-func (c *claim) isRouted() bool {
+func (c *knownAddress) isRouted() bool {
 	if c.Link.Index == 0 {
 		return false
 	}
@@ -176,9 +176,9 @@ func (c *claim) isRouted() bool {
 	return err == nil && len(routes) == 1 && routes[0].Gw == nil && slices.Contains([]int{c.Link.Index, link.Attrs().MasterIndex}, routes[0].LinkIndex)
 }
 
-// save is called with the lock held.
+// save writes the addresses to the state directory. s.mu must be held.
 func (s *Static) save() {
-	data, _ := json.Marshal(s.claims) // addresses and numbers only
+	data, _ := json.Marshal(s.known) // it holds only addresses, names and numbers, so this cannot fail
 	if err := s.dir.Replace(upgrade.CallersFile, data); err != nil {
 		s.log.Error("cannot save the containers' addresses; after a restart, a container could be known by one that it has forged", zap.Error(err))
 	}
@@ -187,14 +187,15 @@ func (s *Static) save() {
 func (s *Static) remove(ns *Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.claims, ns.id)
+	delete(s.known, ns.id)
 }
 
-// find returns the address that a namespace is known by, even with an error.
+// find returns the address that a namespace is known by. It may return the address together with an
+// error.
 func (s *Static) find(ns *Namespace) (netip.Addr, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.claims[ns.id]
+	c := s.known[ns.id]
 	switch {
 	case c == nil:
 		return netip.Addr{}, errNoAddress
@@ -207,7 +208,8 @@ func (s *Static) find(ns *Namespace) (netip.Addr, error) {
 	return c.Addr, nil
 }
 
-// identify does not wait, since a runtime wires a container before it starts it.
+// identify does not wait, since a runtime sets up a container's network before it starts the
+// container.
 func (s *Static) identify(_ context.Context, ns *Namespace) (policy.Caller, error) {
 	addr, err := s.find(ns)
 	if errors.Is(err, errNoAddress) {

@@ -46,10 +46,10 @@ func header(base expr.PayloadBase, offset int, value []byte) match {
 
 func portBytes(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }
 
-// family is what differs between IPv4 and IPv6.
+// family holds the values that differ between IPv4 and IPv6.
 type family struct {
 	addr netip.Addr
-	// protocol is the same number to nftables and to sockets.
+	// protocol is the address family, which has the same number in nftables and in sockets.
 	protocol byte
 	// sourceOffset is where the header has the source address. The destination follows.
 	sourceOffset int
@@ -77,13 +77,13 @@ func fromBridge() match {
 	return meta(iifKind, []byte("bridge\x00"))
 }
 
-// queueSteering queues the rules that hand the pod's own requests to the listener at a
-// port, and that reset anyone else's.
-// The rules use no NAT, which would turn connection tracking on for all of the
-// pod's traffic. If nestedPort is not zero, it gets the requests from the pod's bridges.
+// queueSteering queues the rules that hand the pod's own requests to the listener at a port, and
+// that reset all other requests. The rules use no NAT, which would turn connection tracking on for
+// all of the pod's traffic. If nestedPort is not zero, requests from the pod's bridges go to that
+// port.
 func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
-	// The chains are kept, and only their rules replaced. A packet that met a new
-	// chain and then the old one could find both empty.
+	// The chains are kept, and only their rules are replaced. If the chains were replaced, a packet
+	// could meet the new chain before it is filled and the old chain after it is emptied.
 	table := c.AddTable(f.table(tableName))
 	c.FlushTable(table)
 	hook := c.AddChain(&nftables.Chain{Table: table, Name: "prerouting", Type: nftables.ChainTypeFilter,
@@ -98,7 +98,8 @@ func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	// Every packet of the pod passes the hook, so its chain is kept as short as possible.
 	add(hook, f.toMetadata(), match{&expr.Verdict{Kind: expr.VerdictGoto, Chain: steer.Name}})
 	if f.addr.Is6() {
-		// A sidecar that was sent this spelling of the IPv4 address would dial that address.
+		// A mesh's sidecar that was sent the IPv4-mapped form of the address would dial the IPv4 address,
+		// so that form is dropped.
 		mapped := providers.MetadataAddrs()[0].As16()
 		add(hook, header(expr.PayloadBaseNetworkHeader, f.sourceOffset+len(mapped), mapped[:]), match{&expr.Verdict{Kind: expr.VerdictDrop}})
 	}
@@ -124,7 +125,8 @@ func (f family) queueSteering(c *nftables.Conn, port, nestedPort uint16) {
 	add(steer, match{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 }
 
-// queueDelete adds the table first, since deleting an absent one is an error.
+// queueDelete queues the deletion of a table. It adds the table first, since deleting a missing
+// table is an error.
 func queueDelete(c *nftables.Conn, table *nftables.Table) {
 	c.AddTable(table)
 	c.DelTable(table)
@@ -166,8 +168,8 @@ func withTables(use func(c *nftables.Conn, sender uint32) error) error {
 	return nil
 }
 
-// closing holds the nftables sockets that are yet to be closed. Such a close blocks
-// for an RCU grace period in the kernel, and a new pod cannot wait that long.
+// closing holds the nftables sockets that are yet to be closed. Closing such a socket blocks for an
+// RCU grace period in the kernel, and a new pod cannot wait that long.
 var closing struct {
 	sync.Mutex
 	queue []func()
