@@ -37,7 +37,7 @@ func (s *AzureSpec) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// selectBindings returns the bindings that select a value of bindingLabel, by name.
+// selectBindings returns the bindings that select a value of bindingLabel, sorted by name.
 func selectBindings(selector string, bindings, identities map[objectName]AzureSpec) []policy.AzureBinding {
 	var selected []policy.AzureBinding
 	for key, binding := range bindings {

@@ -31,7 +31,7 @@ type Config struct {
 	// Kubeconfig is a file. If it is empty, $KUBECONFIG, ~/.kube/config and the
 	// pod's own service account are tried, in that order.
 	Kubeconfig string
-	// Context is the kubeconfig's context, if not its current one.
+	// Context names the kubeconfig's context. If it is empty, the current context is used.
 	Context string
 	// REST, if set, is used in place of any kubeconfig.
 	REST *rest.Config

@@ -31,10 +31,10 @@ func (c *Client) ConfigMap(ctx context.Context, namespace, name string) (map[str
 	return object.entries(), err
 }
 
-// WatchConfigMap calls changed with the ConfigMap's entries, at the start and
-// whenever they differ, until ctx ends. It passes an error if the ConfigMap is
-// missing, or while it has never been read. A later outage is only logged, so the
-// policy stays in force. An error from changed becomes an Event on the ConfigMap.
+// WatchConfigMap calls changed with the ConfigMap's entries, at the start and whenever they change,
+// until ctx ends. It passes an error instead if the ConfigMap is missing, or if it has never been
+// read. A later outage is only logged, so the policy stays in force. An error from changed becomes
+// an Event on the ConfigMap.
 func (c *Client) WatchConfigMap(ctx context.Context, namespace, name string, changed func(data map[string][]byte, err error) error) {
 	var (
 		last            [sha256.Size]byte

@@ -49,10 +49,10 @@ type dependency struct {
 	azure               map[objectName]AzureSpec
 }
 
-// missing says why no decision can be made yet for a pod that has this dependency. A missing
-// object never counts as an object without annotations, since that could give the pod a
-// fallback identity. But deleting a namespace or a Helm release removes service accounts
-// before their pods end, so a terminating pod keeps what it had.
+// missing returns the reason why no decision can be made yet for a pod that has this dependency, or
+// nil. A missing object never counts as an object without annotations, since that could give the
+// pod a fallback identity. But deleting a namespace or a Helm release removes service accounts
+// before their pods end, so a terminating pod keeps the annotations that it had.
 func (d *dependency) missing(terminating bool) error {
 	switch {
 	case !d.listed:

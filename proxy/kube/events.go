@@ -32,7 +32,8 @@ const (
 	nodeInterval = 10 * time.Second
 	nodeBurst    = 25
 
-	// rememberedEvents is about as many as the node's limit allows in an Event's life of an hour.
+	// rememberedEvents is about as many Events as the node's limit allows in an hour, which is how
+	// long the API server keeps an Event.
 	rememberedEvents = 384
 	rememberedPods   = 256
 )
@@ -81,7 +82,8 @@ func (c *Client) NodeEvent(reason, message string) {
 }
 
 func (c *Client) queueEvent(about objectReference, reason, message string) {
-	// A pod author's text must not steer the terminal of whoever describes the pod.
+	// The message is escaped, because it may quote a pod's author, and is printed in the terminal of
+	// whoever describes the pod.
 	message = report.Truncate(report.EscapeLine(report.Truncate(message, maxMessage)), maxMessage)
 	now := time.Now()
 	q := c.events

@@ -46,8 +46,8 @@ type storedPod struct {
 	dependencies []*dependency
 }
 
-// keptPod cuts a pod down as soon as it is decoded, so that a whole list of pods is
-// never in memory with its annotations and environments. A finished pod is not kept.
+// keptPod keeps only the fields that the proxy needs, as soon as a pod is decoded. So a whole list
+// of pods is never in memory with its annotations and environments. A finished pod is not kept.
 func keptPod(wire wirePod) (*storedPod, bool) {
 	if wire.Status.Phase == "Succeeded" || wire.Status.Phase == "Failed" {
 		return nil, false
@@ -103,7 +103,8 @@ func (s *Store) setPods(ctx context.Context, pods map[objectName]*storedPod) {
 		if old == p {
 			continue
 		}
-		// The new version takes its dependencies before the old version drops them, so no watch restarts.
+		// The new version of the pod adds its dependencies before the old version drops them, so no watch
+		// restarts.
 		s.addDependencies(ctx, p)
 		if old != nil {
 			p.Pod = old.Pod

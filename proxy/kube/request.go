@@ -66,7 +66,7 @@ func List[T any](ctx context.Context, c *Client, path string, query url.Values) 
 	return all, nil
 }
 
-// Pages is like List, but passes each page to got as it arrives.
+// Pages is like List, but calls the function got with each page as it arrives.
 func Pages[T any](ctx context.Context, c *Client, path string, query url.Values, got func([]T)) error {
 	for next := ""; ; {
 		request := c.rest.Get().AbsPath(path).Param("limit", pageSize)
@@ -112,8 +112,8 @@ type listMeta struct {
 	Continue        string `json:"continue"`
 }
 
-// readList passes the items to got one at a time. A node's pods run to megabytes
-// of JSON, of which little is kept.
+// readList calls the function got with one item at a time. A node's pods run to megabytes of JSON,
+// of which little is kept.
 func readList[T any](ctx context.Context, request *rest.Request, got func(T)) (listMeta, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
@@ -141,7 +141,7 @@ func decodeList[T any](decoder *json.Decoder, got func(T)) (meta listMeta, err e
 			err = cmp.Or(err, decoder.Decode(new(json.RawMessage)))
 		}
 	}
-	// A reply that was cut short must not pass for a shorter list.
+	// A reply that was cut short must not be taken for a shorter list.
 	if closing, _ := decoder.Token(); err != nil || closing != json.Delim('}') || !hasItems {
 		return meta, errors.Join(errNotAList, err)
 	}

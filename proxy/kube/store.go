@@ -73,7 +73,7 @@ func (s *Store) Reopen() {
 	}
 }
 
-// Next is closed at the next change of any pod.
+// Next returns a channel that is closed at the next change of any pod.
 func (s *Store) Next() <-chan struct{} { return s.changed.Next() }
 
 // Entry is what is known of a pod that has neither succeeded nor failed.
@@ -104,7 +104,7 @@ func (s *Store) Running() []*policy.Pod {
 	return s.selectPods(func(p *storedPod) bool { return p.Running && !p.terminating && !p.own.HostNetwork })
 }
 
-// Pods returns the unfinished pods whose dependencies are all known, by namespace and name.
+// Pods returns the unfinished pods whose dependencies are all known, sorted by namespace and name.
 func (s *Store) Pods() []*policy.Pod { return s.selectPods(func(*storedPod) bool { return true }) }
 
 func (s *Store) selectPods(wanted func(*storedPod) bool) (selected []*policy.Pod) {
@@ -121,7 +121,7 @@ func (s *Store) selectPods(wanted func(*storedPod) bool) (selected []*policy.Pod
 	return selected
 }
 
-// Health is how the watches are doing. Known pods stay known while a watch fails.
+// Health says whether the watches work. Known pods stay known while a watch fails.
 type Health struct {
 	// Problem is the error of the watch that has been failing the longest, and Since is when that began.
 	Problem string
@@ -130,7 +130,7 @@ type Health struct {
 	PodWatchFailing bool
 }
 
-// Health is zero while every watch works.
+// Health returns the zero value while every watch works.
 func (s *Store) Health() Health {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
@@ -141,7 +141,7 @@ func (s *Store) Health() Health {
 	return Health{Problem: failure.err.Error(), Since: failure.since, PodWatchFailing: s.podWatch.err != nil}
 }
 
-// watchState is how one watch is doing.
+// watchState says whether one watch has listed its objects, and whether it is failing.
 type watchState struct {
 	listed bool
 	// err is set while the watch fails, and since is when it began to fail.
@@ -149,7 +149,8 @@ type watchState struct {
 	since time.Time
 }
 
-// report records how a watch is doing. An outage fails all watches, but is logged once.
+// report records a watch's error, or nil when it works. An outage fails all watches, but is logged
+// once.
 func (s *Store) report(state *watchState, err error) {
 	s.mu.Lock()
 	before := s.oldestFailure()

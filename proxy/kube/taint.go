@@ -27,8 +27,8 @@ type patchStep struct {
 	Value string `json:"value,omitempty"`
 }
 
-// LiftTaint removes the taints with this key from the client's node, and no
-// others. A node without one is not written to.
+// LiftTaint removes the taints with this key from the client's node, and no other taints. If the
+// node has no such taint, nothing is written.
 func (c *Client) LiftTaint(ctx context.Context, key string) error {
 	var err error
 	for range taintAttempts {

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// ShortestToken is the shortest life that the API server grants.
+	// ShortestToken is the shortest lifetime that the API server gives a token.
 	ShortestToken = 10 * time.Minute
 
 	// tokenAttempts is how many pods are tried, since the watch may be behind on deletions.
@@ -32,8 +32,8 @@ const (
 
 var otherNodeBackoff = lifecycle.Backoff{First: 15 * time.Millisecond, Max: 100 * time.Millisecond}
 
-// errPodGone means that a token could not be bound to a pod, because the pod has been
-// deleted or replaced. Another pod of the service account may still do.
+// errPodGone means that a token could not be bound to a pod, because the pod has been deleted or
+// replaced. The token can still be bound to another pod of the service account.
 var errPodGone = errors.New("the pod no longer exists")
 
 // Token returns a token of the service account, bound to one of its pods on this node.
@@ -49,7 +49,8 @@ func (s *Store) Token(ctx context.Context, namespace, serviceAccount, audience s
 	return "", err
 }
 
-// podsOf puts terminating pods last, since they are the likeliest to be gone.
+// podsOf lists a service account's pods. Terminating pods come last, since they are the likeliest
+// to be gone.
 func (s *Store) podsOf(namespace, serviceAccount string) []providers.Caller {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
@@ -80,8 +81,8 @@ type tokenRequest struct {
 	} `json:"spec"`
 }
 
-// Token mints a token of the pod's service account, bound to that pod. A
-// refusal that will last until somebody acts is a *providers.Refusal.
+// Token mints a token of the pod's service account, bound to that pod. If the failure will last
+// until somebody changes a setting, the error is a *providers.Refusal.
 func (c *Client) Token(ctx context.Context, pod providers.Caller, audience string, lifetime time.Duration) (string, error) {
 	if audience == "" {
 		// The server would fill in its own audience, and the token would then work on the API server.
@@ -106,7 +107,7 @@ func (c *Client) Token(ctx context.Context, pod providers.Caller, audience strin
 			Token string `json:"token"`
 		} `json:"status"`
 	}
-	// The decoder's error could quote the token.
+	// The decoder's error is left out, because it could quote the token.
 	if json.Unmarshal(body, &reply) != nil || reply.Status.Token == "" {
 		return "", errors.New("the Kubernetes API server's reply holds no service account token")
 	}

@@ -19,8 +19,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
-// Each of these is stretched at random to up to twice its length, so that the
-// nodes of a fleet never act in step.
+// Each of these durations is stretched at random to up to twice its length, so that the nodes of a
+// fleet never act in step.
 const (
 	// streamDuration is how long the server is asked to keep a stream of events open.
 	streamDuration = 30 * time.Minute
@@ -92,7 +92,7 @@ func (w *watch[Wire, Kept]) run(ctx context.Context) {
 		delay := watchBackoff.Delay(failures + 1)
 		switch {
 		case errors.Is(err, errSilent), errors.Is(err, errEndedEarly), isExpired(err):
-			// These happen in a healthy cluster too, and the next list catches up.
+			// These errors happen in a healthy cluster too, and the next list catches up.
 		case w.optionalCRD && apierrors.IsNotFound(err):
 			w.changed(nil)
 			w.report(nil)
@@ -110,9 +110,9 @@ func (w *watch[Wire, Kept]) run(ctx context.Context) {
 	}
 }
 
-// list replaces the objects with a state that is no older than the last one, or a lagging
-// server could bring back a deleted pod or a revoked annotation. A server whose etcd was
-// restored has no such state, and is asked for its latest.
+// list replaces the objects with a state that is no older than the last state. Otherwise a lagging
+// server could bring back a deleted pod or a revoked annotation. If the server's etcd was restored,
+// it has no state that is new enough, and is asked for its latest.
 func (w *watch[Wire, Kept]) list(ctx context.Context) error {
 	objects := map[objectName]Kept{}
 	meta, err := readList(ctx, w.request(), func(object Wire) { w.put(objects, object) })
@@ -128,10 +128,10 @@ func (w *watch[Wire, Kept]) list(ctx context.Context) error {
 	return nil
 }
 
-// follow applies events until something interrupts them. It resumes from the last version
-// only after a stream that ended as planned. Any other end needs a new list, because etcd
-// may have been restored meanwhile, and the server accepts a watch from a version that it
-// has not reached: it just withholds all events up to that version.
+// follow applies events until something interrupts them. It resumes from the last version only
+// after a stream that ended as planned, or that Reopen ended. Any other end needs a new list,
+// because etcd may have been restored meanwhile. The server would then accept a watch from a
+// version that it has not reached, and withhold all events up to that version.
 func (w *watch[Wire, Kept]) follow(ctx context.Context) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
