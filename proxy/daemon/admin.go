@@ -56,8 +56,8 @@ func serveHTTP(listener net.Listener, handler http.Handler) error {
 	return nil
 }
 
-// remoteConns bounds the connections that do not come from the node itself, so kubelet's
-// probes are never affected. The oldest connection makes room, since a scrape takes only a moment.
+// remoteConns bounds the connections that do not come from the node itself, so kubelet's probes are
+// never affected. At the limit the oldest connection is closed, since a scrape takes only a moment.
 type remoteConns struct {
 	mu    sync.Mutex
 	conns []net.Conn
@@ -74,7 +74,7 @@ func (r *remoteConns) track(conn net.Conn, state http.ConnState) {
 	case http.StateNew:
 		if len(r.conns) == maxRemoteConns {
 			oldest := r.conns[0].(*net.TCPConn)
-			_ = oldest.SetLinger(0) // or the kernel would keep an unread reply
+			_ = oldest.SetLinger(0) // otherwise the kernel would keep an unread reply
 			_ = oldest.Close()
 			r.conns = r.conns[1:]
 		}

@@ -21,7 +21,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/upgrade"
 )
 
-// The routes of the control socket, which only the proxy's user can open. A command may
+// These are the routes of the control socket, which only the proxy's user can open. A command may
 // talk to a proxy of another release, so the routes carry a version.
 const (
 	routeReady   = "/v1/ready"
@@ -117,7 +117,7 @@ func call[T any](ctx context.Context, dir upgrade.Dir, method, route string) (*T
 			return nil, fmt.Errorf("reading the proxy's answer at %s: %w", socket, err)
 		}
 		return answer, nil
-	case http.StatusNotFound: // see KeepClean
+	case http.StatusNotFound: // KeepClean serves no route but routeReady
 		return nil, fmt.Errorf("%w: the process at %s has uninstalled it", report.ErrNotRunning, socket)
 	default:
 		text, _ := io.ReadAll(io.LimitReader(reply.Body, 8<<10)) // a part of the reason is better than none

@@ -25,7 +25,7 @@ type core struct {
 	upstreams *upstreams
 	broker    *broker.Broker
 	policy    *policyLoader
-	// decidable is reached when the broker has all that it needs to decide on requests.
+	// decidable is reached when the broker can decide on requests.
 	decidable *lifecycle.Milestone
 }
 

@@ -39,7 +39,7 @@ type Config struct {
 
 	// Kubernetes is nil for static callers.
 	Kubernetes *KubernetesConfig
-	// At most one of these is set.
+	// At most one of PolicyFile and PolicyConfigMap is set.
 	PolicyFile      string
 	PolicyConfigMap types.NamespacedName
 
@@ -84,8 +84,8 @@ type Daemon struct {
 	kube      *kube.Client // nil for static callers
 	pods      *kube.Store  // nil for static callers
 
-	// mayTakeOver is reached when a handover would cost no pod anything. If no other
-	// process is active, this process serves without waiting for it.
+	// mayTakeOver is reached when this process could take over without harm to any pod. If no other
+	// process is active, this process serves without waiting for the milestone.
 	mayTakeOver *lifecycle.Milestone
 	// serving is reached when the process first becomes active, and started when every
 	// step of the start is done.
@@ -113,13 +113,14 @@ func New(cfg Config) (*Daemon, error) {
 		Waiting: func() []string { return d.readiness().Waiting },
 	}
 	if cfg.Kubernetes != nil {
-		// d.kube is still nil, since it is made only once the node is closed.
+		// d.kube is still nil, since it is made only after the fence is installed. So it is read at each
+		// call.
 		brokerConfig.Event = func(pod providers.Caller, reason, message string) { d.kube.Event(pod, reason, message) }
 	}
 	d.core = newCore(brokerConfig, func(p *policy.Policy) error { return p.Fits(cfg.Kubernetes == nil) })
 	d.fence = d.newFence()
 
-	// This check needs a token key, but only Run reads the real key.
+	// This check needs a token key, and only Run reads the real key. So it gets a random key.
 	if err := broker.CheckFederated(cfg.Federated, d.providerSettings(cfg.Provider, []byte(rand.Text()))); err != nil {
 		return nil, err
 	}
@@ -220,8 +221,8 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	return cmp.Or(cloudErr, err)
 }
 
-// assemble makes the parts that New leaves out, because they can fail for reasons other
-// than the settings, and the node must be closed first.
+// assemble makes the parts that New leaves out. They can fail for reasons other than the settings,
+// so the fence must be installed before they are made.
 func (d *Daemon) assemble() (err error) {
 	if cfg := d.cfg.Kubernetes; cfg != nil {
 		if d.kube, err = kube.New(kube.Config{Kubeconfig: cfg.Kubeconfig, NodeName: cfg.NodeName, Logger: d.log}); err != nil {

@@ -21,9 +21,9 @@ import (
 )
 
 const (
-	// Doctor's checks list every link and route of the node, which takes about 10 ms of
-	// processor time on a full node. They run at the start, again soon after, since a booting
-	// node starts its network plugin at about that time, and from then on rarely.
+	// Doctor's checks list every link and route of the node, which takes about 10 ms of processor time
+	// on a full node. They run at the start, and again after firstCheckInterval, since a booting node
+	// starts its network plugin at about that time. From then on they run rarely.
 	firstCheckInterval = 5 * time.Second
 	checkInterval      = 5 * time.Minute
 
@@ -35,8 +35,8 @@ const (
 // nodeFence is the fence, and what the daemon has found out about it.
 type nodeFence struct {
 	*fence.Fence
-	// closedAt is when the fence went in. It is zero if an earlier process has already
-	// reported the pods that ran before then.
+	// closedAt is when the fence was installed. It is zero if an earlier process has already reported
+	// the pods that ran before then.
 	closedAt time.Time
 	// earlyPods holds the pods that ran before closedAt, by NAMESPACE/POD. It is set during the start.
 	earlyPods map[string]*policy.Pod
@@ -93,7 +93,7 @@ func (d *Daemon) fenceStatus() report.InterceptStatus {
 	return d.fence.Status()
 }
 
-// lacksFence reports whether the node should be closed, and is not.
+// lacksFence reports whether the node should have a fence, and has no intact fence.
 func (d *Daemon) lacksFence() bool { return d.fence != nil && !d.fenceStatus().Intact }
 
 // repeatChecks repeats doctor's checks of the fence. Software that is installed after the
@@ -139,7 +139,8 @@ func (d *Daemon) findEarlyPods() {
 	}
 }
 
-// remainingEarlyPods names the early pods that still exist, while their credentials may be valid.
+// remainingEarlyPods names the pods that ran before the fence and still exist. It names none once
+// the node's credentials of that time must have expired.
 func (d *Daemon) remainingEarlyPods() (names []string, anyRunning bool) {
 	if d.fence == nil || !d.started.Reached() || time.Since(d.fence.closedAt) > nodeCredentialLife {
 		return nil, false

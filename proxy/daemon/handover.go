@@ -31,7 +31,7 @@ const (
 // The name must stay the same in every release.
 const podsPart = "pods"
 
-// snapshot is what this process hands to a new process.
+// snapshot returns the state that this process hands to a new process.
 func (d *Daemon) snapshot() upgrade.Snapshot {
 	parts := d.broker.Snapshot()
 	if d.pods != nil {
@@ -62,8 +62,8 @@ func (d *Daemon) prepareHandover(ctx context.Context) {
 			return // there is no old process to take over from any more
 		}
 	}
-	// The old process has gone on serving, and may have learnt more. If it has ended, the
-	// first snapshot stands.
+	// The old process has gone on serving, and may have fetched more credentials. If it has ended, the
+	// first snapshot is all that there is.
 	if !d.serving.Reached() {
 		if remembered, err := d.restoreSnapshot(ctx); err == nil && d.pods != nil {
 			d.pods.Restore(remembered)

@@ -11,15 +11,15 @@ const (
 	// The queue holds all that a full node logs at its start.
 	maxQueuedBytes = 1 << 20
 	maxQueuedLines = 4096
-	// logCloseTimeout is how long an exit gives the reader to take the last lines.
+	// logCloseTimeout is how long Close waits for the reader to take the last lines.
 	logCloseTimeout = time.Second
 	// noticeInterval is the time between two attempts to write the notice of a loss.
 	noticeInterval = time.Second
 )
 
-// LogQueue stands between a process and the reader of its log, so that nothing waits for
-// the reader. Each write is a line, and never blocks or fails. Lines that do not fit in the
-// queue, or cannot be written, are counted, and the log says so once it flows again.
+// LogQueue stands between a process and the reader of its log, so that nothing waits for the
+// reader. Each write is a line, and never blocks or fails. Lines that do not fit in the queue, or
+// cannot be written, are counted. The count is logged once the reader takes lines again.
 type LogQueue struct {
 	to     io.Writer
 	notice func(lost uint64) []byte
@@ -30,8 +30,8 @@ type LogQueue struct {
 	dropped, failed atomic.Uint64
 	closed          chan struct{}
 
-	// Only run uses these. reported counts the lost lines that a notice has reported. torn
-	// is set if only a part of the last line was written, as on a full disk.
+	// Only run uses these fields. reported counts the lost lines that a notice has reported. torn is
+	// set if only a part of the last line was written, as on a full disk.
 	reported uint64
 	torn     bool
 }
@@ -98,7 +98,7 @@ func (q *LogQueue) run() {
 	}
 }
 
-// reportLoss writes a notice if the lines lost so far are more than those already reported.
+// reportLoss writes a notice if more lines have been lost than were already reported.
 func (q *LogQueue) reportLoss(lost uint64) {
 	if lost > q.reported && q.write(q.notice(lost-q.reported)) {
 		q.reported = lost

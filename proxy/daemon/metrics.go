@@ -49,10 +49,10 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 	gauge("policy_loaded_timestamp_seconds", "When the policy in force was loaded, in Unix time.", float64(max(policy.Loaded.Unix(), 0)), nil)
 
 	if d.fence != nil {
-		rules := d.fenceStatus()
-		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(rules.Intact), nil)
+		intercept := d.fenceStatus()
+		gauge("intercept_intact", "Whether the node's fence is in place.", oneIf(intercept.Intact), nil)
 		missing := map[string]bool{}
-		for _, part := range rules.MissingParts {
+		for _, part := range intercept.MissingParts {
 			missing[part.Name] = true
 		}
 		for _, name := range fence.PartNames() {
@@ -63,8 +63,8 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		}
 		if d.cfg.UplinkGuard {
 			var counted report.UplinkCounters
-			if rules.Uplink != nil && rules.Uplink.Counters != nil {
-				counted = *rules.Uplink.Counters
+			if intercept.Uplink != nil && intercept.Uplink.Counters != nil {
+				counted = *intercept.Uplink.Counters
 			}
 			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Node), "node")
 			out <- prometheus.MustNewConstMetric(guardVerdicts, prometheus.CounterValue, float64(counted.Dropped), "dropped")

@@ -41,7 +41,8 @@ const (
 type podNetwork struct {
 	*podnet.Network
 	log *zap.Logger
-	// Exactly one of these is set. It says which caller a network namespace belongs to.
+	// Exactly one of kubernetes and static is set. It says which caller a network namespace belongs
+	// to.
 	kubernetes *podnet.Kubernetes
 	static     *podnet.Static
 
@@ -137,9 +138,9 @@ func (d *Daemon) prefetchForPods(ctx context.Context) {
 	}
 }
 
-// reviewPods looks at every network namespace again whenever a namespace, a pod or the
-// policy changes. It keeps the listeners for nested containers in step with the policy,
-// and reports the pods that are not served.
+// reviewPods checks every network namespace again whenever a namespace, a pod or the policy
+// changes. It keeps the listeners for nested containers in step with the policy, and reports the
+// pods that are not served.
 func (d *Daemon) reviewPods(ctx context.Context) {
 	var deadlines map[string]time.Time
 	for lastChange := time.Now(); d.decidable.Await(ctx) && ctx.Err() == nil; lifecycle.Debounce(ctx) {
@@ -169,9 +170,11 @@ func (d *Daemon) reviewPods(ctx context.Context) {
 	}
 }
 
-// reportUnserved lists the pods that are not served, and logs those that are new in the list.
-// It takes and returns the time by which each running pod needs a network namespace, by
-// the pod's UID. The time is zero for a pod that has its namespace.
+// reportUnserved lists the pods that are not served, and logs the pods that are new in the list.
+//
+// It takes the deadlines from its last call, and returns the new deadlines. They give the time by
+// which each running pod needs a network namespace, by the pod's UID. The time is zero for a pod
+// that has its namespace.
 func (d *Daemon) reportUnserved(residents []podnet.Resident, before map[string]time.Time) (deadlines map[string]time.Time, lacksRecord bool) {
 	var list []report.UnservedPod
 	add := func(name string, caller policy.Caller, reason string) {

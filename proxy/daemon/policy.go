@@ -41,8 +41,8 @@ func newPolicyLoader(c *core, check func(*policy.Policy) error) *policyLoader {
 	return &policyLoader{broker: c.broker, check: check, health: c.health, log: c.log, reloads: reloads, loaded: lifecycle.NewMilestone()}
 }
 
-// start puts the first policy in force, unless it fails the check. The source is a
-// file's path, or a word that says where the policy came from.
+// start puts the first policy in force, unless it fails the check. The source is a file's path, or
+// a word that says where the policy came from.
 func (l *policyLoader) start(source string, first *policy.Policy) error {
 	if err := l.check(first); err != nil {
 		return err

@@ -94,7 +94,7 @@ func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
 	return nil
 }
 
-// maxToken is well above the 20,000 characters that STS accepts.
+// maxToken is well above the 20,000 characters that STS accepts in a token.
 const maxToken = 64 << 10
 
 // tokenFile is a token that the platform keeps fresh, such as a projected service account token.
@@ -119,7 +119,7 @@ func (f tokenFile) read() (string, error) {
 	case len(data) > maxToken:
 		return "", fmt.Errorf("--token-file %s is over the limit of %d bytes", f, maxToken)
 	case strings.Count(token, ".") != 2 || strings.ContainsAny(token, " \r\n"):
-		// Whatever else it holds must not be sent to the cloud.
+		// A file that holds anything else could be another secret, and must not be sent to the cloud.
 		return "", fmt.Errorf("--token-file %s does not hold a JSON Web Token", f)
 	}
 	return token, nil

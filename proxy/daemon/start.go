@@ -21,7 +21,8 @@ const (
 	maxDetectDelay = 5 * time.Second
 	// maxTaintDelay limits the back-off while the start-up taint cannot be lifted.
 	maxTaintDelay = 30 * time.Second
-	// fenceInterval is how often a process that is otherwise ready looks for a missing fence.
+	// fenceInterval is how often a process that is otherwise ready checks whether the fence is in
+	// place.
 	fenceInterval = 500 * time.Millisecond
 )
 

@@ -35,7 +35,8 @@ func KeepClean(ctx context.Context, dir upgrade.Dir, instance string, netnsDirs 
 	now.Reach()
 	return upgrade.Run(ctx, upgrade.Config{
 		Dir: dir, Ready: now, Logger: zap.NewNop(),
-		// Serve cleans each time that it runs, since a proxy may have been active, and written rules, meanwhile.
+		// Serve removes the rules each time that it runs, since a proxy may have been active and written rules
+		// meanwhile.
 		Serve: func(ctx context.Context, _ []net.Listener, tookOver func()) error {
 			tookOver()
 			if err := errors.Join(fence.Remove(), podnet.Clean(netnsDirs)); err != nil {

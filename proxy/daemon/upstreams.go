@@ -17,7 +17,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// The outcomes of a call, as the outcome label spells them.
+// These are the outcomes of a call, as the outcome label spells them.
 const (
 	outcomeOK          = "ok"
 	outcomeRefused     = "refused"
