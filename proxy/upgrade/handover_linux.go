@@ -16,8 +16,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 )
 
-// The lock can be free for a moment while a process that is dying, or that is about to
-// take the lock, still holds the ports. So a port that is in use is tried for a second.
+// The lock can be free for a moment while a process that is dying, or that is about to take the
+// lock, still holds the ports. So a port that is in use is retried for a second.
 const (
 	bindAttempts = 20
 	bindInterval = 50 * time.Millisecond
@@ -32,8 +32,8 @@ type process struct {
 	handover, control socketFile
 	// old is the connection to the process that this process stands by for, or took over from.
 	old *connection
-	// wasActive is set once the process has served. From then on it takes only a free
-	// lock, or two processes would hand the node back and forth.
+	// wasActive is set once the process has served. From then on it never asks to take over, and only
+	// takes the lock if that is free. Otherwise two processes would hand the node back and forth.
 	wasActive bool
 }
 
@@ -86,7 +86,7 @@ func (p *process) awaitLock(ctx context.Context) error {
 			p.standBy(ctx, p.old)
 			continue
 		}
-		// As a rule, the other process has just taken the lock, and is about to listen.
+		// Usually the other process has just taken the lock, and is about to listen.
 		if failedDials++; failedDials == int(repairTimeout/retryInterval) {
 			p.Logger.Error("the running proxy does not answer on its handover socket; stop it, and this one takes its place", zap.Error(err))
 		}
@@ -95,9 +95,9 @@ func (p *process) awaitLock(ctx context.Context) error {
 	return nil
 }
 
-// standBy copies the active process's listeners, and claims the node once this process
-// is ready. It returns when the lock may be free: either the active process has freed it
-// for this process, or the connection has ended.
+// standBy copies the active process's listeners, and asks to take over once this process is ready.
+// It returns when the lock may be free: either the active process has freed it for this process, or
+// the connection has ended.
 func (p *process) standBy(ctx context.Context, active *connection) {
 	defer context.AfterFunc(ctx, active.close)()
 	offer, err := active.expect(stepOffer)
@@ -116,16 +116,16 @@ func (p *process) standBy(ctx context.Context, active *connection) {
 		p.OnStandBy()
 	} else if compatible {
 		p.Logger.Info("another proxy is running; taking over from it once ready")
-		// If the active process has died, expect fails too.
+		// An error of send is ignored, because expect fails too if the active process has died.
 		defer p.Ready.AfterFunc(func() { _ = active.send(message{Step: stepClaim, Addrs: p.Addrs}) })()
 	}
 	_, _ = active.expect(stepUnlocked)
 }
 
-// beActive serves until ctx ends or a new process takes over. In the second case it
-// then waits for as long as the new process is active.
+// beActive serves until ctx ends or a new process takes over. After a takeover, it waits for as
+// long as the new process is active.
 func (p *process) beActive(ctx context.Context) error {
-	// The processes that stand by try the lock when their connections end.
+	// disconnect closes the connections of the processes that stand by, which makes them try the lock.
 	connected, disconnect := context.WithCancel(context.Background())
 	defer disconnect()
 	claims := make(chan claim)
@@ -139,7 +139,8 @@ func (p *process) beActive(ctx context.Context) error {
 	}
 	defer context.AfterFunc(ctx, next.close)()
 
-	// A port that the new process does not share may be in the way of its own ports.
+	// Listeners that the new process does not share are closed, since they may conflict with its own
+	// addresses.
 	p.listeners.keepOnly(next.addrs)
 	p.lock.unlock()
 	p.old.close()

@@ -35,7 +35,7 @@ func (s listeners) bind(addrs []netip.AddrPort) error {
 func (s listeners) adopt(offer message, wanted []netip.AddrPort) {
 	for i, addr := range offer.Addrs {
 		if i < len(offer.files) && s[addr] == nil && slices.Contains(wanted, addr) {
-			// A failure shows when the address is bound instead.
+			// If this fails, bind tries the address, and reports its own error.
 			listener, _ := net.FileListener(offer.files[i])
 			if tcp, ok := listener.(*net.TCPListener); ok {
 				s[addr] = tcp
@@ -44,7 +44,7 @@ func (s listeners) adopt(offer message, wanted []netip.AddrPort) {
 	}
 }
 
-// keepOnly closes the listeners at all other addresses.
+// keepOnly closes every listener whose address is not in addrs.
 func (s listeners) keepOnly(addrs []netip.AddrPort) {
 	for addr, listener := range s {
 		if !slices.Contains(addrs, addr) {

@@ -41,7 +41,7 @@ const (
 
 	maxMessage = 16 << 10
 	maxSockets = 253 // the kernel's limit for one message
-	// maxSnapshot is far above a full cache, and below the chart's memory limit.
+	// maxSnapshot is far above the size of a full cache, and below the chart's memory limit.
 	maxSnapshot = 64 << 20
 	// snapshotTimeout keeps a frozen process from holding up its replacement.
 	snapshotTimeout = 5 * time.Second
@@ -65,7 +65,7 @@ func (m message) closeFiles() {
 	}
 }
 
-// connection leads to another process. A nil connection stands for no process.
+// connection is a connection to another process. It is nil if there is no such process.
 type connection struct{ conn *net.UnixConn }
 
 func dialActive(ctx context.Context, dir Dir) (*connection, error) {

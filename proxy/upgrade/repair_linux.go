@@ -87,7 +87,8 @@ func (p *process) repair(ctx context.Context, stopServing func()) error {
 	return nil
 }
 
-// openSockets opens the control socket last, since it tells other processes that every file is there.
+// openSockets opens the handover socket and the control socket. The control socket comes last, since
+// it tells other processes that every file is there.
 func (p *process) openSockets() error {
 	return errors.Join(p.handover.open(p.Dir), p.control.open(p.Dir))
 }
@@ -173,14 +174,14 @@ func (s *socketFile) close() {
 	s.serving.Wait()
 }
 
-// has reports whether a name in the directory still leads to that very file.
+// has reports whether a name in the directory still refers to the same file.
 func (d Dir) has(name string, file fs.FileInfo) bool {
 	now, err := os.Stat(d.Path(name))
 	return err == nil && os.SameFile(file, now)
 }
 
-// listen replaces a socket in the directory with one that only its owner can
-// connect to. Closing the listener leaves the file, which may be a new process's by then.
+// listen replaces a socket in the directory with a socket that only its owner can connect to.
+// Closing the listener leaves the file, which may belong to a new process by then.
 func (d Dir) listen(network, name string) (*net.UnixListener, error) {
 	if err := os.Remove(d.Path(name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err

@@ -16,7 +16,7 @@ import (
 	"time"
 )
 
-// The files in the state directory.
+// These are the files in the state directory.
 const (
 	ControlSocket  = "control.sock"
 	CallersFile    = "callers.json"
@@ -35,7 +35,7 @@ const (
 const (
 	// repairTimeout is how long a new process waits for the active process to put its files back.
 	repairTimeout = 3 * time.Second
-	// retryInterval is the time between two looks for something that is about to appear.
+	// retryInterval is the time between two checks for a file or a socket that is about to appear.
 	retryInterval = 10 * time.Millisecond
 )
 
@@ -45,7 +45,7 @@ type Dir string
 // Path returns the path of a file in the directory.
 func (d Dir) Path(name string) string { return filepath.Join(string(d), name) }
 
-// Prepare creates the directory if it is missing, and closes it to others.
+// Prepare creates the directory if it is missing, and closes it to other users.
 func (d Dir) Prepare() error {
 	if err := d.prepare(); err != nil {
 		return fmt.Errorf("state directory: %w; point --state-dir at a directory of this user's own", err)
@@ -65,8 +65,9 @@ func (d Dir) prepare() error {
 	if err != nil {
 		return err
 	}
-	// Kubelet makes a hostPath readable by all. But a directory with other programs' files,
-	// such as /run, is not ours to close. There, only the modes of our files protect them.
+	// Kubelet makes a hostPath readable by all, so the directory's mode is tightened. But a directory
+	// with other programs' files, such as /run, is left as it is. There, only the modes of the proxy's
+	// own files protect them.
 	shared := info.Mode()&os.ModeSticky != 0
 	for _, entry := range entries {
 		name := entry.Name()
@@ -156,7 +157,8 @@ func keyText(key []byte) []byte { return fmt.Appendf(nil, "%s%x\n", keyHeader, k
 // Replace puts a file in place in one step.
 func (d Dir) Replace(name string, content []byte) error { return d.write(name, content, os.Rename) }
 
-// write writes a file aside and then puts it in place, so that it is never seen half written.
+// write writes a temporary file and then puts it in place, so that the file is never seen half
+// written.
 func (d Dir) write(name string, content []byte, place func(from, to string) error) error {
 	draft, err := os.CreateTemp(string(d), name+".*")
 	if err != nil {

@@ -52,6 +52,6 @@ type Config struct {
 	Logger    *zap.Logger
 }
 
-// Snapshot is what an old process knows and a new process could not cheaply learn, in
-// named parts. It holds secrets, and must never be stored or logged.
+// Snapshot holds, in named parts, the state of an old process that a new process could not cheaply
+// fetch again. It holds secrets, and must never be stored or logged.
 type Snapshot map[string][]byte
