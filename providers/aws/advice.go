@@ -13,8 +13,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// stsRefusal words a failed call to STS. trustAdvice is the fix if STS does not trust the
-// caller. STS quotes requests in some of its errors, so the call's secrets are left out.
+// stsRefusal makes the refusal for a failed call to STS. trustAdvice is the fix if STS does not
+// trust the caller. STS quotes requests in some of its errors, so the call's secrets are left out.
 func stsRefusal(err error, got *upstream.Result, n *node, trustAdvice string, secrets ...string) *providers.Refusal {
 	failure, ok := errors.AsType[smithy.APIError](err)
 	if !ok || failure.ErrorCode() == "UnknownError" {

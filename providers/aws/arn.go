@@ -11,7 +11,8 @@ var (
 	// roleARNSyntax also matches a base ARN, which ends where the role's name would start.
 	roleARNSyntax    = regexp.MustCompile(`^arn:(aws[\w-]*):iam::(\d{12}):role/([!-~]*/)?([\w+=,.@-]{0,64})$`)
 	clusterARNSyntax = regexp.MustCompile(`^arn:aws[a-z-]*:eks:[a-z0-9-]+:\d{12}:cluster/[0-9A-Za-z][\w-]{0,99}$`)
-	// regionSyntax keeps anything but a host name's label out of STS's address.
+	// regionSyntax allows only a label of a host name, because the region becomes part of STS's
+	// address.
 	regionSyntax = regexp.MustCompile(`^[a-z0-9]+(-[a-z0-9]+)+$`)
 )
 
@@ -30,7 +31,7 @@ func parseRoleARN(arn string) roleARN {
 	return roleARN{}
 }
 
-// nameMarks are what IAM allows in a name besides letters and digits.
+// nameMarks are the characters that IAM allows in a name, besides letters and digits.
 const nameMarks = "_+=,.@-"
 
 func plainName(s string) bool { return paths.Plain(s, nameMarks) }
@@ -50,7 +51,7 @@ func iamARN(partition, account, resource string) string {
 	return "arn:" + partition + ":iam::" + account + ":" + resource
 }
 
-// partitionOf is for when the metadata service does not name the partition.
+// partitionOf derives the partition from a region, for when the metadata service does not name it.
 func partitionOf(region string) string {
 	for prefix, partition := range map[string]string{"cn-": "aws-cn", "us-gov-": "aws-us-gov", "eusc-": "aws-eusc"} {
 		if strings.HasPrefix(region, prefix) {

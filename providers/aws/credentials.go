@@ -20,7 +20,7 @@ import (
 const (
 	// nodeIdentity stands for the node's role in refusals and the audit log.
 	nodeIdentity = "node"
-	// maxNodeLife is twice what EC2 gives.
+	// maxNodeLife is twice the lifetime that EC2 gives the node's credentials.
 	maxNodeLife = 12 * time.Hour
 	// maxNodeRenewalInterval bounds how long a change of the instance's role goes unseen.
 	maxNodeRenewalInterval = 15 * time.Minute
@@ -32,10 +32,11 @@ type credential struct {
 	Role, Account    string
 	AccessKeyID      string
 	SecretKey, Token cache.Secret
-	// Updated is when the keys were asked for.
+	// Updated is when the proxy asked for the keys.
 	Updated, Expires time.Time
 
-	// plain and extended are the replies under the two directories of credentials.
+	// plain and extended are the replies under security-credentials/ and
+	// security-credentials-extended/.
 	plain, extended *providers.Reply
 }
 
@@ -102,7 +103,7 @@ func (p *provider) readNodeCredential(ctx context.Context, n *node) (*credential
 		SecretAccessKey, Token     cache.Secret
 		Expiration                 time.Time
 	}
-	// The parser's error could quote the secrets near the mistake.
+	// The parser's error is left out, because it could quote the secrets.
 	if reply.Status != http.StatusOK || json.Unmarshal(reply.Body, &document) != nil {
 		return nil, fmt.Errorf("the reply for the node's role %s is not a credentials document", role)
 	}
@@ -126,7 +127,7 @@ func (c *credential) Prepare(s session) (expires, renews time.Time, err error) {
 		// asking again at half of the remaining time finds them soon enough.
 		maxLife, maxInterval = maxNodeLife, maxNodeRenewalInterval
 	}
-	// A later expiry is not believed, and clients are told whole seconds.
+	// The expiry is capped at maxLife, and is cut to the whole second that clients are told.
 	c.Expires = c.Updated.Add(min(c.Expires.Sub(c.Updated), maxLife)).Truncate(time.Second)
 
 	fields := []field{
@@ -148,7 +149,7 @@ func (c *credential) Retrieve(context.Context) (awssdk.Credentials, error) {
 // Snapshot includes the proxy's own credentials: the node's, and the intermediate role's.
 func (p *provider) Snapshot() []byte { return append(p.Store.Snapshot(), p.signers.Snapshot()...) }
 
-// Restore takes in what Snapshot returned.
+// Restore takes in the credentials of a snapshot, including the proxy's own.
 func (p *provider) Restore(snapshot []byte) (int, error) {
 	// Signers come first, since a session whose renewal is due needs them.
 	signers, signersErr := p.signers.Restore(snapshot)

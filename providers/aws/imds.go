@@ -38,10 +38,10 @@ func newMetadataService(cfg providers.Config) metadataService {
 	// instance's 1024 packets, which it shares with DNS and NTP.
 	m := metadataService{Client: upstream.Metadata(cfg, upstream.Limits{PerSecond: 40, Burst: 20})}
 	m.sdk = imds.New(imds.Options{
-		// These two shut out the SDK's environment variables.
+		// Setting these two options stops the SDK from reading its environment variables.
 		Endpoint:          fmt.Sprint(cfg.Upstream),
 		ClientEnableState: imds.ClientEnabled,
-		// Otherwise one failed PUT would mean IMDSv1 until the next 401.
+		// With the fallback on, one failed PUT would make the SDK use IMDSv1 until the next 401.
 		EnableFallback: awssdk.FalseTernary,
 		HTTPClient:     smithyhttp.ClientDoFunc(m.putToken),
 		// The SDK's own delay is a second, which is longer than pods wait.
@@ -59,7 +59,7 @@ func (m metadataService) putToken(r *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if seconds, err := strconv.Atoi(reply.Header.Get(ttlHeader)); err == nil {
-		// The SDK would use the token to its last instant.
+		// The lifetime is cut by a tenth, because the SDK would use the token to its last instant.
 		reply.Header.Set(ttlHeader, strconv.Itoa(seconds-seconds/10))
 	}
 	return reply, nil
@@ -70,7 +70,7 @@ func (m metadataService) putToken(r *http.Request) (*http.Response, error) {
 func (m metadataService) get(ctx context.Context, path string) (*upstream.Result, error) {
 	got := m.exchange(ctx, path)
 	if got.Status == http.StatusMovedPermanently && !strings.HasSuffix(path, "/") {
-		// Older hosts want a directory's slash, and many clients follow no redirect.
+		// Older hosts redirect a directory that lacks its slash, and many clients follow no redirect.
 		got = m.exchange(ctx, path+"/")
 	}
 	if got.Method == http.MethodGet && (got.Status == http.StatusOK || got.Status == http.StatusNotFound) {
@@ -86,14 +86,14 @@ func (m metadataService) get(ctx context.Context, path string) (*upstream.Result
 	return got, refusal
 }
 
-// exchange uses the SDK's session for any path. If the SDK got no session token, the
-// result is that of its PUT.
+// exchange gets any path with the SDK's session token. If the SDK could not get a token, it returns
+// the result of that PUT instead.
 func (m metadataService) exchange(ctx context.Context, path string) *upstream.Result {
 	ctx, cancel := context.WithTimeout(ctx, exchangeTimeout)
 	defer cancel()
 	ctx, got := m.Record(ctx)
 	_, err := m.sdk.GetMetadata(ctx, nil, func(o *imds.Options) {
-		// The SDK sends only the GET through a call's own client.
+		// This client gets only the GET. The SDK sends its PUT through putToken.
 		o.HTTPClient = smithyhttp.ClientDoFunc(func(r *http.Request) (*http.Response, error) {
 			r.URL.Path = path
 			return m.RoundTrip(r)
@@ -103,8 +103,8 @@ func (m metadataService) exchange(ctx context.Context, path string) *upstream.Re
 	return got
 }
 
-// retryOnce hides a transient failure from a pod whose SDK makes one attempt.
-// Longer delays, such as those that a server asks for, are the cache's job.
+// retryOnce hides a transient failure from a pod whose SDK makes one attempt. Longer delays, such
+// as a server's Retry-After, are left to the cache.
 func retryOnce(delay time.Duration, codes ...string) awssdk.Retryer {
 	askedToWait := retry.IsErrorRetryableFunc(func(err error) awssdk.Ternary {
 		var failure interface{ HTTPResponse() *smithyhttp.Response }
@@ -121,7 +121,8 @@ func retryOnce(delay time.Duration, codes ...string) awssdk.Retryer {
 		o.Backoff = retry.BackoffDelayerFunc(func(int, error) (time.Duration, error) {
 			return lifecycle.Backoff{First: delay, Max: delay}.Delay(1), nil
 		})
-		// A shared budget would let one failing identity spend the others' retries.
+		// The SDK's budget of retries is shared, so one failing identity could use up the retries of all
+		// the others.
 		o.RateLimiter = ratelimit.None
 		o.Retryables = append([]retry.IsErrorRetryable{askedToWait}, o.Retryables...)
 	}), codes...)

@@ -16,11 +16,11 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// node is what calls to STS need to know of the machine.
+// node holds the facts about the machine that calls to STS need.
 type node struct {
 	providers.Node
 	partition string
-	// stsRegion is what calls to STS are signed for.
+	// stsRegion is the region for which calls to STS are signed.
 	stsRegion string
 }
 
@@ -79,7 +79,7 @@ func (p *provider) askAboutNode(ctx context.Context, n *node) error {
 	return nil
 }
 
-// awaitStatic waits until a fetch is over, even past requestTimeout.
+// awaitStatic gets a static path. It waits until the fetch is over, even past requestTimeout.
 func (p *provider) awaitStatic(ctx context.Context, name string) (*providers.Reply, error) {
 	for {
 		reply, err := p.static.Get(ctx, latestPrefix+name, nil)

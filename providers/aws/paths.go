@@ -12,7 +12,7 @@ import (
 // version is a subset of the latest, so it needs no call or cache entry of its own.
 const latestPrefix = "/latest/"
 
-// maxUnlistedPath bounds what a pod can make into a cache key.
+// maxUnlistedPath bounds the length of a cache key that a pod chooses.
 const maxUnlistedPath = 512
 
 // target is a request's path, classified. The zero value is never served.
@@ -25,7 +25,7 @@ type target struct {
 	// segments, so the metadata service cannot read it differently from the proxy.
 	upstream string
 	listing  bool
-	// role is what follows a credentials directory.
+	// role is the rest of the path after a credentials directory.
 	role string
 	// problem says why a path has no class.
 	problem pathProblem
@@ -118,7 +118,7 @@ func (e *entry) unlisted(upstream, rest string) target {
 	}
 	t.upstream = strings.TrimSuffix(upstream, "/")
 	for segment, after := paths.Next(rest); segment != ""; segment, after = paths.Next(after) {
-		// Some servers drop a segment's last dots, which would make "iam." iam.
+		// Some servers drop a segment's last dots, and would read "iam." as "iam".
 		if !plainSegment(segment) || strings.HasSuffix(segment, ".") {
 			return target{problem: pathMalformed}
 		}
@@ -162,8 +162,8 @@ func readable(t target, grant *providers.Grant) bool {
 	return false
 }
 
-// filterListing leaves out of a listing what the grant does not open. Whether
-// iam/ is there depends on the caller's role, not on the node's.
+// filterListing removes the entries that the grant does not open from a listing. Whether iam/ is
+// listed depends on the caller's role, not on the node's.
 func filterListing(dir target, listing []byte, grant *providers.Grant) []byte {
 	var names []string
 	for name := range strings.Lines(string(listing)) {

@@ -18,7 +18,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// Cloud returns AWS, for the command line.
+// Cloud returns the description of AWS.
 func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name:  providers.AWS,
@@ -51,7 +51,8 @@ type provider struct {
 
 	// Static paths are few and have their own cache, so a flood of other paths cannot evict them.
 	static, changing *cache.Cache[string, *providers.Reply]
-	// Store holds the pods' credentials. signers holds the proxy's own, which sign AssumeRole.
+	// Store holds the pods' credentials. signers holds the proxy's own credentials, which sign calls
+	// of AssumeRole.
 	*cache.Store[session, *credential]
 	signers *cache.Store[session, *credential]
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// Render words a refusal as plain text, which is all that IMDS ever sends.
+// Render formats a refusal as plain text, which is all that IMDS ever sends.
 func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
 	reply := refusal.TextReply()
 	reply.Header.Set("Server", "EC2ws")
@@ -50,8 +50,8 @@ func otherCloudsPath(path string) bool {
 	return false
 }
 
-// refusePath answers 404, unless the proxy is still starting, because
-// add-ons treat any other status as fatal.
+// refusePath makes the refusal for a path that the grant does not open. Its status is 404, because
+// add-ons treat any other status as fatal. It is 503 only while the proxy is still starting.
 func refusePath(r *http.Request, t target, access *providers.Access) *providers.Refusal {
 	switch t.class {
 	case paths.Identity:
@@ -77,8 +77,8 @@ func refuseOtherRole(t target, access *providers.Access, role string) *providers
 	return refusal
 }
 
-// refuseTokenless is 401 because only that makes an SDK that has fallen back to
-// IMDSv1 ask for tokens again.
+// refuseTokenless makes the refusal for a request without a session token. Its status is 401,
+// because only that makes an SDK that has fallen back to IMDSv1 ask for tokens again.
 func refuseTokenless(r *http.Request, t target, access *providers.Access) *providers.Refusal {
 	path := latestPrefix + strings.TrimSuffix(t.name, rolePlaceholder)
 	if name := roleName(t.role); plainName(name) && len(name) <= 64 {
@@ -120,8 +120,8 @@ func jsonReply(fields ...field) *providers.Reply {
 	return textReply("{\n" + strings.Join(lines, ",\n") + "\n}")
 }
 
-// infoReply describes a role as the instance profile that the console would
-// have made for it. There is no such profile, so its id is derived.
+// infoReply describes a role as the instance profile that the console would have made for it. That
+// profile does not exist, so its id is made from a hash of the role's ARN.
 func infoReply(arn string) *providers.Reply {
 	role, sum := parseRoleARN(arn), sha256.Sum256([]byte(arn))
 	return jsonReply(

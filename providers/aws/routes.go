@@ -10,7 +10,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// Owns picks what a federated AWS serves. EC2's other paths stay with the home
+// Owns reports whether a federated AWS serves the request. EC2's other paths stay with the home
 // cloud, since OpenStack has them too.
 func (p *provider) Owns(r *http.Request) bool {
 	t := resolve(r.URL.Path)
@@ -20,14 +20,14 @@ func (p *provider) Owns(r *http.Request) bool {
 	return t.name == tokenPath || t.class == paths.Identity || p.servesRegion(t)
 }
 
-// AnswerAnonymous issues session tokens, and refuses what no caller is served.
+// AnswerAnonymous issues session tokens, and refuses the requests that no grant could allow.
 func (p *provider) AnswerAnonymous(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
 	t := resolve(r.URL.Path)
 	if t.name == tokenPath && r.Method == http.MethodPut {
 		return p.issueToken(r, peer)
 	}
 	refusal := refuseForAnyCaller(r, t)
-	// A bad token is 401 before all else, even where no token is needed. fluent-bit
+	// A bad token gets 401 in place of any other refusal, even where no token is needed. fluent-bit
 	// sends a malformed token to "/", and on any other status it never uses tokens.
 	if refusal != nil || isMalformed(sessionToken(r)) {
 		return nil, cmp.Or(p.checkToken(r, peer), refusal)

@@ -60,10 +60,10 @@ func sessionOf(access *providers.Access) session {
 	return s
 }
 
-// Names names the session in refusals and the audit log.
+// Names returns the session's identity, as refusals and the audit log show it.
 func (s session) Names() (identity, resource string) { return cmp.Or(s.Role, nodeIdentity), "" }
 
-// Identities is the session itself, because a request cannot choose any part of it.
+// Identities returns only the session itself, because a request cannot choose any part of it.
 func (s session) Identities() []session { return []session{s} }
 
 func granted(access *providers.Access) (identities, prefetch []session) {
@@ -73,8 +73,8 @@ func granted(access *providers.Access) (identities, prefetch []session) {
 	return prefetch, prefetch
 }
 
-// name is what CloudTrail shows. A name that STS would refuse is repaired, and
-// ends in a hash of the original so that two different names stay different.
+// name returns the session name, which CloudTrail shows. A name that STS would refuse is repaired,
+// and ends in a hash of the original so that two different names stay different.
 func (s session) name() string {
 	name := cmp.Or(s.GivenName, s.Namespace+"@"+cmp.Or(s.Pod, s.ServiceAccount))
 	if plainName(name) && len(name) >= 2 && len(name) <= maxSessionName {

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// sessionLength is allowed by every role, and is the most that a chained role may have.
+	// sessionLength is allowed by every role, and is the longest session that a chained role may have.
 	sessionLength = time.Hour
 	stsAudience   = "sts.amazonaws.com"
 )
@@ -63,8 +63,8 @@ func (p *provider) assumeRole(ctx context.Context, n *node, s session, signerRol
 			principal := completeRole(signer.Role, iamARN(n.partition, n.Account, "role/"))
 			return nil, stsRefusal(err, got, n, assumeRoleAdvice(s, principal), signer.Token.Reveal(), signer.SecretKey.Reveal(), s.ExternalID)
 		}
-		// The instance's role was replaced. Only the first call to notice drops
-		// the signers, or each call would drop those that another had just fetched.
+		// The instance's role was replaced. Only the first call to notice drops the signers. Otherwise
+		// each call would drop the signers that another call had just fetched.
 		if current, _ := p.signers.Cache.Get(ctx, signedBy, nil); current == signer {
 			p.signers.Drop(func(session) bool { return true })
 		}

@@ -8,9 +8,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// row gives paths, without their version, a class. A path that ends in a slash
-// is a listing; parents that no row names are listings of class changing.
-// Segments in capitals are the placeholders below.
+// row gives a class to a list of paths, which are written without their version. A path that ends
+// in a slash is a listing. A parent that no row names is a listing of the class Changing. Segments
+// in capitals are the placeholders below.
 type row struct {
 	class paths.Class
 	group providers.PathGroup
@@ -71,8 +71,8 @@ func rows() []row {
 	}
 }
 
-// placeholders match the variable segments, in lower case. Those in static paths
-// match few values, which bounds the static cache.
+// placeholders match the variable segments, in lower case. The placeholders in static paths match
+// few values, which bounds the static cache.
 var placeholders = map[string]func(segment string) bool{
 	"N":         regexp.MustCompile(`^[1-9]?\d$`).MatchString,
 	"EBS":       regexp.MustCompile(`^ebs[1-9]?\d$`).MatchString,

@@ -19,7 +19,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
 )
 
-// The headers of IMDSv2, in canonical form.
+// These are the headers of IMDSv2, in canonical form.
 const (
 	tokenHeader = "X-Aws-Ec2-Metadata-Token"
 	ttlHeader   = "X-Aws-Ec2-Metadata-Token-Ttl-Seconds"
@@ -41,8 +41,8 @@ var (
 	errTokenExpired = errors.New("has expired")
 )
 
-// issueToken does not need the caller. A token proves only that its holder can
-// send a PUT, which a forged request cannot; it never says who the holder is.
+// issueToken does not need to know the caller. A token proves only that its holder can send a PUT,
+// which an application that is tricked into a request cannot do. It never says who the holder is.
 func (p *provider) issueToken(r *http.Request, peer providers.Peer) (*providers.Reply, *providers.Refusal) {
 	if version, _ := paths.Next(r.URL.Path); !strings.EqualFold(version, "latest") {
 		return nil, providers.Refuse(providers.ReasonBadRequest, http.StatusForbidden, "tokens are issued under /latest only").
@@ -75,7 +75,8 @@ func (p *provider) checkToken(r *http.Request, peer providers.Peer) *providers.R
 	return nil
 }
 
-// sessionToken avoids Header.Get, which would check the name's spelling on every call.
+// sessionToken returns the request's token. It avoids Header.Get, which would check the name's
+// spelling on every call.
 func sessionToken(r *http.Request) string {
 	if values := r.Header[tokenHeader]; len(values) > 0 {
 		return values[0]
