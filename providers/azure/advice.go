@@ -76,7 +76,8 @@ func (c *entraCall) advice(refusal *providers.Refusal) *providers.Refusal {
 func (c *entraCall) federateCommand() string {
 	identity := "--identity-name " + azLookup(c.key.Selector, "name", "IDENTITY_NAME") +
 		" --resource-group " + azLookup(c.key.Selector, "resourceGroup", "RESOURCE_GROUP")
-	// /subscriptions/S/resourceGroups/G/providers/Microsoft.ManagedIdentity/userAssignedIdentities/N
+	// A resource id has the form
+	// /subscriptions/S/resourceGroups/G/providers/Microsoft.ManagedIdentity/userAssignedIdentities/N.
 	if parts := strings.Split(c.key.ResourceID, "/"); len(parts) == 9 {
 		identity = fmt.Sprintf("--identity-name %s --resource-group %s --subscription %s", providers.ShellQuote(parts[8]), providers.ShellQuote(parts[4]), providers.ShellQuote(parts[2]))
 	}

@@ -23,14 +23,14 @@ const (
 	callsPerIdentity = 2
 )
 
-// source is an identity, with everything that is sent to Azure to get its tokens.
+// source is an identity, with every value that is sent to Azure to get its tokens.
 type source struct {
 	Via      providers.Via
 	Selector selector
-	// ResourceID, if known, makes a refusal's az command exact.
+	// ResourceID, if it is known, goes into the az command that a refusal suggests.
 	ResourceID string
-	// These are set for a federated identity. Entra grants its token to one service
-	// account, so no other service account may share the token.
+	// These fields are set for a federated identity. Entra grants its token to one service account, so
+	// no other service account may share the token.
 	Tenant, Namespace, ServiceAccount string
 }
 
@@ -42,7 +42,7 @@ func (s *source) name() string {
 	return s.Selector.ID
 }
 
-// tokenKey is every input of one token call. Snapshots hold its fields by name.
+// tokenKey holds every input of one token call. Snapshots hold its fields by name.
 type tokenKey struct {
 	source
 	Resource string
@@ -52,7 +52,8 @@ type tokenKey struct {
 
 func (k tokenKey) Names() (identity, resource string) { return k.name(), k.Resource }
 
-// Identities includes via: node without an id, whose callers may select any identity of the node.
+// Identities returns the key's identity. For via: node it also returns the identity without an id,
+// whose callers may select any identity of the node.
 func (k tokenKey) Identities() []tokenKey {
 	if k.Via == providers.ViaNode {
 		return []tokenKey{{source: k.source}, {source: source{Via: k.Via}}}
@@ -108,13 +109,15 @@ func (p *provider) fetchToken(ctx context.Context, key tokenKey) (*token, error)
 // token is an access token. Snapshots hold its exported fields by name.
 type token struct {
 	Token cache.Secret
-	// Holder is the identity that Azure named beside the token. Prepare adds what the token's claims say.
+	// Holder is the identity that Azure's reply says the token belongs to. Prepare adds the ids from the
+	// token's claims.
 	Holder             ids
 	NotBefore, Expires time.Time
 
 	key        tokenKey
 	disclosure *providers.Disclosure
-	// replies holds this second's replies. A reply echoes the request's kind of selector.
+	// replies holds this second's reply for each kind of selector, because a reply repeats the kind of
+	// id that the request used.
 	replies [selectorKinds]cache.TimedReply
 }
 

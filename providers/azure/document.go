@@ -17,8 +17,8 @@ import (
 
 const maxDocumentDepth = 32
 
-// document is one api-version of /metadata/instance. Every path below that is
-// served from the document, so that together they cost one upstream call.
+// document is one api-version of /metadata/instance. Every path under /metadata/instance is served
+// from the document, so that together they cost one upstream call.
 type document struct {
 	root *element
 
@@ -26,7 +26,7 @@ type document struct {
 	replies map[view]*providers.Reply
 }
 
-// view is one way to show an element.
+// view is an element in one format, with some parts hidden. It is the key of a cached reply.
 type view struct {
 	element *element
 	text    bool
@@ -41,14 +41,15 @@ type element struct {
 	// text is a leaf's value. It is empty for an object or an array.
 	text     string
 	children []*element
-	// part is the sensitive part that starts at this element, and below has those among its descendants.
+	// part is the sensitive part that starts at this element. below holds the sensitive parts that start
+	// at its descendants.
 	part, below parts
 }
 
 func (e *element) isLeaf() bool { return e.raw[0] != '{' && e.raw[0] != '[' }
 
-// parts is a set of the sensitive parts of the instance document. It has a bit for each
-// row of the path table, after the bit of unlistedParts.
+// parts is a set of the sensitive parts of the instance document. Bit 0 is unlistedParts, and bit
+// i+1 stands for row i of the path table.
 type parts uint64
 
 // unlistedParts stands for every member at the top of the document that the path table does not list.
@@ -128,7 +129,7 @@ func (e *element) decode(decoder *json.Decoder, body []byte, depth int) error {
 	return err
 }
 
-// find walks to a clean path under /metadata/instance. It is nil if there is none.
+// find returns the element at a clean path under /metadata/instance, or nil.
 func (d *document) find(clean string) *element {
 	at := d.root
 	for name, rest := paths.Next(clean[len(instancePath):]); name != "" && at != nil; name, rest = paths.Next(rest) {
@@ -154,7 +155,7 @@ func (d *document) compute(name string) string {
 	return cmp.Or(d.find(computePath+"/"+name), &element{}).text
 }
 
-// reply shows an element, and keeps the result for the next request.
+// reply formats a view, and caches the result for the next request.
 func (d *document) reply(v view) *providers.Reply {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -81,8 +81,9 @@ func (p *provider) authority(ctx context.Context) (*url.URL, error) {
 	return nil, upstream.Refused("the Entra of the cloud %q is not known", environment).WithFix("set --azure-authority-host")
 }
 
-// entraCall is one fetch. It makes a new azidentity credential, because a credential caches
-// tokens: it would skip the service account token, prevent early renewal, and never shrink.
+// entraCall is one fetch of a token from Entra. Each fetch makes a new azidentity credential,
+// because a credential caches tokens. A reused credential would not send the service account token,
+// would not renew early, and would never free its memory.
 type entraCall struct {
 	*provider
 	key  tokenKey
@@ -118,8 +119,9 @@ func (c *entraCall) signIn(ctx context.Context, audience string) (*token, error)
 	return nil, c.advice(c.got.NoToken(c.sent.Token.Reveal()))
 }
 
-// credential signs in with a service account token. On platforms that have none, a
-// sidecar may be given a client secret or certificate instead.
+// credential makes the azidentity credential, which signs in with a service account token. On
+// platforms without service account tokens, a sidecar may be given a client secret or certificate
+// instead.
 func (c *entraCall) credential(ctx context.Context, audience string) (azcore.TokenCredential, error) {
 	// The retries of azidentity last for minutes, and the cache retries anyway.
 	options := azcore.ClientOptions{Transport: c, Retry: policy.RetryOptions{MaxRetries: -1}}

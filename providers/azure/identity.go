@@ -36,7 +36,7 @@ type selector struct {
 	ID   string
 }
 
-// ids holds the known ids of an identity, by kind. The place of byDefault is unused.
+// ids holds the known ids of an identity, by kind. The element at byDefault is unused.
 type ids [selectorKinds]string
 
 func idsOf(identity *providers.AzureIdentity) ids {
@@ -48,7 +48,7 @@ func (s selector) ids() (named ids) {
 	return named
 }
 
-// best is the selector to send upstream for these ids.
+// best returns the selector to send upstream. It prefers the client id, and then the object id.
 func (a *ids) best() selector {
 	for kind := byClientID; kind < selectorKinds; kind++ {
 		if a[kind] != "" {
@@ -58,8 +58,9 @@ func (a *ids) best() selector {
 	return selector{}
 }
 
-// compare reports whether some kind of id is equal on both sides, and the first kind
-// that differs, or byDefault. If it finds neither, the two have no kind of id in common.
+// compare reports whether some kind of id is equal on both sides. It also returns the first kind
+// that differs, or byDefault if none does. If no kind is equal and none differs, the two sides have
+// no kind of id in common.
 func (a *ids) compare(b *ids) (shared bool, differs selectorKind) {
 	for kind := selectorKinds - 1; kind > byDefault; kind-- {
 		switch {

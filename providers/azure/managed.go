@@ -57,7 +57,8 @@ func (p *provider) managedToken(ctx context.Context, key tokenKey) (*token, erro
 		return nil, unavailable(got)
 	case got.Status != http.StatusOK || json.Unmarshal(got.Body, &reply) != nil:
 		refusal := got.NoToken()
-		// No HTTP proxy stands before this service, so even a plain error page is its own refusal.
+		// No HTTP proxy stands before this service, so even a plain error page comes from the service
+		// itself.
 		if got.Status >= http.StatusBadRequest {
 			refusal = upstream.Refused("%s", refusal.Message)
 		}
@@ -95,8 +96,9 @@ func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key 
 	case reserved:
 		return nil, reservedIdentity(access)
 	case possiblyReserved:
-		// The token does not name its holder well enough. Only the default identity's token is
-		// then compared, since with a selector the pod could be aiming at a reserved identity.
+		// The token's ids are not enough to compare it with the reserved identities, so comparedToken
+		// compares the tokens themselves. That is done only for the default identity, since a pod that
+		// sends a selector could be aiming at a reserved identity.
 		if key.CompareWith = clientIDsToCompare(access.Grant.AzureReserved); key.CompareWith == "" || key.Selector.Kind != byDefault {
 			return nil, providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
 				"the token does not say whose it is, so it may be of an identity that is reserved for other pods").
@@ -110,7 +112,8 @@ func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key 
 		}
 	}
 
-	// via: node must not lift the limit on resources of another of the caller's identities.
+	// If another of the caller's identities is limited to some resources, via: node must not be a way
+	// round that limit.
 	own := access.Grant.Azure
 	for i := range own {
 		if !allowsResource(&own[i], key.Resource) && reservationIn(own[i:i+1], &issued.Holder) != unreserved {
@@ -172,7 +175,8 @@ func reservationIn(list []providers.AzureIdentity, identity *ids) reservation {
 	return result
 }
 
-// clientIDsToCompare is empty if there are too many identities, or if one has no client id.
+// clientIDsToCompare returns the value of CompareWith. It is empty if there are too many
+// identities, or if any identity has no client id.
 func clientIDsToCompare(identities []providers.AzureIdentity) string {
 	var clientIDs []string
 	for i := range identities {

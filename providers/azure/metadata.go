@@ -21,23 +21,24 @@ import (
 const (
 	discoveryVersion = "2021-02-01"
 	metadataTimeout  = 5 * time.Second
-	// eventsTimeout covers the first call, which turns scheduled events on.
+	// eventsTimeout is long enough for the first call for scheduled events, which turns them on.
 	eventsTimeout = 150 * time.Second
 	// maxVersions bounds the documents that are kept. The real service has fewer api-versions.
 	maxVersions = 128
 )
 
-// The service allows a VM 5 metadata requests a second, and 20 token requests
-// with 5 at once. These limits leave some of that to the node's own agents.
+// The service allows a VM 5 metadata requests a second, and 20 token requests a second, of which 5
+// may be in flight at once. These limits leave some of that to the node's own agents.
 var (
 	metadataLimits = upstream.Limits{PerSecond: 3, Burst: 2, BorrowAfter: 2 * time.Second}
 	identityLimits = upstream.Limits{PerSecond: 10, Burst: 5, InFlight: 4}
 )
 
-// metadataKey is every input of one metadata call.
+// metadataKey holds every input of one metadata call.
 type metadataKey struct {
 	path string
-	// version is empty if the request's was malformed. The service then lists its newest versions.
+	// version is empty if the request's api-version was malformed. The service then lists its newest
+	// versions.
 	version string
 	text    bool
 	nonce   string

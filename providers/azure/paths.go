@@ -59,7 +59,7 @@ var table = []pathRow{
 	{method: http.MethodGet, path: "/metadata/reprovisiondata", class: paths.Sensitive, group: providers.GroupUserData},
 }
 
-// The rows of paths that the table does not list.
+// These rows stand for the paths that the table does not list.
 var (
 	never    = pathRow{class: paths.Never}
 	unlisted = pathRow{method: http.MethodGet, class: paths.Sensitive, group: providers.GroupUnlisted}
@@ -87,8 +87,8 @@ func classify(method, clean string) *pathRow {
 	case paths.HasSegment(clean, "instance") && !paths.Within(clean, instancePath),
 		paths.HasSegment(clean, "attested") && paths.HasSegment(clean, "document"),
 		paths.Within(attestedPath, clean):
-		// Another route to a listed path, or a parent of a listed path, would let
-		// the group "unlisted" open what needs a group of its own.
+		// This is another route to a listed path, or a parent of a listed path. The group "unlisted" must
+		// not open it, because the listed path needs a group of its own.
 		return &never
 	}
 	return &unlisted
@@ -103,9 +103,9 @@ func (row *pathRow) matches(clean string) bool {
 
 var looseDot = regexp.MustCompile(`\.($|[^a-zA-Z0-9])`)
 
-// plainPath reports whether a clean path can mean only itself. The service may
-// decode twice, fold Unicode, or drop what follows a semicolon or a last dot,
-// so all of that is refused.
+// plainPath reports whether the service can read a clean path in only one way. The service may
+// decode twice, fold Unicode, or drop the text after a semicolon or a last dot, so a path that
+// could be changed by any of those is refused.
 func plainPath(clean string) bool {
 	return paths.Plain(clean, "/-_.") && (!strings.Contains(clean, ".") || !looseDot.MatchString(clean))
 }

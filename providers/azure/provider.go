@@ -19,7 +19,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// Cloud returns Azure, for the command line.
+// Cloud returns the description of Azure.
 func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name:  providers.Azure,
@@ -45,12 +45,13 @@ type provider struct {
 	cfg      providers.Config
 	metadata *metadata
 
-	// managed calls the metadata service for tokens. The service limits those calls apart
-	// from the others, and with a client of their own no token waits behind metadata.
+	// managed calls the metadata service for tokens. The service has a separate limit for those calls,
+	// and a separate client means that no token call waits behind a metadata call.
 	managed *upstream.Client
 	// identityCalls bounds the calls in flight for each managed identity, by its name.
 	identityCalls *lru.Cache[string, upstream.Semaphore]
-	// reservations keeps a request's time from growing with the identities in the policy.
+	// reservations caches the results of reservationIn, so that a request's time does not grow with
+	// the identities in the policy.
 	reservations *lru.Cache[reservationKey, reservation]
 
 	entra *upstream.Client

@@ -118,13 +118,13 @@ func (q *query) checkToken() *providers.Refusal {
 		// Entra would read a space as the start of a second scope.
 		return badRequest("the resource %q may hold only visible ASCII characters, and no space", providers.Clip(q.resource))
 	case !paths.Visible(q.selector.ID) && q.selector.Kind != byResourceID:
-		// The name of a resource group may be in any script.
+		// A resource id is exempt, because the name of a resource group may be in any script.
 		return badRequest("the %s %q is not an id", q.selector.Kind, providers.Clip(q.selector.ID))
 	}
 	return nil
 }
 
-// checkNonce refuses what the attested document cannot carry.
+// checkNonce refuses a nonce that the attested document cannot carry.
 func (q *query) checkNonce() *providers.Refusal {
 	if len(q.nonce) > maxNonceLength || !paths.Visible(q.nonce) {
 		return badRequest("the nonce %q is not valid", providers.Clip(q.nonce)).WithFix("use ten digits")

@@ -30,8 +30,8 @@ const (
 	javascriptRetryAfter = 3 * time.Second
 )
 
-// Render words a refusal as the service would: as an OAuth error on the paths of tokens,
-// and in a simpler form on other paths.
+// Render formats a refusal as the service would: as an OAuth error on the paths of tokens, and in a
+// simpler form on other paths.
 func (p *provider) Render(r *http.Request, refusal *providers.Refusal) *providers.Reply {
 	status := p.status(r, refusal)
 	transient := status == http.StatusGone || status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable ||
@@ -73,12 +73,13 @@ func (p *provider) status(r *http.Request, refusal *providers.Refusal) int {
 		// A 502 or 504 makes .NET's chain of credentials move on from an identity that will be back.
 		return http.StatusServiceUnavailable
 	}
-	// A 404 or 410 would cost minutes of retries, and a 403 ends Go's chain.
+	// A 404 or 410 would cost minutes of retries, and a 403 ends the Go SDK's chain of credentials.
 	return http.StatusBadRequest
 }
 
-// retryAfter is zero wherever it can be. The header replaces an SDK's back-off but not its
-// number of attempts, so with a value of 1, azidentity would try for 6 seconds instead of 95.
+// retryAfter returns the value of the Retry-After header, which is left out wherever possible. The
+// header replaces an SDK's back-off but not its number of attempts, so with a value of 1,
+// azidentity would try for 6 seconds instead of 95.
 func retryAfter(r *http.Request, refusal *providers.Refusal) time.Duration {
 	switch {
 	case isUpstreamFailure(refusal) && refusal.RetryAfter > time.Second:
@@ -98,8 +99,8 @@ func isUpstreamFailure(refusal *providers.Refusal) bool {
 	return refusal.Reason == providers.ReasonCredentialUnavailable || refusal.Reason == providers.ReasonUpstreamUnavailable
 }
 
-// unavailable is the refusal for a transient error of the metadata service. It
-// keeps a 404 or 410, which mean an update, and which SDKs wait out for longer.
+// unavailable makes the refusal for a transient error of the metadata service. It keeps a status of
+// 404 or 410. Those mean that the service is updating, and SDKs retry them for longer.
 func unavailable(got *upstream.Result) *providers.Refusal {
 	refusal := got.Unavailable()
 	if got.Status == http.StatusGone || got.Status == http.StatusNotFound {
@@ -112,7 +113,7 @@ func badRequest(format string, args ...any) *providers.Refusal {
 	return providers.Refuse(providers.ReasonBadRequest, http.StatusBadRequest, format, args...)
 }
 
-// metadataError copies the service's spacing too.
+// metadataError makes an error reply in the service's form, including its spacing.
 func metadataError(status int, text string) *providers.Reply {
 	return jsonReply(status, fmt.Appendf(nil, `{ "error": %s }`, providers.EncodeJSON(text)))
 }

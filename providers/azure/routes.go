@@ -45,8 +45,9 @@ func isCertificateProbe(clean string) bool {
 	return paths.Within(clean, "/metadata/identity/getplatformmetadata") || paths.Within(clean, "/metadata/identity/issuecredential")
 }
 
-// isProbe tells an SDK that looks for the service, and leaves the Metadata header out on
-// purpose, from a client that wants a token. Python and .NET probe with a whole query.
+// isProbe reports whether a request without the Metadata header is an SDK's probe for the service,
+// and not a client that wants a token. The Python and .NET SDKs probe with a whole query, so they
+// are recognised by their User-Agent.
 func isProbe(r *http.Request) bool {
 	q, malformed := parseQuery(r.URL.RawQuery)
 	return q.resource == "" && malformed == nil || strings.Contains(r.UserAgent(), "azsdk-")

@@ -104,7 +104,7 @@ func (t *token) reply(echo selectorKind, now time.Time) *providers.Reply {
 }
 
 func (t *token) buildReply(echo selectorKind, second int64) *providers.Reply {
-	// Rounded down: the reply may be used until this second ends.
+	// The time left is rounded down, because the reply may be used until this second ends.
 	left := strconv.FormatInt(max(t.Expires.Unix()-second-1, 0), 10)
 	fields := map[string]string{
 		"access_token":   t.Token.Reveal(),
