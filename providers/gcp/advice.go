@@ -17,7 +17,7 @@ const (
 	scopesAdvice = "check the scopes or the audience that the pod asks for; a scope is a URL such as " + defaultScope
 )
 
-// stsAdvice adds to a refusal of STS what would make the pool take the token.
+// stsAdvice adds a fix to a refusal from STS. The fix says how to make the pool accept the token.
 func stsAdvice(refusal *providers.Refusal, pool pool, sent upstream.Assertion) *providers.Refusal {
 	update, issuer := poolsCommand+" providers update-oidc "+pool.provider, providers.ShellQuote(sent.Issuer)
 	switch {
@@ -45,7 +45,8 @@ func stsAdvice(refusal *providers.Refusal, pool pool, sent upstream.Assertion) *
 		"kubectl get --raw /openid/v1/jwks > jwks.json && %s --issuer-uri %s --jwk-json-path jwks.json", update, issuer)
 }
 
-// iamAdvice adds to a refusal of IAM Credentials what would let the principal impersonate the account.
+// iamAdvice adds a fix to a refusal from IAM Credentials. The fix says how to let the principal
+// impersonate the service account.
 func iamAdvice(got *upstream.Result, refusal *providers.Refusal, k key, principal string) *providers.Refusal {
 	switch {
 	case refusal.Reason != providers.ReasonCredentialRefused:

@@ -44,8 +44,8 @@ type iamRequest struct {
 	IncludeEmail bool     `json:"includeEmail,omitempty"`
 }
 
-// impersonate gets a service account's token from IAM Credentials. The library has
-// no call for an ID token, and would get a new federated token for every scope.
+// impersonate gets a service account's token from IAM Credentials. It does not use the oauth2
+// library, which has no call for an ID token, and would get a new federated token for every scope.
 func (p *provider) impersonate(ctx context.Context, k key) (*token, error) {
 	federated, err := p.federatedTokens.Get(ctx, k.subject, nil)
 	if err != nil {
@@ -87,7 +87,8 @@ func (p *provider) fetchFederatedToken(ctx context.Context, s subject) (item cac
 	return item, err
 }
 
-// exchange trades a service account token for a federated token. A lifetime of zero is the shortest.
+// exchange trades a service account token for a federated token. A lifetime of zero asks for the
+// shortest.
 func (p *provider) exchange(ctx context.Context, s subject, scopes string, lifetime time.Duration) (federatedToken, error) {
 	assertion, err := upstream.Mint(ctx, p.cfg.Tokens, s.Namespace, s.ServiceAccount, p.cfg.GCP.Audience(), lifetime)
 	if err != nil {

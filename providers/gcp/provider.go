@@ -26,7 +26,7 @@ var (
 	projectSyntax = regexp.MustCompile(`^([a-z0-9.-]+:)?[a-z][a-z0-9-]*$`)
 )
 
-// Cloud returns Google, for the command line.
+// Cloud returns the description of Google Cloud.
 func Cloud() providers.Cloud {
 	return providers.Cloud{
 		Name: providers.GCP,
@@ -56,7 +56,7 @@ type provider struct {
 	federatedTokens *cache.Cache[subject, federatedToken]
 	cfg             providers.Config
 	pool            pool
-	// values holds, by path, what is the same for every pod.
+	// values holds the metadata that is the same for every pod, by path.
 	values   map[string]value
 	sts, iam *upstream.Client
 }
@@ -77,7 +77,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.URL.String(), p.iam.URL.String()},
 	}, cache.Config{
 		Timeout:        30 * time.Second,
-		Wait:           tokenWait,
+		Wait:           tokenTimeout,
 		Size:           1024,
 		PerCaller:      tokensPerCaller,
 		CallerRate:     2,

@@ -21,7 +21,8 @@ const (
 // Requests must carry this header, and clients believe no reply without it.
 const flavorHeader, flavor = "Metadata-Flavor", "Google"
 
-// Owns takes / only from Google's clients. The Go client probes it without the header.
+// Owns takes the paths under /computeMetadata, and takes / only from Google's clients. The Go
+// client probes / without the header.
 func (p *provider) Owns(r *http.Request) bool {
 	path := paths.Clean(r.URL.Path)
 	if path == "/" {

@@ -40,7 +40,8 @@ func (p *provider) answerToken(r *http.Request, access *providers.Access, item s
 	return issued.reply(time.Now()), nil
 }
 
-// scopesOf spells a request's scopes as a key has them, so that another order shares the cached token.
+// scopesOf returns a request's scopes in the form of key.Scopes, so that the same scopes in another
+// order share the cached token.
 func scopesOf(query url.Values) (string, *providers.Refusal) {
 	scopes := strings.Fields(strings.ReplaceAll(strings.Join(query["scopes"], " "), ",", " "))
 	slices.Sort(scopes)
@@ -79,9 +80,9 @@ func noIDToken(access *providers.Access, audience string) *providers.Refusal {
 
 const (
 	defaultScope = "https://www.googleapis.com/auth/cloud-platform"
-	// tokenWait is how long a request waits for a token. Node's client gives up for
-	// good after three seconds without a reply, but it asks again after a 503.
-	tokenWait = 2500 * time.Millisecond
+	// tokenTimeout is how long a request waits for a token. Node's client gives up for good after
+	// three seconds without a reply, but it asks again after a 503.
+	tokenTimeout = 2500 * time.Millisecond
 	// tokensPerCaller bounds the tokens that only one pod has asked for. Past the
 	// bound the pod evicts its own tokens, never its neighbours'.
 	tokensPerCaller = 64
@@ -90,7 +91,7 @@ const (
 // subject is the Kubernetes service account whose token is exchanged. In a sidecar it is empty.
 type subject struct{ Namespace, ServiceAccount string }
 
-// key is every input of the calls for one token. Snapshots hold its fields by name.
+// key holds every input of the calls for one token. Snapshots hold its fields by name.
 type key struct {
 	subject
 	// Email is the service account to impersonate. It is empty for direct access.
@@ -105,7 +106,7 @@ func keyOf(access *providers.Access) key {
 	return key{subject: subject{access.Caller.Namespace, access.Caller.ServiceAccount}, Email: access.Grant.GCP.ServiceAccount}
 }
 
-// Names has no resource for the default token, which no pod chose.
+// Names returns no resource for the default token, because no pod chose its scope.
 func (k key) Names() (identity, resource string) {
 	identity, resource = cmp.Or(k.Email, string(providers.ViaDirect)), k.Scopes
 	if k.Email == "" && k.Namespace != "" {
@@ -117,8 +118,9 @@ func (k key) Names() (identity, resource string) {
 	return identity, resource
 }
 
-// Identities marks the identity with a blank scope, which no request can ask for. Without
-// the mark it would equal the default token's key, and status would list only that token.
+// Identities returns the key's identity, with a space as its scopes, which no request can ask for.
+// Without that space the identity would equal the default token's key, and status would list only
+// that token.
 func (k key) Identities() []key { return []key{{subject: k.subject, Email: k.Email, Scopes: " "}} }
 
 func granted(access *providers.Access) (identities, prefetch []key) {

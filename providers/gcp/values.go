@@ -16,11 +16,12 @@ import (
 // maxWatch bounds wait_for_change, so that no watch holds up an upgrade. Clients ask again.
 const maxWatch = 5 * time.Second
 
-// value is what a path holds, other than a token.
+// value is the content of a path that is not a token.
 type value struct {
 	text string
 	json []byte
-	// isDirectory refuses recursive=true, whose reply would describe a machine.
+	// isDirectory is set for a directory. Those refuse recursive=true, whose reply would describe a
+	// machine.
 	isDirectory bool
 }
 
@@ -49,7 +50,7 @@ func projectValues(projectID, projectNumber string) map[string]value {
 	}
 }
 
-// answerProject serves what is the same for every pod.
+// answerProject serves the metadata that is the same for every pod.
 func (p *provider) answerProject(r *http.Request, peer providers.Peer, path string) (*providers.Reply, *providers.Refusal) {
 	v, served := p.values[path]
 	switch {
@@ -121,7 +122,8 @@ func answerValue(r *http.Request, query url.Values, v value) (*providers.Reply, 
 // isTrue accepts Python's True as well.
 func isTrue(query url.Values, name string) bool { return strings.EqualFold(query.Get(name), "true") }
 
-// noMachine answers an agent that would take the node for one of Google's.
+// noMachine refuses a path that describes the machine. An agent that got an answer would take the
+// node for a Google machine.
 func noMachine(r *http.Request) *providers.Refusal {
 	return providers.Refuse(providers.ReasonProbe, http.StatusNotFound,
 		"this node is not on Google, so only the pod's service account and the project are served, and not %q", providers.Clip(r.URL.RequestURI()))
