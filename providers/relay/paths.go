@@ -9,12 +9,13 @@ import (
 
 const (
 	maxPath = 512
-	// pathMarks mean nothing to a URL parser, however often it decodes.
+	// pathMarks are the characters that a path may have besides letters and digits. They mean nothing
+	// to a URL parser, however often it decodes.
 	pathMarks = "/-_.:@"
 )
 
-// Other clouds imitate these paths under prefixes of their own, so a name counts
-// in any segment. Names are in lower case, with - for _.
+// Other clouds imitate these paths under prefixes of their own, so a name counts in any segment.
+// Names are in lower case, with a hyphen in place of an underscore.
 var (
 	// secretWords count anywhere in a segment: security-credentials of AWS and its
 	// imitators, identity-credentials, api/token, and Huawei's securitykey.
@@ -26,8 +27,8 @@ var (
 		"service-accounts", "gce-workload-certificates", "kube-env", // Google
 		"password", // OpenStack
 	}
-	// bootWords name what a machine is given to set itself up, which often includes
-	// the kubelet's bootstrap token. They count anywhere in a segment.
+	// bootWords name the data that a machine is given to set itself up, which often includes the
+	// kubelet's bootstrap token. They count anywhere in a segment.
 	bootWords = []string{"user-data", "userdata", "vendor-data", "vendordata", "bootstrap"}
 )
 
@@ -83,7 +84,7 @@ func probed(path string) bool {
 	case "", "latest", "1.0", "computemetadata", "0.1":
 		return true
 	case "metadata":
-		return !strings.HasPrefix(second, "v1") // DigitalOcean's
+		return !strings.HasPrefix(second, "v1") // /metadata/v1 is DigitalOcean's
 	}
 	return paths.Shaped(first, "0000-00-00")
 }

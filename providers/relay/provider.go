@@ -1,6 +1,5 @@
-// Package relay is the home of a node that is in no supported cloud. It has no
-// credentials, and passes on to a native metadata service only what a rule's
-// relayPaths open.
+// Package relay is the home cloud of a node that is in no supported cloud. It has no credentials.
+// It relays to the node's own metadata service only the paths that a rule's relayPaths open.
 package relay
 
 import (
@@ -63,7 +62,7 @@ func (p *provider) Restore([]byte) (int, error) { return 0, nil }
 // Owns is never asked, since this cloud cannot be federated.
 func (p *provider) Owns(*http.Request) bool { return false }
 
-// AnswerAnonymous refuses what no caller is served, which includes every SDK's probe.
+// AnswerAnonymous refuses the requests that no grant could allow, which include every SDK's probe.
 func (p *provider) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply, *providers.Refusal) {
 	_, refusal := p.relayable(r)
 	return nil, refusal
@@ -128,7 +127,8 @@ func (p *provider) refuseClosed(path, rule string) *providers.Refusal {
 	return refusal.WithFix("add relayPaths: [%q] to %s", path, rule)
 }
 
-// reasonFor keeps what every SDK asks for out of Events and alerts.
+// reasonFor returns ReasonProbe for a path that SDKs probe, which keeps the refusal out of Events
+// and alerts.
 func reasonFor(path string, otherwise providers.Reason) providers.Reason {
 	if probed(path) {
 		return providers.ReasonProbe
@@ -136,7 +136,7 @@ func reasonFor(path string, otherwise providers.Reason) providers.Reason {
 	return otherwise
 }
 
-// Render words a refusal as plain text.
+// Render formats a refusal as plain text.
 func (p *provider) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
 	return refusal.TextReply()
 }

@@ -15,14 +15,14 @@ import (
 const maxValue = 256
 
 var (
-	// keptHeaders are those by which native services detect forged requests, and
-	// the choice of format. Other headers could name another instance, or another path.
+	// keptHeaders are the headers by which metadata services detect forged requests, and the header
+	// that chooses the format. Other headers could name another instance, or another path.
 	keptHeaders = [...]string{"Authorization", "Metadata", "Metadata-Flavor", "Accept"}
 	// keptParameters leave out Google's recursive, which returns a whole tree.
 	keptParameters = []string{"api-version", "format", "alt"}
 )
 
-// call is every input of one upstream request.
+// call holds every input of one upstream request.
 type call struct {
 	path, query string
 	headers     [len(keptHeaders)]string
@@ -67,7 +67,8 @@ func (p *provider) fetch(ctx context.Context, c call) (cache.Item[*providers.Rep
 			reply.Header.Set("Location", path)
 		}
 	}
-	// The proxy cannot tell which of another cloud's paths hold secrets.
+	// The proxy cannot tell which of another cloud's paths hold secrets, so every success goes into
+	// the audit log.
 	if got.Status/100 == 2 {
 		reply.Disclosure = &providers.Disclosure{Path: c.path}
 	}
