@@ -21,9 +21,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// renewalWait is how long callers wait for the renewal of a value that is still
-// valid. The SDK with the shortest timeout gives up after 500 ms.
-const renewalWait = 400 * time.Millisecond
+// renewalTimeout is how long callers wait for the renewal of a value that is still valid. The SDK
+// with the shortest timeout gives up after 500 ms.
+const renewalTimeout = 400 * time.Millisecond
 
 // Get returns these errors, or the error of the fetch.
 var (
@@ -38,13 +38,13 @@ type Item[V any] struct {
 	Value V
 	// Expires is when the value stops being served. Zero means never.
 	Expires time.Time
-	// Renews is when to fetch the value again, if it is retained or in use; see
-	// HalfLife. With zero, it is fetched again only when asked for after its expiry.
+	// Renews is when to fetch the value again, if it is retained or in use; see HalfLife. If it is
+	// zero, the value is fetched again only when a caller asks for it after its expiry.
 	Renews time.Time
 }
 
-// Fetch gets nothing but the key, which ensures that the key holds every input
-// of the call. It outlives the request that caused it. If its error wraps a
+// Fetch fetches a key's value. It gets nothing but the key, which ensures that the key holds every
+// input of the call. It outlives the request that caused it. If its error wraps a
 // *providers.Refusal with RetryAfter, the next attempt is delayed that long.
 type Fetch[K, V any] func(ctx context.Context, key K) (Item[V], error)
 
@@ -57,7 +57,7 @@ type Config struct {
 	// FailureTTL is how long a first failure is remembered. The time doubles with
 	// each further failure, up to four times FailureTTL. Default: 2 s.
 	FailureTTL time.Duration
-	// TransientTTL, if set, replaces that upper limit for every failure other
+	// TransientTTL, if set, replaces the upper limit of four times FailureTTL, for every failure other
 	// than ReasonCredentialRefused.
 	TransientTTL time.Duration
 	// Size bounds the entries that are fetched on demand. Default: 4096.
@@ -87,12 +87,12 @@ type Cache[K comparable, V any] struct {
 	cancel   context.CancelFunc
 	flights  sync.WaitGroup
 
-	mu      sync.Mutex // guards the fields below, and every entry
+	mu      sync.Mutex // protects the fields below, and every entry
 	entries map[K]*entry[K, V]
 	// onDemand and orphaned order and bound the entries in those two states.
 	onDemand, orphaned *simplelru.LRU[*entry[K, V], struct{}]
 	shares             *simplelru.LRU[callerID, *share[K, V]]
-	// declared is set by the first Retain, and needed is the latest Retain's.
+	// declared is set by the first call of Retain, and needed is the function from the latest call.
 	declared bool
 	needed   func(K) bool
 }
@@ -184,7 +184,7 @@ func (c *Cache[K, V]) miss(ctx context.Context, key K, caller *providers.Caller)
 	f, err := c.joinOrStart(ctx, key, caller)
 	if f != nil {
 		if _, ok := c.validValue(key); ok {
-			ctx, cancel = context.WithDeadlineCause(ctx, f.started.Add(renewalWait), ErrPending)
+			ctx, cancel = context.WithDeadlineCause(ctx, f.started.Add(renewalTimeout), ErrPending)
 			defer cancel()
 		}
 		select {
@@ -232,7 +232,8 @@ func (c *Cache[K, V]) joinOrStart(ctx context.Context, key K, caller *providers.
 	return e.flight, nil
 }
 
-// join looks for anything that makes a new fetch needless. c.mu must be held.
+// join returns the key's flight or its remembered failure, and reports whether a new fetch must be
+// started. c.mu must be held.
 func (c *Cache[K, V]) join(key K, caller *providers.Caller) (_ *flight[V], mustStart bool, _ error) {
 	now := time.Now()
 	switch e := c.use(key, caller); {
@@ -264,8 +265,8 @@ func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
 	f := &flight[V]{started: now, done: make(chan struct{})}
 	e.flight = f
 	e.stopTimer()
-	// A renewed value must be asked for again to earn the next renewal. A value
-	// that a caller is waiting for has been asked for already.
+	// A renewal clears used, so that the value is renewed again only if a caller asks for it. If there
+	// is no valid value, used stays set, because a caller is waiting for this fetch.
 	e.used = e.used && !e.valid(now)
 	c.flights.Go(func() {
 		ctx, cancel := context.WithTimeout(c.ctx, c.cfg.Timeout)
@@ -278,7 +279,7 @@ func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
 	})
 }
 
-// finish stores a fetch's result. It reports whether this fetch or the previous one failed.
+// finish stores a fetch's result. It reports whether this fetch or the previous fetch failed.
 func (c *Cache[K, V]) finish(e *entry[K, V], f *flight[V], item Item[V], err error) (failed bool) {
 	now := time.Now()
 	f.value, f.expires, f.err = item.Value, deadlineAt(item.Expires, now), err

@@ -228,7 +228,7 @@ func TestASlowRenewalIsNotWaitedForPastAnSDKsTimeout(t *testing.T) {
 		start := time.Now()
 		f.left("role", pod)
 		f.left("role", pod)
-		if waited := time.Since(start); waited != renewalWait {
+		if waited := time.Since(start); waited != renewalTimeout {
 			t.Errorf("two requests waited %v in all", waited)
 		}
 	})

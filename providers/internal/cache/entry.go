@@ -13,7 +13,7 @@ const (
 	// UnusedTTL is how long a value outlives its last pod: long enough for the
 	// next run of a job, or to undo a mistake in the policy.
 	UnusedTTL = 5 * time.Minute
-	// maxOrphaned is above the pods of any node.
+	// maxOrphaned is more than the number of pods on any node.
 	maxOrphaned = 1024
 
 	// overdueAfter is how long after its renewal time a value still counts as fresh.
@@ -45,7 +45,7 @@ const (
 type entry[K comparable, V any] struct {
 	key   K
 	state entryState
-	// needed is whether a declared pod may ask for the key.
+	// needed is set if a pod that Retain declared may ask for the key.
 	needed  bool
 	evictAt deadline // of an orphaned entry
 
@@ -56,8 +56,8 @@ type entry[K comparable, V any] struct {
 
 	flight *flight[V]
 	timer  *time.Timer
-	// used is whether a caller has asked since the last fetch. If none had when
-	// the renewal was due, renewalSkipped is set, and the next use starts it.
+	// used is set if a caller has asked for the key since the last fetch. If no caller had asked when
+	// the renewal was due, renewalSkipped is set, and the next use starts the renewal.
 	used, renewalSkipped bool
 	lastCaller           *providers.Caller
 	share                *share[K, V] // nil once a second caller has asked
@@ -74,9 +74,10 @@ func (e *entry[K, V]) valid(now time.Time) bool {
 	return e.hasValue && !e.expires.passed(now)
 }
 
-// fresh is false for a valid value that is overdue, because it was idle or the node
-// slept. SDKs treat a credential near its end as an outage, so a caller waits briefly
-// for the renewal. It does not wait for a renewal that is already failing.
+// fresh reports whether the value can be served at once. It is false for a valid value whose
+// renewal is overdue, because the value was idle or the node slept. SDKs treat a credential near
+// its end as an outage, so a caller waits briefly for the renewal. It does not wait for a renewal
+// that is already failing.
 func (e *entry[K, V]) fresh(now time.Time) bool {
 	return e.valid(now) && (e.failures > 0 || !e.renews.passed(now.Add(-overdueAfter)))
 }
@@ -139,7 +140,7 @@ func (c *Cache[K, V]) Drop(match func(K) bool) (dropped int) {
 		wasRetained := e.state == retained
 		c.remove(e)
 		if wasRetained {
-			// The entry is new, so that a fetch that began before now cannot fill it.
+			// A new entry is made, so that a fetch that began before now cannot fill it.
 			c.move(&entry[K, V]{key: e.key, needed: true}, retained, now)
 		}
 	}
@@ -243,8 +244,9 @@ func (e *entry[K, V]) stopTimer() {
 	}
 }
 
-// backOff remembers a failure. A caller that has no value to use may retry within
-// seconds. Nobody waits for the timer, so it backs off further.
+// backOff remembers a failure, and sets the times of the next attempts. A caller that has no value
+// to use may retry within seconds. The timer backs off further, because no caller is waiting for
+// it.
 func (c *Cache[K, V]) backOff(e *entry[K, V], err error, now time.Time) {
 	e.err, e.failedAt = err, now
 	e.failures++

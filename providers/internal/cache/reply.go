@@ -7,8 +7,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// TimedReply keeps a reply for the rest of the second in which it was built. It
-// is for token replies, which count down in expires_in. The zero value is empty.
+// TimedReply keeps a reply for the rest of the second in which it was built. It is for token
+// replies, which count down in expires_in. The zero value is ready to use.
 type TimedReply struct{ latest atomic.Pointer[datedReply] }
 
 type datedReply struct {

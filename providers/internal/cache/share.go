@@ -13,14 +13,14 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// maxShares is well above the pods of any node.
+// maxShares is well above the number of pods on any node.
 const maxShares = 2048
 
 // share is one caller's part of the cache and of the upstream's capacity. A caller
 // that exceeds it evicts and delays only itself.
 type share[K comparable, V any] struct {
 	id       callerID
-	entries  []*entry[K, V] // those that only this caller has asked for, oldest first
+	entries  []*entry[K, V] // the entries that only this caller has asked for, oldest first
 	fetches  *rate.Limiter
 	inFlight upstream.Semaphore
 }
@@ -42,9 +42,9 @@ func idOf(caller *providers.Caller) callerID {
 	return callerID{uid: caller.UID}
 }
 
-// charge takes one fetch from the caller's share, and waits briefly if there is
-// none left. It comes before the fetch starts, so that a caller over its share
-// never fails a fetch that its neighbours are waiting for.
+// charge takes one fetch from the caller's share, and waits briefly if the share is used up. It
+// comes before the fetch starts, so that a caller over its share never fails a fetch that its
+// neighbours are waiting for.
 func (c *Cache[K, V]) charge(ctx context.Context, caller *providers.Caller) (release func(), err error) {
 	if caller == nil {
 		return func() {}, nil

@@ -41,7 +41,7 @@ type savedEntry struct {
 	Fetched, Expires, Renews time.Time
 	// Left is the time until Expires on the monotonic clock, which has no date.
 	Left time.Duration
-	// EvictIn is zero unless the entry is orphaned.
+	// EvictIn is zero unless the entry is orphaned. Its JSON name must stay the same in every release.
 	EvictIn      time.Duration `json:"Lingers"`
 	Used, Needed bool
 	// Failures and TryAgain carry on the back-off of a renewal.
@@ -79,7 +79,7 @@ func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 	for line := range bytes.Lines(snapshot) {
 		var r record[json.RawMessage, json.RawMessage]
 		if json.Unmarshal(line, &r) != nil {
-			// The parser's error could quote a secret.
+			// The parser's error is left out, because it could quote a secret.
 			err = errors.New("a line of the snapshot is malformed")
 			continue
 		}

@@ -23,7 +23,7 @@ type Key[K any] interface {
 	Identities() []K
 }
 
-// Credential is what a store holds. A snapshot has its exported fields as JSON.
+// Credential is a value in a store. A snapshot has its exported fields as JSON.
 type Credential[K any] interface {
 	comparable
 	// Prepare checks a credential that was fetched or restored, and makes it ready to
@@ -50,14 +50,14 @@ type Store[K Key[K], V Credential[K]] struct {
 	source    Source[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
 
-	podsMu sync.Mutex // guards the fields below, and is taken before the cache's lock
+	podsMu sync.Mutex // protects the fields below, and is taken before the cache's lock
 	// pods lists each identity's pods. It is nil on a node with static callers.
 	pods map[K][]*providers.Access
-	// reported has what was reported for each key whose latest fetch failed.
+	// reported holds the reports that were made for each key whose latest fetch failed.
 	reported map[K]map[report]bool
 }
 
-// report is a failure that one pod is told of only once.
+// report identifies a failure that was reported to a pod, so that the pod is told only once.
 type report struct {
 	pod         string
 	reason      providers.Reason
@@ -150,8 +150,8 @@ func (s *Store[K, V]) reportFailure(key K) {
 	}
 }
 
-// callersOf lists a key's pods. Static callers are never declared, so the last to
-// ask stands for all of them.
+// callersOf lists a key's pods. Static callers are never declared, so the last static caller to ask
+// stands for all of them.
 func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller) {
 	if s.pods == nil && state.LastCaller != nil {
 		return []providers.Caller{*state.LastCaller}

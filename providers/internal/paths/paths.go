@@ -11,17 +11,17 @@ import (
 // Class says who may read a path, and for how long an answer holds.
 type Class int
 
-// The classes. The zero value is never served.
+// These are the classes. The zero value is never served.
 const (
-	// Never could hold the node's own credentials.
+	// A Never path could hold the node's own credentials.
 	Never Class = iota
-	// Static is harmless, and fixed for the machine's life.
+	// A Static path is harmless, and fixed for the machine's life.
 	Static
-	// Changing is harmless, and cached for ChangingTTL.
+	// A Changing path is harmless, and is cached for ChangingTTL.
 	Changing
-	// Identity is answered with the caller's own identity.
+	// An Identity path is answered with the caller's own identity.
 	Identity
-	// Sensitive needs allowPaths, and is audited.
+	// A Sensitive path needs allowPaths, and is audited.
 	Sensitive
 )
 

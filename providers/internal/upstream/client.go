@@ -95,9 +95,9 @@ func (c *Client) Call(ctx context.Context, path, query string, header http.Heade
 
 type recordKey struct{}
 
-// Record returns a context for a call through an SDK, and a result that will hold the
-// latest exchange of that call. SDKs drop a reply's status and headers, and their
-// errors may quote a token, so refusals are worded from the result.
+// Record returns a context for a call through an SDK, and a result that will hold the latest
+// exchange of that call. SDKs drop a reply's status and headers, and their errors may quote a
+// token, so refusals are made from the result.
 func (c *Client) Record(ctx context.Context) (context.Context, *Result) {
 	latest := &Result{client: c}
 	return context.WithValue(ctx, recordKey{}, latest), latest

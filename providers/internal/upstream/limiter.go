@@ -18,41 +18,41 @@ type Limits struct {
 	// any one second, with room for the node's own agents.
 	PerSecond rate.Limit
 	Burst     int
-	// BorrowAfter lets one call go early, and delays the next call instead, if no
-	// call has had to wait for this long. A burst can then be one call longer
-	// without adding a call to its second.
+	// BorrowAfter, if set, lets a call that finds the rate used up go at once, provided that no call
+	// has had to wait for this long. The next call is delayed instead. So a rare burst can be one call
+	// longer, while the calls in any one second stay within the same bound.
 	BorrowAfter time.Duration
 	InFlight    int
 }
 
 type urgentKey struct{}
 
-// Urgent marks calls that a credential depends on. They go before all others.
+// Urgent marks the calls that a credential depends on. They go before all other calls.
 func Urgent(ctx context.Context) context.Context {
 	return context.WithValue(ctx, urgentKey{}, struct{}{})
 }
 
 type limiter struct {
-	pace     *rate.Limiter
-	next     Semaphore // held by the ordinary call that is next
-	inFlight Semaphore
+	rateLimit *rate.Limiter
+	next      Semaphore // held by the ordinary call that is next
+	inFlight  Semaphore
 
 	borrowAfter time.Duration
-	// lastWait is when an ordinary call last found the rate used up. next guards it.
+	// lastWait is when an ordinary call last found the rate used up. The semaphore next protects it.
 	lastWait time.Time
 }
 
 func newLimiter(limits Limits) *limiter {
 	return &limiter{
-		pace: rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
-		next: NewSemaphore(1), inFlight: NewSemaphore(limits.InFlight), borrowAfter: limits.BorrowAfter,
+		rateLimit: rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
+		next:      NewSemaphore(1), inFlight: NewSemaphore(limits.InFlight), borrowAfter: limits.BorrowAfter,
 	}
 }
 
 // admit waits until the call may be sent. The caller releases inFlight when the call is over.
 func (l *limiter) admit(ctx context.Context) error {
-	// The slot comes first: calls that were paced while they waited for a slot
-	// would all be sent at the same moment.
+	// The slot is taken before the rate limit is applied. In the other order, calls that then waited
+	// for a slot could all be sent at the same moment.
 	if l.inFlight.Acquire(ctx) != nil {
 		return errBusy
 	}
@@ -67,20 +67,20 @@ func (l *limiter) admit(ctx context.Context) error {
 // calls go one after another, and take only the turns that nobody has reserved.
 func (l *limiter) wait(ctx context.Context) error {
 	if ctx.Value(urgentKey{}) != nil {
-		return l.pace.Wait(ctx)
+		return l.rateLimit.Wait(ctx)
 	}
 	if err := l.next.Acquire(ctx); err != nil {
 		return err
 	}
 	defer l.next.Release()
-	for !l.pace.Allow() {
+	for !l.rateLimit.Allow() {
 		idle := l.borrowAfter > 0 && time.Since(l.lastWait) >= l.borrowAfter
 		l.lastWait = time.Now()
-		if idle && l.pace.Tokens() >= 0 {
-			l.pace.Reserve()
+		if idle && l.rateLimit.Tokens() >= 0 {
+			l.rateLimit.Reserve()
 			return nil
 		}
-		untilFree := time.Duration((1 - l.pace.Tokens()) / float64(l.pace.Limit()) * float64(time.Second))
+		untilFree := time.Duration((1 - l.rateLimit.Tokens()) / float64(l.rateLimit.Limit()) * float64(time.Second))
 		select {
 		case <-time.After(max(untilFree, time.Millisecond)):
 		case <-ctx.Done():

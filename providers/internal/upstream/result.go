@@ -37,7 +37,7 @@ func (r *Result) Response(request *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: r.Status, Header: r.Header, Body: io.NopCloser(bytes.NewReader(r.Body)), Request: request}, nil
 }
 
-// Transient reports whether the result means trouble that ends by itself.
+// Transient reports whether the result is a failure that ends by itself.
 func (r *Result) Transient() bool {
 	switch r.Status {
 	case 0, http.StatusRequestTimeout, http.StatusGone, http.StatusTooManyRequests:
@@ -46,8 +46,8 @@ func (r *Result) Transient() bool {
 	return r.Status >= http.StatusInternalServerError
 }
 
-// Unavailable is the refusal for a result that is worth asking for again. It quotes
-// an error page, without the secrets that were sent.
+// Unavailable makes the refusal for a failure that is worth retrying. It quotes an error page,
+// without the secrets that were sent.
 func (r *Result) Unavailable(secrets ...string) *providers.Refusal {
 	if r.Status == 0 {
 		return Unavailable("%s gave no answer: %v", r.client.name, r.Err).
@@ -64,9 +64,9 @@ func (r *Result) Unavailable(secrets ...string) *providers.Refusal {
 	return refusal
 }
 
-// NoToken words a result that holds no token. An OAuth error, or an error of Google's
-// APIs, is a lasting refusal. Any other page is most likely from a firewall or an HTTP
-// proxy, and so is worth asking for again.
+// NoToken makes the refusal for a result that holds no token. An OAuth error, or an error of
+// Google's APIs, is a lasting refusal. Any other page is most likely from a firewall or an HTTP
+// proxy, and so is worth retrying.
 func (r *Result) NoToken(secrets ...string) *providers.Refusal {
 	var oauth struct {
 		Error       string
@@ -81,7 +81,7 @@ func (r *Result) NoToken(secrets ...string) *providers.Refusal {
 	if r.Transient() || r.Status < http.StatusBadRequest || oauth.Error+oauth.Description == "" {
 		return r.Unavailable(secrets...)
 	}
-	// Entra's trace ids differ on every call.
+	// Entra's trace ids are cut off, because they differ on every call.
 	text, _, _ := strings.Cut(oauth.Error+": "+oauth.Description, "Trace ID:")
 	return Refused("%s refused the token with %d: %s", r.client.name, r.Status, Excerpt(text, secrets...))
 }
