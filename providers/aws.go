@@ -4,12 +4,12 @@ import "net/url"
 
 // AWSConfig holds the settings that only AWS reads.
 type AWSConfig struct {
-	// Region is empty for the region of the node's identity document. Without
-	// an upstream there is no such document, so it must be set.
+	// Region is empty to use the region of the node's identity document. Without an upstream there is
+	// no identity document, so Region must be set.
 	Region string
-	// STSEndpoint is nil for the node's regional STS.
+	// STSEndpoint is nil to use the STS of the node's region.
 	STSEndpoint *url.URL
-	// BaseRoleARN is empty for the account of the node's identity document.
+	// BaseRoleARN is empty to use the account of the node's identity document.
 	BaseRoleARN string
 	// IntermediateRole, if set, is assumed first and makes every AssumeRole call.
 	IntermediateRole string

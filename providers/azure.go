@@ -4,13 +4,13 @@ import "net/url"
 
 // AzureConfig holds the settings that only Azure reads.
 type AzureConfig struct {
-	// AuthorityHost is nil for the Entra of the node's cloud.
+	// AuthorityHost is nil to use the Entra of the node's cloud.
 	AuthorityHost *url.URL
 	// TenantID is the tenant of federated identities that name none.
 	TenantID string
-	// ClientSecretFile or ClientCertificateFile, if set, holds what a federated
-	// identity sends to Entra in place of a service account token. It is read
-	// for each call, so that it can be rotated. Only a sidecar sets them.
+	// ClientSecretFile or ClientCertificateFile, if set, holds the credential that a federated
+	// identity sends to Entra in place of a service account token. The file is read for each call, so
+	// that it can be rotated. Only a sidecar sets them.
 	ClientSecretFile      string
 	ClientCertificateFile string
 	// AppServiceHeader, if set, opens AzureAppServicePath to requests that have
@@ -18,12 +18,13 @@ type AzureConfig struct {
 	AppServiceHeader string
 }
 
-// The audiences of the service account tokens that are sent to Entra.
+// These are the audiences of the service account tokens that are sent to Entra.
 const (
 	// AzureAudience is what Azure Workload Identity and the az command use in
 	// every cloud, unless told otherwise.
 	AzureAudience = "api://AzureADTokenExchange"
-	// AzureUSGovAudience and AzureChinaAudience are tried next in their clouds.
+	// In their own clouds, AzureUSGovAudience and AzureChinaAudience are tried if Entra refuses
+	// AzureAudience.
 	AzureUSGovAudience = AzureAudience + "USGov"
 	AzureChinaAudience = AzureAudience + "China"
 )

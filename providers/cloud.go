@@ -21,8 +21,8 @@ var firmware = os.DirFS("/sys/class/dmi/id")
 // Cloud describes a cloud to the rest of the program.
 type Cloud struct {
 	Name CloudName
-	// Probe reports whether the metadata service at upstream is this cloud's.
-	// An error means that the service gave no answer to judge by.
+	// Probe reports whether the metadata service at upstream belongs to this cloud. An error means
+	// that the service gave no answer that could tell.
 	Probe func(ctx context.Context, upstream *url.URL) (bool, error)
 	// New validates the settings. It calls nothing over the network.
 	New func(Config) (Provider, error)
@@ -30,8 +30,8 @@ type Cloud struct {
 	// Firmware maps the name of a DMI file to a text, in lower case, that the file
 	// contains on this cloud's machines. One match is enough.
 	Firmware map[string]string
-	// FederatedOnly is set if the cloud cannot be a node's home cloud. It is the
-	// cloud's name for its machines.
+	// FederatedOnly is set if the cloud cannot be a node's home cloud. Its value is the cloud's name
+	// for its machines, such as "Google Compute Engine".
 	FederatedOnly string
 	// Audiences, if set, lists the audiences of the service account tokens that are
 	// minted for the cloud.
@@ -48,7 +48,7 @@ type Advice struct {
 	WithoutService string
 	// HopLimit is set if the metadata service has a hop limit.
 	HopLimit bool
-	// Algorithms, if set, are the only signatures that the token service accepts.
+	// Algorithms, if set, lists the only signing algorithms that the token service accepts.
 	Algorithms []string
 	// TakesUploadedKeys is set if the cloud can trust an issuer that is not published.
 	TakesUploadedKeys bool
@@ -105,9 +105,9 @@ func (clouds Clouds) Detect(ctx context.Context, upstream *url.URL) (Cloud, erro
 	return Cloud{}, fmt.Errorf("asking the metadata service at %s: %w; check --upstream, or set --provider, to none on a node that is in neither", upstream, cause)
 }
 
-// CheckMachine fails on a machine of a cloud that can only be federated. Its pods
-// and agents need a metadata service that the proxy would take from them. The
-// upstream is nil where there is none.
+// CheckMachine fails on a machine of a cloud that can only be federated, because the proxy would
+// cut that machine's pods and agents off from their metadata service. The upstream is nil where
+// there is no metadata service.
 func (clouds Clouds) CheckMachine(upstream *url.URL) error {
 	for _, cloud := range clouds {
 		if cloud.FederatedOnly != "" && (upstream == nil || isOwnService(upstream)) && cloud.matchesFirmware() {

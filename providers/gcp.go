@@ -5,13 +5,13 @@ import "net/url"
 // GCP is Google Cloud, which is served only as a federated cloud or by a sidecar.
 const GCP CloudName = "gcp"
 
-// The ways to an identity on Google. Both exchange a service account token.
+// These are the ways to get an identity on Google. Both exchange a service account token.
 const (
 	ViaImpersonation Via = "impersonation"
 	ViaDirect        Via = "direct"
 )
 
-// Google's services that issue tokens.
+// These are Google's services that issue tokens.
 const (
 	ServiceGCPSTS Service = "gcp-sts"
 	ServiceGCPIAM Service = "gcp-iam"
@@ -24,7 +24,7 @@ type GCPConfig struct {
 	WorkloadIdentityProvider string
 	// ProjectID, if set, is the project that clients take for their default.
 	ProjectID string
-	// STSEndpoint and IAMEndpoint are nil for Google's own.
+	// STSEndpoint and IAMEndpoint are nil to use Google's own endpoints.
 	STSEndpoint, IAMEndpoint *url.URL
 }
 

@@ -26,7 +26,7 @@ func (c Caller) String() string {
 // Via is how an identity's credentials are obtained.
 type Via string
 
-// The ways to an identity, as the policy file spells them.
+// These are the ways to get an identity, as the policy file spells them.
 const (
 	ViaAssumeRole      Via = "assume-role"
 	ViaWebIdentity     Via = "web-identity"
@@ -38,7 +38,7 @@ const (
 // PathGroup names sensitive paths that a rule may open together.
 type PathGroup string
 
-// The groups of allowPaths.
+// These are the groups that allowPaths takes.
 const (
 	GroupUserData       PathGroup = "user-data"
 	GroupPublicKeys     PathGroup = "public-keys"

@@ -14,7 +14,7 @@ import (
 // CloudName names a cloud, as --provider spells it.
 type CloudName string
 
-// The supported clouds.
+// These are the clouds that can be a node's home cloud.
 const (
 	AWS   CloudName = "aws"
 	Azure CloudName = "azure"
@@ -38,7 +38,7 @@ type Provider interface {
 	// Answer serves a request that AnswerAnonymous did not answer, for a caller
 	// that is known and not denied. It returns a reply or a refusal, never both.
 	Answer(r *http.Request, peer Peer, access *Access) (*Reply, *Refusal)
-	// Render words a refusal as this cloud's clients expect it.
+	// Render formats a refusal as this cloud's clients expect it.
 	Render(r *http.Request, refusal *Refusal) *Reply
 
 	// Retain declares every pod on the node, without blocking. The pods'
@@ -48,24 +48,24 @@ type Provider interface {
 	Retain(pods []*Access)
 	// Credentials describes what is cached for a caller. It fetches nothing.
 	Credentials(access *Access) []CredentialStatus
-	// Forget drops an identity's credentials and returns their number. Those that
-	// pods need are fetched again. The identity is named as in CredentialStatus,
-	// or by the part after a slash, such as a role's name.
+	// Forget drops an identity's credentials and returns their number. The credentials that pods need
+	// are fetched again. The identity is named as in CredentialStatus, or by the part after a slash,
+	// such as a role's name.
 	Forget(identity string) int
 
 	// Snapshot returns the unexpired credentials, for the new process in an
 	// upgrade. It holds secrets, and must never be stored or logged.
 	Snapshot() []byte
-	// Restore takes in the credentials of a snapshot that were made under the same
-	// settings, and returns their number. The first call comes after Discover and
-	// before Retain. A later call adds what is still missing.
+	// Restore takes in those credentials of a snapshot that were fetched under the same settings, and
+	// returns their number. The first call comes after Discover and before Retain. A later call adds
+	// the credentials that are still missing.
 	Restore(snapshot []byte) (int, error)
 
 	// Close stops all renewal, and waits for the fetches in flight.
 	Close()
 }
 
-// Config holds a provider's settings. A provider ignores the other clouds'.
+// Config holds a provider's settings. A provider ignores the settings of the other clouds.
 type Config struct {
 	// Upstream is the real metadata service.
 	Upstream *url.URL
@@ -101,7 +101,7 @@ type Node struct {
 	Account string `json:"account"`
 	// BaseRoleARN completes bare role names, and ends in a slash. AWS only.
 	BaseRoleARN string `json:"baseRoleArn,omitempty"`
-	// CredentialService is the URL of STS or Entra.
+	// CredentialService is the URL of the cloud's token service.
 	CredentialService string `json:"credentialService"`
 }
 
@@ -113,10 +113,10 @@ type TokenSource interface {
 	Token(ctx context.Context, namespace, serviceAccount, audience string, lifetime time.Duration) (string, error)
 }
 
-// Service names something that the proxy calls.
+// Service names an upstream service.
 type Service string
 
-// The services that providers call.
+// These are the services that the AWS and Azure providers call.
 const (
 	ServiceIMDS  Service = "imds"
 	ServiceSTS   Service = "sts"
@@ -125,7 +125,8 @@ const (
 
 // Observer is told of every call that leaves the proxy.
 type Observer interface {
-	// Observe reports one HTTP exchange: its status, or why there was none.
+	// Observe reports one HTTP exchange, with the reply's status, or with an error if there was no
+	// reply.
 	Observe(service Service, status int, took time.Duration, err error)
 }
 

@@ -10,46 +10,46 @@ import (
 // a metric label.
 type Reason string
 
-// The reasons for a refusal.
+// These are the reasons for a refusal.
 const (
-	// ReasonUnknownCaller: the request cannot be traced to a known pod, or not yet.
+	// ReasonUnknownCaller means that the request cannot be traced to a known pod, or not yet.
 	ReasonUnknownCaller Reason = "unknown_caller"
-	// ReasonNotReady: the proxy has not yet learnt what it needs to decide.
+	// ReasonNotReady means that the proxy has not yet learnt what it needs to decide.
 	ReasonNotReady Reason = "not_ready"
-	// ReasonDenied: the caller's rule says deny.
+	// ReasonDenied means that the caller's rule says deny.
 	ReasonDenied Reason = "denied"
-	// ReasonNoIdentity: no rule or annotation names an identity.
+	// ReasonNoIdentity means that no rule or annotation names an identity.
 	ReasonNoIdentity Reason = "no_identity"
-	// ReasonBadAnnotation: an annotation names an identity, but is malformed.
+	// ReasonBadAnnotation means that an annotation names an identity, but is malformed.
 	ReasonBadAnnotation Reason = "bad_annotation"
-	// ReasonNoConsent: the namespace has not agreed to the annotated identity.
+	// ReasonNoConsent means that the namespace has not agreed to the annotated identity.
 	ReasonNoConsent Reason = "no_consent"
-	// ReasonOtherIdentity: the request names an identity that is not the caller's.
+	// ReasonOtherIdentity means that the request names an identity that is not the caller's.
 	ReasonOtherIdentity Reason = "other_identity"
-	// ReasonResourceNotAllowed: the Azure resource is not on the identity's list.
+	// ReasonResourceNotAllowed means that the Azure resource is not on the identity's list.
 	ReasonResourceNotAllowed Reason = "resource_not_allowed"
-	// ReasonTokenRequired: credentials were asked for without the session token
+	// ReasonTokenRequired means that credentials were asked for without the session token
 	// or the Metadata header.
 	ReasonTokenRequired Reason = "token_required"
-	// ReasonBadToken: the session token is forged, expired or another pod's.
+	// ReasonBadToken means that the session token is forged, expired or another pod's.
 	ReasonBadToken Reason = "bad_token"
-	// ReasonSensitivePath: the path needs allowPaths.
+	// ReasonSensitivePath means that the path needs allowPaths.
 	ReasonSensitivePath Reason = "sensitive_path"
-	// ReasonForbiddenPath: the path is never served.
+	// ReasonForbiddenPath means that the path is never served.
 	ReasonForbiddenPath Reason = "forbidden_path"
-	// ReasonProbe: an SDK is looking for this cloud's service, or another's.
+	// ReasonProbe means that an SDK is looking for this cloud's service, or another's.
 	// It is expected, and raises no Event or alert.
 	ReasonProbe Reason = "probe"
-	// ReasonBadRequest: the method, path, query or a header is malformed.
+	// ReasonBadRequest means that the method, path, query or a header is malformed.
 	ReasonBadRequest Reason = "bad_request"
-	// ReasonLimit: the caller passed a limit on rate, size or number.
+	// ReasonLimit means that the caller exceeded a limit on rate, size or number.
 	ReasonLimit Reason = "limit"
-	// ReasonCredentialRefused: the cloud or the API server refused the identity,
+	// ReasonCredentialRefused means that the cloud or the API server refused the identity,
 	// and will until somebody changes a setting.
 	ReasonCredentialRefused Reason = "credential_refused"
-	// ReasonCredentialUnavailable: the credential could not be fetched for now.
+	// ReasonCredentialUnavailable means that the credential could not be fetched for now.
 	ReasonCredentialUnavailable Reason = "credential_unavailable"
-	// ReasonUpstreamUnavailable: metadata could not be fetched for now.
+	// ReasonUpstreamUnavailable means that metadata could not be fetched for now.
 	ReasonUpstreamUnavailable Reason = "upstream_unavailable"
 )
 
@@ -80,28 +80,30 @@ type Refusal struct {
 	RetryAfter time.Duration `json:"-"`
 }
 
-// Refuse makes a refusal. Text from a pod belongs behind %q.
+// Refuse makes a refusal. Format any text that comes from a pod with %q.
 func Refuse(reason Reason, status int, format string, args ...any) *Refusal {
 	return &Refusal{Reason: reason, Status: status, Message: fmt.Sprintf(format, args...)}
 }
 
-// RefuseForwarded is the refusal for a request for which IsForwarded holds.
+// RefuseForwarded makes the refusal for a request that a pod relays for somebody else. See
+// IsForwarded.
 func RefuseForwarded(reason Reason, status int) *Refusal {
 	return Refuse(reason, status, "X-Forwarded-For names another address, so the pod may be relaying the request for somebody else").
 		WithFix("send it from the pod itself, not through a reverse proxy; if the pod uses an HTTP proxy, add 169.254.169.254 and metadata.google.internal to NO_PROXY")
 }
 
-// RefuseMethod is the refusal for a request whose path takes only another method.
+// RefuseMethod makes the refusal for a request with a method that its path does not take.
 func RefuseMethod(r *http.Request, allowed string) *Refusal {
 	return Refuse(ReasonBadRequest, http.StatusMethodNotAllowed, "%q does not take %q", Clip(r.URL.Path), Clip(r.Method)).WithFix("use %s", allowed)
 }
 
-// RefuseForbidden is the refusal for a path that no grant opens.
+// RefuseForbidden makes the refusal for a path that no grant opens.
 func RefuseForbidden(path string) *Refusal {
 	return Refuse(ReasonForbiddenPath, http.StatusNotFound, "%q could hold the node's own credentials, and is never served", Clip(path))
 }
 
-// RefuseSensitive is the refusal for a checked path that the caller's rule does not open.
+// RefuseSensitive makes the refusal for a path that the caller's rule does not open. The path is
+// not quoted, so its characters must have been checked.
 func (a *Access) RefuseSensitive(path string, group PathGroup) *Refusal {
 	if group == GroupUnlisted {
 		return Refuse(ReasonSensitivePath, http.StatusNotFound, "%s is not a path that is known to be harmless, so it is closed to %s", path, a.Caller).
@@ -126,7 +128,7 @@ func (r *Refusal) Error() string {
 	return r.Message + "; " + r.Fix
 }
 
-// TextReply words the refusal as plain text.
+// TextReply formats the refusal as plain text.
 func (r *Refusal) TextReply() *Reply {
 	body := "imds-proxy: " + r.Message + "\n"
 	if r.Fix != "" {

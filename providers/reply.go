@@ -11,7 +11,7 @@ import (
 // Peer is the far end of a connection: a pod's network namespace, or an address.
 // The peer is known from the start, even when the caller behind it is not.
 type Peer interface {
-	// ID tells this peer from every other. It survives restarts of the proxy.
+	// ID is unique to this peer, and stays the same when the proxy restarts.
 	ID() string
 	// Has reports whether an address is one of the peer's own.
 	Has(addr netip.Addr) bool
@@ -48,8 +48,8 @@ func NewReply(status int, contentType string, body []byte) *Reply {
 	return &Reply{Status: status, Header: http.Header{"Content-Type": {contentType}}, Body: body}
 }
 
-// EncodeJSON is for values whose encoding cannot fail. It leaves & alone, as the clouds
-// do, so that a URL in a reply can be pasted.
+// EncodeJSON encodes a value whose encoding cannot fail. Like the clouds, it does not escape &, so
+// that a URL in a reply can be pasted.
 func EncodeJSON[T any](value T) []byte {
 	var out bytes.Buffer
 	encoder := json.NewEncoder(&out)

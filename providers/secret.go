@@ -15,7 +15,7 @@ func NewSecret(text string) Secret {
 	return Secret{reveal: func() string { return text }}
 }
 
-// Reveal returns the secret, for a wire format and nothing else.
+// Reveal returns the secret. Call it only to put the secret into a request or a reply.
 func (s Secret) Reveal() string {
 	if s.reveal == nil {
 		return ""
