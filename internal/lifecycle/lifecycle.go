@@ -11,7 +11,7 @@ import (
 
 // Milestone is something that happens once.
 type Milestone struct {
-	// pending ends when the milestone is reached. reached is quicker to read.
+	// pending ends when the milestone is reached. reached says the same, and is quicker to read.
 	pending context.Context
 	end     context.CancelFunc
 	reached atomic.Bool
@@ -32,7 +32,7 @@ func (m *Milestone) Reach() {
 // Reached reports whether the milestone has been reached. It does not wait.
 func (m *Milestone) Reached() bool { return m.reached.Load() }
 
-// Done is closed when the milestone is reached.
+// Done returns a channel that is closed when the milestone is reached.
 func (m *Milestone) Done() <-chan struct{} { return m.pending.Done() }
 
 // AfterFunc is context.AfterFunc for a milestone.
@@ -63,8 +63,8 @@ type Broadcast struct {
 	next chan struct{}
 }
 
-// Next is closed at the next change. Call it before reading the state that may change,
-// so that no change is missed.
+// Next returns a channel that is closed at the next change. Call it before reading the state that
+// may change, so that no change is missed.
 func (b *Broadcast) Next() <-chan struct{} {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -98,7 +98,7 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 // costs more than any of its polls, so all loops that poll wake at the same moment.
 func UntilNextPoll() time.Duration { return time.Second - time.Duration(time.Now().Nanosecond()) }
 
-// Debounce waits briefly after a change, before a pass over all of the node's pods. A new
-// pod causes a burst of changes, and one pass then handles them all. The delay is far
-// shorter than a runtime takes to get from a pod's network to its first instruction.
+// Debounce waits briefly after a change, before a loop goes through all of the node's pods. A new
+// pod causes a burst of changes, and the loop then handles them all at once. The delay is far
+// shorter than the time from setting up a pod's network to starting its first container.
 func Debounce(ctx context.Context) { Sleep(ctx, 15*time.Millisecond) }
