@@ -84,6 +84,10 @@ type Daemon struct {
 	kube      *kube.Client // nil for static callers
 	pods      *kube.Store  // nil for static callers
 
+	// firstPolicy is put in force only once the fence is installed, because finding its warnings can
+	// take seconds. It is nil for a ConfigMap.
+	firstPolicy *policy.Policy
+
 	// mayTakeOver is reached when this process could take over without harm to any pod. If no other
 	// process is active, this process serves without waiting for the milestone.
 	mayTakeOver *lifecycle.Milestone
@@ -127,21 +131,21 @@ func New(cfg Config) (*Daemon, error) {
 	return d, d.loadPolicy()
 }
 
-// loadPolicy reads a policy file at once, so that a bad file stops the start. A ConfigMap
-// is read by its watch.
-func (d *Daemon) loadPolicy() error {
+// loadPolicy reads and checks a policy file at once, so that a bad file stops the start. A
+// ConfigMap is read by its watch.
+func (d *Daemon) loadPolicy() (err error) {
 	switch {
 	case d.cfg.PolicyFile != "":
-		loaded, err := policy.Load(d.cfg.PolicyFile)
-		if err != nil {
+		if d.firstPolicy, err = policy.Load(d.cfg.PolicyFile); err != nil {
 			return err
 		}
-		return d.policy.start(d.cfg.PolicyFile, loaded)
+		return d.policy.accept(d.cfg.PolicyFile, d.firstPolicy)
 	case d.cfg.PolicyConfigMap.Name != "":
 		d.policy.state.Source = "configmap " + d.cfg.PolicyConfigMap.String()
 		return nil
 	}
-	return d.policy.start("none", policy.Empty())
+	d.firstPolicy = policy.Empty()
+	return d.policy.accept("none", d.firstPolicy)
 }
 
 // Run serves until ctx ends, and then drains. The fence goes in before anything else can
@@ -241,6 +245,10 @@ func (d *Daemon) assemble() (err error) {
 	}
 	d.server = server.New(serverConfig)
 	d.registerMetrics()
+	if first := d.firstPolicy; first != nil {
+		d.firstPolicy = nil // a reload can then free it
+		return d.policy.update(first, nil)
+	}
 	return nil
 }
 

@@ -41,14 +41,11 @@ func newPolicyLoader(c *core, check func(*policy.Policy) error) *policyLoader {
 	return &policyLoader{broker: c.broker, check: check, health: c.health, log: c.log, reloads: reloads, loaded: lifecycle.NewMilestone()}
 }
 
-// start puts the first policy in force, unless it fails the check. The source is a file's path, or
-// a word that says where the policy came from.
-func (l *policyLoader) start(source string, first *policy.Policy) error {
-	if err := l.check(first); err != nil {
-		return err
-	}
+// accept checks the first policy, and notes its source: a file's path, or a word that says where
+// the policy came from.
+func (l *policyLoader) accept(source string, first *policy.Policy) error {
 	l.state.Source = source
-	return l.update(first, nil)
+	return l.check(first)
 }
 
 // watchFile reloads a file until ctx ends. It does nothing if the path is empty.
@@ -82,6 +79,17 @@ func (l *policyLoader) update(loaded *policy.Policy, err error) error {
 	if err == nil {
 		err = l.check(loaded)
 	}
+	// Finding the warnings can take seconds, so it happens outside the lock that status needs.
+	if l.apply(loaded, err) {
+		for _, warning := range loaded.Warnings() {
+			l.log.Warn("policy warning", zap.String("source", l.status().Source), zap.String("warning", warning))
+		}
+	}
+	return err
+}
+
+// apply records the outcome of a load, and reports whether it put a new policy in force.
+func (l *policyLoader) apply(loaded *policy.Policy, err error) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	log := l.log.With(zap.String("source", l.state.Source))
@@ -93,11 +101,11 @@ func (l *policyLoader) update(loaded *policy.Policy, err error) error {
 		} else {
 			log.Error("policy rejected; pods are refused until there is a valid one", zap.Error(err))
 		}
-		return err
+		return false
 	}
 	broken := loaded.Broken().Error()
 	if loaded.Hash() == l.state.Hash && l.state.Rejected == "" && broken == l.state.Broken {
-		return nil
+		return false
 	}
 	l.broker.SetPolicy(loaded)
 	l.changed.Notify()
@@ -110,10 +118,7 @@ func (l *policyLoader) update(loaded *policy.Policy, err error) error {
 	if broken != "" {
 		log.Error("included policy files have faults; the pods that they touch are refused", zap.String("error", broken))
 	}
-	for _, warning := range loaded.Warnings() {
-		log.Warn("policy warning", zap.String("warning", warning))
-	}
-	return nil
+	return true
 }
 
 func (l *policyLoader) status() report.PolicyStatus {
