@@ -110,8 +110,8 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 // SetDraining says whether each connection is told to close with its next reply.
 func (s *Server) SetDraining(draining bool) { s.draining.Store(draining) }
 
-// Drain waits, for a bounded time, until the connections of a draining server have
-// ended. It then disconnects every peer. It returns early if the server stops draining.
+// Drain waits, for a bounded time, until the connections of a draining server have ended. It then
+// aborts the rest, and drops every peer's state. It returns early if the server stops draining.
 func (s *Server) Drain() {
 	for start := time.Now(); s.draining.Load(); time.Sleep(5 * time.Millisecond) {
 		open, waited := s.peers.allConns(), time.Since(start)
@@ -119,8 +119,13 @@ func (s *Server) Drain() {
 			if len(open) > 0 {
 				s.cfg.Logger.Warn("closing connections whose requests did not finish", zap.Int("connections", len(open)))
 			}
+			// Listeners may still be open, so a connection that has arrived since is left alone.
+			for _, c := range open {
+				c.abort()
+			}
 			for _, state := range s.peers.all() {
-				s.Disconnect(state.peer)
+				s.peers.remove(state.peer)
+				s.logRepeats(state)
 			}
 			return
 		}

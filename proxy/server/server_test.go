@@ -431,3 +431,27 @@ func TestADrainFinishesRequestsAndTellsKeptConnectionsToClose(t *testing.T) {
 	}
 	<-drained
 }
+
+// During an uninstall, the server drains while its listeners are still open.
+func TestAConnectionThatArrivesAsADrainEndsIsAnswered(t *testing.T) {
+	f := start(t, 0)
+	// The repeat is logged only at the end of the drain.
+	first := f.dial()
+	first.get("/refused/a")
+	f.SetDraining(true)
+	first.get("/refused/a")
+	f.startPod("late")
+	f.dial().get("/")
+
+	var late client
+	f.cfg.OnRefusal = func(providers.Caller, *providers.Refusal) {
+		late = f.dial()
+		late.send("GET /slow")
+		<-f.slow
+	}
+	f.Drain()
+	f.slow <- struct{}{}
+	if got := late.read(); got.body != "late" {
+		t.Errorf("the late request: %+v", got)
+	}
+}
