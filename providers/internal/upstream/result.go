@@ -50,7 +50,8 @@ func (r *Result) Transient() bool {
 // without the secrets that were sent.
 func (r *Result) Unavailable(secrets ...string) *providers.Refusal {
 	if r.Status == 0 {
-		return Unavailable("%s gave no answer: %v", r.client.name, r.Err).
+		// The error quotes a reply that is not HTTP.
+		return Unavailable("%s gave no answer: %s", r.client.name, Excerpt(fmt.Sprint(r.Err), secrets...)).
 			WithFix("if this lasts, check that the node can reach %s; %s", cmp.Or(r.host, r.client.name), r.client.fix)
 	}
 	status := fmt.Sprintf("%d %s", r.Status, http.StatusText(r.Status))

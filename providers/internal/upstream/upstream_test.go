@@ -3,10 +3,12 @@ package upstream
 import (
 	"context"
 	"errors"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -131,4 +133,22 @@ func TestRetryAfterIsSecondsOrADate(t *testing.T) {
 			}
 		}
 	})
+}
+
+// The error of a transport quotes the line of a reply that it could not parse.
+func TestAReplyThatIsNotHTTPIsQuotedBrieflyAndWithoutSecrets(t *testing.T) {
+	const secret = "the-session-token"
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		defer conn.Close()
+		_, _ = io.WriteString(conn, "echo:"+r.Header.Get("Token")+strings.Repeat(".", 10*maxExcerpt)+"\r\n\r\n")
+	}))
+	defer server.Close()
+	endpoint, _ := url.Parse(server.URL)
+	client := TokenService(providers.Config{}, providers.ServiceSTS, "STS", endpoint)
+	defer client.Close()
+	message := client.Call(t.Context(), "/", "", http.Header{"Token": {secret}}, "").Unavailable(secret).Message
+	if !strings.Contains(message, "echo:") || strings.Contains(message, secret) || len(message) > 2*maxExcerpt {
+		t.Errorf("the message has %d bytes: %.200s", len(message), message)
+	}
 }
