@@ -42,8 +42,8 @@ func homeClouds(provider string) providers.Clouds {
 func federatedClouds(names []string) (federated providers.Clouds, _ error) {
 	all := allClouds()
 	for _, text := range names {
-		switch name := providers.CloudName(strings.ToLower(text)); {
-		case name == providers.None || federated.Named(name).Name != "":
+		switch name := providers.CloudName(strings.ToLower(strings.TrimSpace(text))); {
+		case name == "" || name == providers.None || federated.Named(name).Name != "":
 		case all.Named(name).Name == "":
 			return nil, fmt.Errorf("%q is no cloud that imds-proxy knows; use a list of %s", name, strings.Join(cloudNames(all), ", "))
 		default:

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"strings"
 	"testing"
 )
@@ -10,5 +11,12 @@ func TestAutoNeverGuessesThatThereIsNoCloud(t *testing.T) {
 		if got := strings.Join(cloudNames(homeClouds(provider)), " "); got != want {
 			t.Errorf("--provider %s allows %q, want %q", provider, got, want)
 		}
+	}
+}
+
+func TestFederateTakesSpacesAndEmptyNames(t *testing.T) {
+	federated, err := federatedClouds([]string{"aws", " Azure ", ""})
+	if names := cloudNames(federated); err != nil || !slices.Equal(names, []string{"aws", "azure"}) {
+		t.Errorf("got %q, %v", names, err)
 	}
 }

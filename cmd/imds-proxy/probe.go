@@ -29,7 +29,7 @@ with 0 whether the result is good or bad.`,
 	out := cli.AddOutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		for _, name := range federated {
-			cfg.Federated = append(cfg.Federated, providers.CloudName(strings.ToLower(name)))
+			cfg.Federated = append(cfg.Federated, providers.CloudName(strings.ToLower(strings.TrimSpace(name))))
 		}
 		found := probe.Run(cmd.Context(), cfg)
 		return out.Print(cmd, found, found.Print)
