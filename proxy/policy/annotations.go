@@ -14,7 +14,7 @@ import (
 // Sources is a set of the kinds of annotation that may name an identity.
 type Sources uint8
 
-// The kinds of annotation, in the order of sourceNames.
+// These are the kinds of annotation, in the order of sourceNames.
 const (
 	IRSA Sources = 1 << iota
 	WorkloadIdentity
@@ -73,11 +73,11 @@ var errTooLong = errors.New("is longer than the limit of 16 KiB")
 
 // annotation is an annotation or label that names an identity.
 type annotation struct {
-	// sources turn it on, if --annotations lists any of them.
+	// The annotation is read only if --annotations lists any of these sources.
 	sources Sources
 	on      place
 	key     string
-	// skip is the pod annotation that makes the cloud's webhook leave out some containers.
+	// skip is the key of the pod annotation that makes the cloud's webhook leave out some containers.
 	skip string
 	// homeOnly is set if only the node's metadata service can serve the identity.
 	homeOnly bool
@@ -86,7 +86,7 @@ type annotation struct {
 	claim     func(c *candidate, value string, pod *Pod, env Env) *providers.Refusal
 }
 
-// place is where an annotation is, in the words of messages.
+// place says which object has an annotation, in the words that messages use.
 type place string
 
 const (
@@ -119,7 +119,8 @@ func (a *annotation) whyIgnored(env Env) string {
 	return ""
 }
 
-// candidate returns nil if the pod lacks the annotation, or it does not count.
+// candidate returns the identity that the annotation names. It is nil if the pod lacks the
+// annotation, or the annotation is ignored.
 func (a *annotation) candidate(pod *Pod, env Env) *candidate {
 	value, found := a.on.lookUp(pod, a.key)
 	if !found || a.whyIgnored(env) != "" {
@@ -149,8 +150,8 @@ func (target *cloud) annotated(pod *Pod, env Env) *candidate {
 		if c != nil && !c.withheld {
 			return c
 		}
-		// A withheld annotation gives way to a later annotation, which the pod's containers used
-		// under the old tools too. It does not give way to a fallback rule.
+		// A withheld annotation gives way to a later annotation, because under the old tools the pod's
+		// containers used that later annotation too. It does not give way to a fallback rule.
 		withheld = cmp.Or(withheld, c)
 	}
 	return withheld
@@ -172,7 +173,7 @@ func (target *cloud) overridden(granted *candidate, pod *Pod, env Env) []string 
 	return notes
 }
 
-// read returns an annotation's value in its one spelling.
+// read returns an annotation's value in its normal form.
 func (on place) read(pod *Pod, key string, normalize normalizer) (string, *providers.Refusal) {
 	value, _ := on.lookUp(pod, key)
 	if len(value) > maxAnnotation {

@@ -10,7 +10,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotations of IAM roles for service accounts.
+// These are the annotations of IAM roles for service accounts.
 const (
 	annotationRoleARN = "eks.amazonaws.com/role-arn"
 	annotationSkipAWS = "eks.amazonaws.com/skip-containers"
@@ -44,7 +44,8 @@ type AWS struct {
 }
 
 const (
-	// sessionPerPod is the only value of session that a rule keeps. The other is the default.
+	// sessionPerPod is the only value of session that a Rule stores. The other value, service-account,
+	// is the default.
 	sessionPerPod = "pod"
 	// maxPolicyARNs is the limit of STS.
 	maxPolicyARNs = 10
@@ -133,8 +134,8 @@ func (env Env) completeRole(role string) (string, *providers.Refusal) {
 	return env.BaseRoleARN + role, nil
 }
 
-// resolveRole completes a template and then fills it in. In the other order, a namespace
-// named arn could turn a role's name into an ARN of its choice.
+// resolveRole completes a template with the base ARN, and then fills it in. In the other order, a
+// namespace named arn could turn a role's name into an ARN of its choice.
 func resolveRole(template string, pod *Pod, env Env) (string, *providers.Refusal) {
 	whole, refusal := env.completeRole(template)
 	role := fillFor(whole, pod)
@@ -148,9 +149,9 @@ func resolveRole(template string, pod *Pod, env Env) (string, *providers.Refusal
 	return role, refusal
 }
 
-// withAnyBase reports whether two names or patterns could be related. If one is an ARN and
-// the other a short name, it tries each base ARN that could complete the short name, since
-// the real base is not known while a file is loaded. Other clouds' names are never ARNs.
+// withAnyBase reports whether related is true of two names or patterns, under any base ARN. If one
+// is an ARN and the other a short name, it tries each base ARN that could complete the short name,
+// since the real base is not known while a file is loaded. Other clouds' names are never ARNs.
 func withAnyBase(a, b string, related func(a, b string) bool) bool {
 	basesA, basesB := baseARNs(a), baseARNs(b)
 	if (len(basesA) == 0) == (len(basesB) == 0) {
@@ -160,7 +161,8 @@ func withAnyBase(a, b string, related func(a, b string) bool) bool {
 		slices.ContainsFunc(basesB, func(base string) bool { return related(base+a, b) })
 }
 
-// baseARNs lists the base ARNs with which a short name could reach an ARN or its pattern.
+// baseARNs lists the base ARNs that could complete a short name to this ARN, or to this pattern of
+// ARNs. It is empty for a short name.
 func baseARNs(role string) (bases []string) {
 	for i := 0; IsARN(role) && i < len(role); i++ {
 		switch role[i] {
@@ -206,7 +208,8 @@ func normalizeRole(text string) (string, error) {
 		}
 		name = text[len(prefix):]
 	}
-	// A dot segment could pass a namespace's pattern for one path and name another.
+	// With a dot segment, a role could match a namespace's pattern for one path, and yet name another
+	// path.
 	dotted := slices.ContainsFunc(strings.Split(name, "/"), func(s string) bool { return s == "." || s == ".." })
 	cutARN := name == text && strings.Contains(name, ":role/")
 	if cutARN || len(name) > 512+64 || len(path.Base(name)) > 64 || dotted || !rolePathSyntax.MatchString(name) {

@@ -12,7 +12,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotations of kube2iam and kiam.
+// These are the annotations of kube2iam and kiam.
 const (
 	AnnotationRole         = "iam.amazonaws.com/role"
 	AnnotationExternalID   = "iam.amazonaws.com/external-id"
@@ -48,16 +48,16 @@ func claimPodRole(c *candidate, role string, pod *Pod, env Env) *providers.Refus
 	return refusal
 }
 
-// kiamSessionName gives the name that kiam sends, which trust policies may
-// test, made fit for STS.
+// kiamSessionName returns the session name that kiam sends, since trust policies may test it. It
+// replaces the characters that STS refuses, and cuts the name to STS's limit.
 func kiamSessionName(text string) (string, error) {
 	name := notInSessionName.ReplaceAllString("kiam-"+text, "-")
 	const maxLength = 64
 	return name[:min(len(name), maxLength)], nil
 }
 
-// maxRegexpSize bounds the program that a namespace's regexp compiles to. A
-// list of role ARNs as long as an annotation may be fits.
+// maxRegexpSize bounds the program that a namespace's regexp compiles to. It is large enough for a
+// list of role ARNs that fills a whole annotation.
 const maxRegexpSize = 20_000
 
 // checkConsent refuses a role unless the pod's namespace allows it. If the namespace has
@@ -85,7 +85,8 @@ func checkConsent(pod *Pod, role string, env Env) (refusal *providers.Refusal) {
 	return refusal
 }
 
-// checkAllowedRoles follows kube2iam: globs, each completed with the base ARN.
+// checkAllowedRoles applies kube2iam's annotation, which is a list of globs. Each glob is completed
+// with the base ARN.
 func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
 	value := pod.NamespaceAnnotations[AnnotationAllowedRoles]
 	if len(value) > maxAnnotation {
@@ -107,8 +108,8 @@ func checkAllowedRoles(pod *Pod, role string, env Env) *providers.Refusal {
 		WithFix("correct the pod's annotation %s, or add %q to that list", AnnotationRole, role))
 }
 
-// checkPermitted follows kiam 4, where one regexp must match the whole ARN. Unlike in
-// kiam, the anchors apply to every alternative.
+// checkPermitted applies kiam's annotation. As in kiam 4, one regexp must match the whole ARN.
+// Unlike in kiam, the anchors apply to every alternative.
 func checkPermitted(pod *Pod, role string) *providers.Refusal {
 	value := pod.NamespaceAnnotations[AnnotationPermitted]
 	if err := CheckRegexp(value); err != nil {

@@ -11,7 +11,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// The annotations of Azure Workload Identity.
+// These are the annotations of Azure Workload Identity.
 const (
 	annotationClientID  = "azure.workload.identity/client-id"
 	annotationTenantID  = "azure.workload.identity/tenant-id"
@@ -106,8 +106,8 @@ func (c *candidate) addAzure(identity providers.AzureIdentity) {
 	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID})
 }
 
-// reservedAzureIdentities lists the identities that a rule with via: node must not reach:
-// those that other rules or any mayClaim name, unless the rule names them too.
+// reservedAzureIdentities lists the identities that a rule with via: node must not reach. They are
+// the identities that other rules or any mayClaim name, unless the rule names them too.
 func (p *Policy) reservedAzureIdentities(own *Rule) (reserved []providers.AzureIdentity) {
 	const azure = string(providers.Azure)
 	reserve := func(identity Azure) {
@@ -117,8 +117,9 @@ func (p *Policy) reservedAzureIdentities(own *Rule) (reserved []providers.AzureI
 		}
 	}
 	for rule := range p.everyRule() {
-		// An included file reserves only client ids inside its cap, or a team could take the
-		// node's identity away from the pods that use it. A cap without * reserves those ids itself.
+		// An included file reserves only the client ids inside its cap. Otherwise a team could take the
+		// node's identity away from the pods that use it. If the cap has no *, the file's rules are
+		// skipped, because the include's mayClaim already reserves those ids.
 		if rule.includedBy != nil && !slices.Contains(rule.includedBy.MayClaim[azure], "*") {
 			continue
 		}
@@ -197,7 +198,7 @@ func normalizeResource(text string) (string, error) {
 // LabelBinding is the pod label by which aad-pod-identity's bindings select pods.
 const LabelBinding = "aadpodidbinding"
 
-// maxBoundIdentities bounds what one pod's bindings can make the node hold.
+// maxBoundIdentities bounds the identities that one pod's bindings can make the node hold.
 const maxBoundIdentities = 64
 
 // claimBindings reads the bindings of aad-pod-identity. A binding that cannot be served is

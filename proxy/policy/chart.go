@@ -60,7 +60,7 @@ type Settings struct {
 	Tokenless   bool
 }
 
-// DefaultSettings are those of serve without flags.
+// DefaultSettings returns the settings of serve without flags.
 func DefaultSettings() Settings { return Settings{Sources: DefaultSources} }
 
 // read overrides the settings whose fields are set. As in the chart, an empty value turns
@@ -170,7 +170,7 @@ func (c chartFile) overlaid(r *fileReader, f field) chartFile {
 	return c
 }
 
-// open returns a file whose problems are reported at their lines in the values file.
+// open returns a policy file whose problems are reported at their lines in the values file.
 func (c *chart) open(file chartFile) policyFile {
 	return policyFile{file.name, c.size, func(r *fileReader) field {
 		if file.keys == nil {
@@ -189,10 +189,11 @@ func (c *chart) open(file chartFile) policyFile {
 	}}
 }
 
-// helmMayChange spares most values a slow call of Helm's parser.
+// helmMayChange matches the values that Helm might read as a number or a boolean. Other values are
+// spared a slow call of Helm's parser.
 var helmMayChange = regexp.MustCompile(`(?i)^([-+.\d]|(y|n|yes|no|on|off|true|false)$)`)
 
-// checkAfterHelm refuses a value that Helm would turn into another, such as 007 into 7.
+// checkAfterHelm refuses a value that Helm would change, as it changes 007 into 7.
 func (r *fileReader) checkAfterHelm(f field, normalize normalizer) {
 	text := f.value.Value
 	if !r.throughHelm || f.value.Style != 0 || !helmMayChange.MatchString(text) {

@@ -11,8 +11,8 @@ import (
 // clouds lists the clouds in which a rule can name identities.
 var clouds = []*cloud{&awsCloud, &azureCloud, &gcpCloud}
 
-// cloud is all that the policy knows of one cloud. To add a cloud, write its file, give it
-// a field of Rule and an entry in clouds, and add its annotations to Sources.
+// cloud holds everything that the policy knows of one cloud. To add a cloud, write its file, give
+// it a field of Rule and an entry in clouds, and add its annotations to Sources.
 type cloud struct {
 	// name is also the cloud's key in a rule.
 	name string
@@ -21,16 +21,19 @@ type cloud struct {
 	identities func(rule *Rule) []Identity
 	// grant puts the rule's identities into the candidate.
 	grant func(c *candidate, p *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal
-	// example is the cloud's key with a value, for a fix to show. A via may go in place of %s.
+	// example is the cloud's key with a value, which a refusal's fix shows. A via may go in place of
+	// %s.
 	example string
 	// exchangeVias are the values of via that exchange a service account token. Only they
 	// work where the cloud is federated.
 	exchangeVias []providers.Via
-	// annotations may name an identity. The first that a pod has decides.
+	// annotations are the annotations that may name an identity. If a pod has several, the first in
+	// this list decides.
 	annotations []annotation
 	// annotationPrefixes are the domains of all the annotations that are read.
 	annotationPrefixes []string
-	// tokenVariables give the cloud's SDKs a token to exchange by themselves.
+	// tokenVariables are the environment variables that give the cloud's SDKs a token to exchange by
+	// themselves.
 	tokenVariables []string
 	// normalizePattern checks an entry of mayClaim, which Glob matches against Identity.Name.
 	normalizePattern normalizer
@@ -39,7 +42,7 @@ type cloud struct {
 	resolve func(text string, pod *Pod, env Env) (string, *providers.Refusal)
 }
 
-// Identity is what the identities of all clouds have in common.
+// Identity holds the fields that the identities of all clouds have in common.
 type Identity struct {
 	Via providers.Via
 	// Name is a role, a client id or the like. It is empty with ViaNode.
@@ -49,7 +52,7 @@ type Identity struct {
 // label is the identity as mayClaim and reports name it.
 func (id Identity) label() string { return cmp.Or(id.Name, string(id.Via)) }
 
-// fillOnly is resolve for a cloud that has no short names.
+// fillOnly is the resolve function of a cloud that has no short names.
 func fillOnly(text string, pod *Pod, _ Env) (string, *providers.Refusal) {
 	return fillFor(text, pod), nil
 }

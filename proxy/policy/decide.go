@@ -9,7 +9,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Caller is who a decision is about. A decision on a pod never depends on Addr.
+// Caller is the pod or static caller that a decision is about. A decision on a pod never depends on
+// Addr.
 type Caller struct {
 	Addr netip.Addr
 	// Pod is nil for a static caller.
@@ -30,9 +31,9 @@ func (c Caller) Identity() providers.Caller {
 	}
 }
 
-// Pod is all that a decision may depend on. It never changes once made: any
-// change to the pod, its namespace, its service account or its bindings makes
-// a new value, so a decision holds for as long as the pointer is the same.
+// Pod holds every fact about a pod that a decision may depend on. It never changes once made: any
+// change to the pod, its namespace, its service account or its bindings makes a new value, so a
+// decision holds for as long as the pointer is the same.
 type Pod struct {
 	Namespace      string
 	Name           string
@@ -42,7 +43,7 @@ type Pod struct {
 	// NamespaceLabels are the labels of its namespace.
 	NamespaceLabels map[string]string
 
-	// These hold only the annotations for which ReadsAnnotation is true.
+	// These maps hold only the annotations for which ReadsAnnotation is true.
 	Annotations               map[string]string
 	NamespaceAnnotations      map[string]string
 	ServiceAccountAnnotations map[string]string
@@ -51,7 +52,7 @@ type Pod struct {
 	// that select its label, in the order of their names.
 	AzureBindings []AzureBinding
 
-	// HostNetwork pods are the node: they have no network namespace of their own.
+	// HostNetwork is set if the pod shares the node's network namespace.
 	HostNetwork bool
 	// RuntimeClass decides nothing, but explains why a sandboxed pod gets no answer.
 	RuntimeClass string
@@ -72,7 +73,7 @@ type AzureBinding struct {
 	TenantID   string
 }
 
-// Env is what a decision depends on besides the policy and the caller.
+// Env holds the settings that a decision depends on, besides the policy and the caller.
 type Env struct {
 	// Cloud is the cloud that the decision is for.
 	Cloud providers.CloudName
@@ -90,7 +91,7 @@ type Decision struct {
 	// Refusal is set when the caller may have nothing, not even metadata.
 	Refusal *providers.Refusal
 	Grant   providers.Grant
-	// Source says where the identity, or the refusal of one, came from.
+	// Source names the rule or the annotation that the identity, or its refusal, came from.
 	Source string
 	// Identities names what was granted: role ARNs, client ids, or "node".
 	Identities []string
@@ -107,7 +108,7 @@ type Decision struct {
 	admitted bool
 }
 
-// Access returns the grant, or why there is none at all.
+// Access returns the grant, or the refusal if the caller may have nothing at all.
 func (d Decision) Access() (providers.Grant, *providers.Refusal) {
 	switch {
 	case d.Refusal != nil:

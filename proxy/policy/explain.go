@@ -36,7 +36,7 @@ func (p *Policy) Explain(caller Caller, env Env) (decision Decision, steps []Ste
 	return p.Decide(caller, env), steps
 }
 
-// describe says whether the caller matches, or else which key it fails first.
+// describe says that the caller matches, or else names the first key that it fails.
 func (m *Match) describe(caller Caller) string {
 	switch pod := caller.Pod; {
 	case m.matches(caller):
@@ -59,9 +59,8 @@ func (m *Match) describe(caller Caller) string {
 	return "the pod's labels do not satisfy " + quote(m.PodLabels)
 }
 
-// explainNoIdentity says why nothing names an identity for the caller. The caller reads
-// the message, so it mentions only rules for the caller's own namespace, and never their
-// identities.
+// explainNoIdentity says why nothing names an identity for the caller. The pod gets this message,
+// so it mentions only rules for the pod's own namespace, and never their identities.
 func (p *Policy) explainNoIdentity(target *cloud, rule *Rule, caller Caller, env Env) *providers.Refusal {
 	pod := caller.Pod
 	who, match := "address "+caller.Addr.String(), fmt.Sprintf("{cidrs: [%s]}", caller.Addr)

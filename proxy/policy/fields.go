@@ -19,7 +19,8 @@ type fileReader struct {
 	file string
 	// lines is the text of the file.
 	lines []string
-	// sections are the places in which a misplaced key may belong.
+	// sections are the kinds of mapping in the file. They are used to say where a misplaced key
+	// belongs.
 	sections []section
 	problemList
 	// problemsBefore is the number of problems before the current rule or test.
@@ -28,7 +29,8 @@ type fileReader struct {
 	// selectors caches parsed label selectors by their text, and termCount adds up their terms.
 	selectors map[string]labels.Requirements
 	termCount int
-	// heldNodes counts the YAML nodes in memory, with those of chart values read earlier.
+	// heldNodes counts the YAML nodes in memory, including the nodes of values files that were read
+	// earlier.
 	heldNodes int
 	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
 	throughHelm bool
@@ -42,8 +44,8 @@ func (r *fileReader) add(line int, format string, args ...any) {
 	r.record(r.file, line, fmt.Sprintf(format, args...))
 }
 
-// itemValid reports whether the current rule or test has no problem so far. Checks across
-// keys wait for that, or one misspelt key would also be reported as a missing key.
+// itemValid reports whether the current rule or test has no problem so far. Checks across keys run
+// only then, or one misspelt key would also be reported as a missing key.
 func (r *fileReader) itemValid() bool { return len(r.problems) == r.problemsBefore }
 
 // section is a kind of mapping in the file, with the keys that it may have.
@@ -96,7 +98,7 @@ func (r *fileReader) fields(f field, in section) map[string]field {
 	return fields
 }
 
-// adviseOnKey ends the message about a key that the section does not have.
+// adviseOnKey returns the advice for a key that the section does not have.
 func (r *fileReader) adviseOnKey(key string, in section) string {
 	var homes []string
 	for _, other := range r.sections {
@@ -113,8 +115,8 @@ func (r *fileReader) adviseOnKey(key string, in section) string {
 	return suggest(key, in.keys)
 }
 
-// mapping reads a mapping with any keys. Its own keys win over those that << merges into
-// it, and an earlier merged mapping wins over a later one.
+// mapping reads a mapping with any keys. Its own keys win over the keys that << merges into it, and
+// an earlier merged mapping wins over a later merged mapping.
 func (r *fileReader) mapping(f field) map[string]field {
 	if !f.isSet() {
 		return nil
@@ -213,8 +215,8 @@ func (r *fileReader) list(f field, normalize normalizer) []string {
 	return slices.Compact(values)
 }
 
-// nonEmptyList is for a key that sets no limit when it is missing. An empty list there
-// could mean everything or nothing.
+// nonEmptyList reads a list that sets no limit when its key is missing. It refuses an empty list,
+// which could mean everything or nothing.
 func (r *fileReader) nonEmptyList(f field, normalize normalizer) []string {
 	if f.isSet() && len(items(f)) == 0 {
 		r.addEmpty(f)

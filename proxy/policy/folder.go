@@ -60,11 +60,11 @@ func WatchFile(ctx context.Context, path string, monitor *lifecycle.Monitor, loa
 type folder struct {
 	// main is the path of the main file. The included files are beside it.
 	main string
-	// files are those that the last load read, the main file first.
+	// files are the files that the last load read, with the main file first.
 	files []fileState
 }
 
-// fileState is what came of reading a file: either info or err.
+// fileState is the outcome of reading a file. Either info or err is set.
 type fileState struct {
 	// name is empty for the main file.
 	name string
@@ -87,7 +87,8 @@ func (f *folder) fileChanged(last fileState) bool {
 	return !sameVersion(last.info, info)
 }
 
-// sameVersion reports whether a file is unchanged. Nil stands for a failed stat.
+// sameVersion reports whether a file is unchanged. It is false if either info is nil, because a
+// stat failed.
 func sameVersion(a, b fs.FileInfo) bool {
 	return os.SameFile(a, b) && a.Size() == b.Size() && changeTime(a).Equal(changeTime(b))
 }
@@ -145,14 +146,14 @@ func (f *folder) read(name string) ([]byte, fs.FileInfo, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if info.Mode().IsRegular() && !hasSettled(changeTime(info), start, locked) {
+	if info.Mode().IsRegular() && !isStable(changeTime(info), start, locked) {
 		return nil, nil, errBeingWritten
 	}
 	return data, info, nil
 }
 
-// hasSettled reports whether a file had stayed unchanged for long enough when its read started.
-func hasSettled(changed, readStart time.Time, locked bool) bool {
+// isStable reports whether a file had stayed unchanged for long enough when its read started.
+func isStable(changed, readStart time.Time, locked bool) bool {
 	delay := quietDelay
 	if locked {
 		delay = saveDelay
@@ -161,8 +162,8 @@ func hasSettled(changed, readStart time.Time, locked bool) bool {
 	return readStart.Sub(changed) >= delay || time.Until(changed) > quietDelay
 }
 
-// open follows an included file's symlinks only within the folder, and refuses a pipe,
-// on which a team could make every reload hang.
+// open opens the main file or an included file. For an included file it follows symlinks only
+// within the folder, and refuses a pipe, on which a team could make every reload hang.
 func (f *folder) open(name string) (*os.File, error) {
 	if name == "" {
 		return os.Open(f.main)

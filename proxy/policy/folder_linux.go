@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// lockOutWriters takes a read lease, which makes writers wait until the file is closed.
-// It fails if the file is open for writing already. Only the file's owner, or a process
-// with CAP_LEASE, can have a lease; for any other, locked is false.
+// lockOutWriters takes a read lease, which makes writers wait until the file is closed. It fails if
+// the file is open for writing already. Only the file's owner, or a process with CAP_LEASE, can
+// have a lease. For any other process, locked is false.
 func lockOutWriters(file *os.File) (locked bool, err error) {
 	_, err = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
 	if errors.Is(err, unix.EAGAIN) && !isRemote(file) {

@@ -181,7 +181,7 @@ func TestAFileCountsAsCompleteOnceItHasStayedUnchanged(t *testing.T) {
 		{"stamped by a clock that is ahead", -time.Hour, false, true},
 	} {
 		now := time.Now()
-		if got := hasSettled(now.Add(-c.age), now, c.locked); got != c.want {
+		if got := isStable(now.Add(-c.age), now, c.locked); got != c.want {
 			t.Errorf("%s: got %t", c.name, got)
 		}
 	}

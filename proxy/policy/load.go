@@ -75,7 +75,7 @@ type policyFile struct {
 	root func(*fileReader) field
 }
 
-// textFile is a file's content, or why it could not be read.
+// textFile makes a policyFile from a file's content, or from the error of reading it.
 func textFile(name string, data []byte, err error) policyFile {
 	return policyFile{name, len(data), func(r *fileReader) field {
 		if err != nil {
@@ -94,8 +94,8 @@ func assemble(main policyFile, open func(name string) policyFile) (*Policy, erro
 	if err := r.err(); err != nil {
 		return nil, err
 	}
-	// The files share the limits. Past them, the largest included file counts as broken, so
-	// that no team can crowd out another.
+	// The files share the limits. If together they exceed them, the largest included file counts as
+	// broken, so that no team can crowd out another.
 	var includes []*Rule
 	total, shares := r.share(rules), map[*Rule]int{}
 	for _, include := range rules {
@@ -114,7 +114,8 @@ func assemble(main policyFile, open func(name string) policyFile) (*Policy, erro
 	return newPolicy(rules), nil
 }
 
-// share is the largest part that the file uses of any limit, scaled to maxValues.
+// share returns the largest fraction that the file uses of any limit, on a scale from 0 to
+// maxValues.
 func (r *fileReader) share(rules []*Rule) int {
 	return min(max(r.size.values, r.size.bytes/(maxExpanded/maxValues), len(rules)*(maxValues/1000)/(maxRules/1000)), maxValues)
 }

@@ -52,7 +52,7 @@ func (m *Match) admitsNamespace(name string) bool {
 	return admits(m.includeNamespaces, name) && admits(m.Namespaces, name)
 }
 
-// narrowestNamespaces returns the match's own namespaces, or its include's if those are
+// narrowestNamespaces returns the match's own namespaces, or its include's namespaces if those are
 // narrower. Every namespace that matches fits one of the patterns.
 func (m *Match) narrowestNamespaces() []string {
 	if coversNames(m.Namespaces, m.includeNamespaces) {
@@ -61,8 +61,8 @@ func (m *Match) narrowestNamespaces() []string {
 	return m.Namespaces
 }
 
-// size estimates how many values the match has, as the cost of comparing it. It is at
-// least 1.
+// size estimates how many values the match has, which is the cost of comparing it. It is at least
+// 1.
 func (m *Match) size() int {
 	return max(len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
 }
@@ -97,8 +97,8 @@ func every[T any](list []T, holds func(T) bool) bool {
 	return !slices.ContainsFunc(list, func(item T) bool { return !holds(item) })
 }
 
-// covers reports whether m matches every caller that other does. It may miss a
-// case, but is never wrong when it says so.
+// covers reports whether m matches every caller that other matches. It may return false wrongly,
+// but never true.
 func (m *Match) covers(other *Match) bool {
 	if len(m.prefixes) > 0 {
 		return len(other.prefixes) > 0 && every(other.prefixes, func(inner netip.Prefix) bool {
@@ -130,7 +130,8 @@ func coversLabels(outer, inner labels.Requirements) bool {
 	return every(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(inner, term.Equal) })
 }
 
-// overlaps reports whether some caller could match both. It may err towards yes.
+// overlaps reports whether some caller could match both m and other. It may return true wrongly,
+// but never false.
 func (m *Match) overlaps(other *Match) bool {
 	if len(m.prefixes) > 0 && len(other.prefixes) > 0 {
 		return slices.ContainsFunc(m.prefixes, func(p netip.Prefix) bool { return slices.ContainsFunc(other.prefixes, p.Overlaps) })

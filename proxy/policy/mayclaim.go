@@ -8,11 +8,12 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// MayClaim has, for each cloud, the patterns of the identities that may be named. Nil
-// allows every identity. Otherwise a cloud that is left out gets no identity.
+// MayClaim has, for each cloud, the patterns of the identities that may be named. A nil MayClaim
+// allows every identity. Otherwise no identity is allowed in a cloud that is left out.
 type MayClaim map[string][]string
 
-// IsZero keeps an empty cap, which allows nothing, in the YAML and the JSON.
+// IsZero is true only of nil, so that an empty cap, which allows nothing, is kept in the YAML and
+// the JSON.
 func (m MayClaim) IsZero() bool { return m == nil }
 
 // inheritedCaps returns the later rules that cap the caller although they are not its
@@ -40,8 +41,7 @@ func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
 
 // applyCap refuses the candidate unless the rule's mayClaim allows each of its identities.
 func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
-	// A refusal for lack of consent gives way to the cap's refusal, since consent alone would
-	// not help.
+	// The cap's refusal replaces a refusal for lack of consent, since consent alone would not help.
 	if by.MayClaim == nil && !by.Deny || c.refusal != nil && c.refusal.Reason != providers.ReasonNoConsent {
 		return
 	}
@@ -53,8 +53,8 @@ func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
 	}
 }
 
-// checkCap returns nil if the rule's mayClaim allows the identity. If a pattern could not
-// be resolved, as before the base ARN is known, that refusal comes first.
+// checkCap returns nil if the rule's mayClaim allows the identity. If a pattern could not be
+// resolved, as happens before the base ARN is known, it returns that refusal instead of its own.
 func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresolved *providers.Refusal) {
 	if by.Deny {
 		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which denies it", name, by.title()).

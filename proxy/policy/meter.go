@@ -11,8 +11,8 @@ import (
 	"go.yaml.in/yaml/v4/plugin/loaderlimits"
 )
 
-// maxParserBytes bounds what the YAML parser holds. The other constants are the bytes that
-// it takes for each item. Tokens and comments are in slices, which exist twice while they grow.
+// maxParserBytes bounds the memory of the YAML parser. The other constants are the bytes that it
+// takes for each item. Tokens and comments are in slices, which exist twice while they grow.
 const (
 	maxParserBytes = 60_000_000
 	nodeBytes      = 200
@@ -22,10 +22,10 @@ const (
 
 // meter feeds text to the YAML parser, and stops before the parser holds too much memory.
 //
-// The library limits only depth and aliases, and a hostile file of 1 MiB can make it take
-// several times our 128 MiB. A limit on the text would refuse good files too: the parser
-// streams a long list after "rules:", but queues every token of the same list after "- ",
-// where the list could turn out to be a key. So the meter reads the size of that queue.
+// The library limits only depth and aliases, and a hostile file of 1 MiB can make it take several
+// times the proxy's 128 MiB. A limit on the text would refuse good files too. The parser streams a
+// long list after "rules:", but it queues every token of the same list after "- ", where the list
+// could turn out to be a key. So the meter reads the size of that queue.
 type meter struct {
 	text   string
 	offset int
@@ -34,7 +34,7 @@ type meter struct {
 	parser reflect.Value
 	// heldNodes are the nodes of other files that are still in memory.
 	heldNodes int
-	// maxNodes is the most nodes that the punctuation of text[:offset] can stand for.
+	// maxNodes is an upper bound on the nodes in text[:offset], estimated from its punctuation.
 	maxNodes int
 	// counted is how many nodes of the next "key: value" pair are in maxNodes already.
 	counted int
@@ -68,7 +68,7 @@ func (m *meter) Read(buffer []byte) (int, error) {
 		debug.FreeOSMemory()
 		m.collectedAt = size
 	}
-	// A token makes at most two nodes. That is the closer bound where the punctuation is
+	// A token makes at most two nodes. That bound is tighter than maxNodes where the punctuation is
 	// inside a long string, as when chart values hold a policy as text.
 	nodes := m.heldNodes + min(m.maxNodes, 2*int(m.parser.FieldByName("tokens_parsed").Int())+2*queue)
 	if m.exceeded = nodes*nodeBytes+queue*tokenBytes+comments*commentBytes > maxParserBytes; m.exceeded {
@@ -80,7 +80,8 @@ func (m *meter) Read(buffer []byte) (int, error) {
 // countNodes adds the nodes that the byte at the offset can start. It may count too many.
 func (m *meter) countNodes() {
 	const blank = " \t\n"
-	// is reports whether the byte at a distance is in the set, or outside the text.
+	// is reports whether the byte at a distance from the offset is in the set. It is also true outside
+	// the text.
 	is := func(distance int, set string) bool {
 		i := m.offset + distance
 		return i < 0 || i >= len(m.text) || strings.IndexByte(set, m.text[i]) >= 0

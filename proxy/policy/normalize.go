@@ -16,8 +16,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// normalizer checks a value of the policy or an annotation, and returns its one
-// spelling. Its error finishes a sentence that starts with the quoted value.
+// normalizer checks a value of the policy or an annotation, and returns its normal form. Its error
+// finishes a sentence that starts with the quoted value.
 type normalizer func(string) (string, error)
 
 var (

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// maxRules is more than fit in maxValues, except for rules with no match, of which only
-	// the first can apply.
+	// maxRules is more rules than fit in maxValues. Only rules with no match are small enough to reach
+	// it, and only the first of those can apply.
 	maxRules    = 40_000
 	maxIncludes = 1000
 	// maxRuleSize bounds a rule with its aliases expanded, because hashing a rule takes many
@@ -69,7 +69,7 @@ func (r *fileReader) parseRules(list []field) (rules []*Rule) {
 			return nil
 		case new(expandedSize).expand(item.value, 0, maxRuleSize) > 0:
 			r.add(item.line, "with its aliases expanded, this rule passes the limit of 2 MiB; split it, or use wildcards")
-		case new(fileReader).mapping(item)["include"].isSet(): // a spare reader, so that no problem is recorded twice
+		case new(fileReader).mapping(item)["include"].isSet(): // this uses a spare reader, so that no problem is recorded twice
 			if includes++; includes == maxIncludes+1 {
 				r.add(item.line, "the file passes the limit of %d includes", maxIncludes)
 			}
@@ -131,7 +131,7 @@ func (r *fileReader) parseRule(item field) *Rule {
 	return rule
 }
 
-// checkRule refuses keys that the file may not have or that could have no effect, and
+// checkRule refuses keys that an included file may not have, keys that could have no effect, and
 // grants that any pod author could take.
 func (r *fileReader) checkRule(rule *Rule, f map[string]field) {
 	static := len(rule.Match.CIDRs) > 0

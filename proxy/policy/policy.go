@@ -1,9 +1,9 @@
-// Package policy decides which identities a caller may have, and says why, from the rules
-// of a policy file and the annotations of the caller's pod.
+// Package policy decides which identities a caller may have, and says why, from the rules of a
+// policy file and the annotations of the caller's pod.
 //
-// Load turns files into a Policy (load.go, parse.go), and Policy.Decide turns a caller
-// into a Decision (decide.go). A rule's mayClaim is called its cap, since it only narrows
-// which identities may be named. The manual's policy pages define the other terms.
+// Load turns files into a Policy (load.go, parse.go), and Policy.Decide turns a caller into a
+// Decision (decide.go). A rule's mayClaim is called its cap, since it only narrows which identities
+// may be named. The other terms are in docs/glossary.md.
 package policy
 
 import (
@@ -48,8 +48,8 @@ type Rule struct {
 	Tokenless  bool     `json:"tokenlessCredentials,omitempty" yaml:"tokenlessCredentials,omitempty"`
 	AllowPaths []string `json:"allowPaths,omitempty" yaml:"allowPaths,omitempty,flow"`
 	RelayPaths []string `json:"relayPaths,omitempty" yaml:"relayPaths,omitempty,flow"`
-	// NestedContainers serves containers on a bridge inside the pod as the pod. It does not
-	// count as a grant, since they get only what the pod has.
+	// NestedContainers serves the containers on a bridge inside the pod as if they were the pod. It
+	// does not count as a grant, since they get only what the pod has.
 	NestedContainers bool `json:"nestedContainers,omitempty" yaml:"nestedContainers,omitempty"`
 
 	file string
@@ -65,17 +65,18 @@ type Rule struct {
 	refusal *providers.Refusal
 }
 
-// Empty is the policy without rules, under which only annotations grant.
+// Empty returns the policy without rules, under which only annotations give identities.
 func Empty() *Policy { return newPolicy(nil) }
 
 func newPolicy(rules []*Rule) *Policy {
 	p := &Policy{rules: rules}
-	// The hash is of the document's JSON, with the included rules in their places. It is
-	// written a rule at a time to save memory. Users compare hashes between releases.
+	// The hash is of the document's JSON, with the included rules in their places. It is written a
+	// rule at a time to save memory. Users compare hashes between releases, so its input must not
+	// change.
 	sum, separator := sha256.New(), ""
 	fmt.Fprintf(sum, `{"version":%d,"rules":[`, Version)
 	for rule := range p.everyRule() {
-		canonical, _ := json.Marshal(rule) // strings and booleans cannot fail
+		canonical, _ := json.Marshal(rule) // it holds only strings and booleans, so this cannot fail
 		fmt.Fprintf(sum, "%s%s", separator, canonical)
 		separator = ","
 		if rule.Include != "" {
@@ -99,7 +100,7 @@ func (p *Policy) everyRule() iter.Seq[*Rule] {
 	}
 }
 
-// Len is the number of rules, with those of included files.
+// Len returns the number of rules, including the rules of included files.
 func (p *Policy) Len() (n int) {
 	for rule := range p.everyRule() {
 		if rule.Include == "" {
@@ -131,7 +132,7 @@ type Document struct {
 // made uniform. It shares slices with the policy, so do not edit them.
 func (p *Policy) Document() Document { return documentOf(p.rules, "") }
 
-// Included returns the included files that were loaded, as understood, by their names.
+// Included returns the Document of each included file that was loaded, by the file's name.
 func (p *Policy) Included() map[string]Document {
 	documents := map[string]Document{}
 	for _, rule := range p.rules {
@@ -142,7 +143,7 @@ func (p *Policy) Included() map[string]Document {
 	return documents
 }
 
-// documentOf takes the prefix off the rules' names.
+// documentOf makes a Document of the rules, and takes the prefix off their names.
 func documentOf(rules []*Rule, prefix string) Document {
 	d := Document{Version: Version, Rules: make([]Rule, len(rules))}
 	for i, rule := range rules {
@@ -204,7 +205,8 @@ func (r *Rule) uses(wanted func(providers.Via) bool) bool {
 
 func isViaNode(via providers.Via) bool { return via == providers.ViaNode }
 
-// grants reports whether the rule gives more than every caller has.
+// grants reports whether the rule gives anything beyond the harmless metadata that every caller
+// has.
 func (r *Rule) grants() bool {
 	return len(r.Clouds()) > 0 || r.grantsExtras()
 }

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// maxProblemsShown keeps the error for a wholly wrong file fit for a log line.
+	// maxProblemsShown keeps the error for a wholly wrong file short enough for a log line.
 	maxProblemsShown = 50
-	// maxProblems bounds the memory that such a file takes.
+	// maxProblems bounds the memory that the problems of one file take.
 	maxProblems = 1000
 )
 
@@ -29,7 +29,7 @@ func (p Problem) String() string {
 	return fmt.Sprintf("%s:%d: %s", p.File, p.Line, p.Cause)
 }
 
-// Problems is the error for an invalid policy: all that is wrong, in file order.
+// Problems is the error for an invalid policy. It lists every problem, in the order of the file.
 type Problems []Problem
 
 func (problems Problems) Error() string {
@@ -87,9 +87,9 @@ func quoteValue(key, value string) string {
 	return quote(value)
 }
 
-// suggest ends a message about a word that is not among the valid words.
+// suggest returns the advice for a word that is not among the valid words.
 func suggest(word string, valid []string) string {
-	// The limit on length keeps a hostile word cheap.
+	// The word is cut, because the distance to a very long word is slow to compute.
 	word = strings.ToLower(word[:min(len(word), 100)])
 	advice, limit := "use one of "+strings.Join(valid, ", "), len(word)/3+2
 	for _, candidate := range valid {

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// The variables of a template: an identity's name, or a pattern of mayClaim, that
-// is filled in for each pod.
+// These are the variables of a template. A template is an identity's name, or a pattern of
+// mayClaim, that is filled in for each pod.
 const (
 	varNamespace      = "${namespace}"
 	varServiceAccount = "${serviceAccount}"
@@ -20,7 +20,8 @@ func fill(template, namespace, serviceAccount string) string {
 	return strings.ReplaceAll(strings.ReplaceAll(template, varNamespace, namespace), varServiceAccount, serviceAccount)
 }
 
-// fillFor leaves the text as it is for a static caller, whose rules have no templates.
+// fillFor fills in a template for a pod. It leaves the text as it is for a static caller, whose
+// rules have no templates.
 func fillFor(template string, pod *Pod) string {
 	if pod == nil {
 		return template
@@ -58,7 +59,7 @@ func templated(normalize normalizer) normalizer {
 	}
 }
 
-// maxTemplates bounds the time that comparing each template with each other takes.
+// maxTemplates bounds the time that it takes to compare every pair of templates.
 const maxTemplates = 500
 
 // checkCollisions refuses a template that collides with an earlier template of the same
@@ -96,8 +97,8 @@ func (r *fileReader) checkCollision(template mention, others []mention) {
 	}
 }
 
-// capCouldAllow reports whether a fixed pattern of another file's cap could allow an
-// identity that the template gives to this file's namespaces.
+// capCouldAllow reports whether another file's cap could allow an identity that the template gives
+// to this file's namespaces. It tests only the cap's patterns that are not templates.
 func (r *fileReader) capCouldAllow(patterns []string, template string) bool {
 	couldFit := func(pattern, template string) bool {
 		return r.include.Match.couldFit(strings.ToLower(pattern), strings.ReplaceAll(shape(template), "$", varNamespace))
@@ -111,7 +112,7 @@ type mention struct {
 	rule *Rule
 }
 
-// templates lists the different templates of a file.
+// templates lists the distinct templates of a file.
 func templates(rules []*Rule, target *cloud) []mention {
 	seen := map[string]bool{}
 	return mentionsOf(rules, target, func(name string) bool {
@@ -123,7 +124,7 @@ func templates(rules []*Rule, target *cloud) []mention {
 	})
 }
 
-// mentionsOf lists the wanted identities and patterns that the rules have in a cloud.
+// mentionsOf lists the rules' identities and patterns in a cloud for which wanted is true.
 func mentionsOf(rules []*Rule, target *cloud, wanted func(string) bool) []mention {
 	var list []mention
 	for _, rule := range rules {
@@ -179,7 +180,8 @@ func templateHead(template string) (before, after string) {
 // account. It is in lower case, since clouds ignore the case of names.
 func shape(template string) string { return strings.ToLower(fill(template, "$", "*")) }
 
-// shapesOverlap reports whether some name could fit both. It may err towards yes.
+// shapesOverlap reports whether some name could fit both shapes. It may return true wrongly, but
+// never false.
 func shapesOverlap(a, b string) bool {
 	overlap := func(a, b string) bool {
 		return globsOverlap(strings.ReplaceAll(a, "$", "*"), strings.ReplaceAll(b, "$", "*"))

@@ -9,8 +9,8 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// maxComparisons bounds the time of a review, which compares each rule with each
-// other. It is enough for several thousand rules with wildcards, and many more without.
+// maxComparisons bounds the time of a review, which compares every pair of rules. It is enough for
+// several thousand rules with wildcards, and many more without.
 const maxComparisons = 50_000_000
 
 // reviewer collects the warnings of all the files of a policy.
@@ -31,8 +31,8 @@ func (w *reviewer) spend(comparisons int) bool {
 	return w.comparisons <= maxComparisons && !w.full()
 }
 
-// Warnings lists what is valid but probably not meant, each with file and line.
-// With thousands of rules it takes a second or two.
+// Warnings lists the parts of the policy that are valid but probably not meant, each with its file
+// and line. With thousands of rules it takes a second or two.
 func (p *Policy) Warnings() (warnings []string) {
 	w := &reviewer{}
 	rules := slices.Collect(p.everyRule())
@@ -62,7 +62,7 @@ func (p *Policy) Warnings() (warnings []string) {
 	return warnings
 }
 
-// warnOfGrant looks at a rule by itself.
+// warnOfGrant gives the warnings that depend on no other rule.
 func (w *reviewer) warnOfGrant(rule *Rule) {
 	m := &rule.Match
 	if rule.uses(isViaNode) {
@@ -94,9 +94,9 @@ var (
 	credentialPath = regexp.MustCompile(`/(security|identity)-credentials|/metadata/identity`)
 )
 
-// warnOfOrder looks for an earlier rule that hides this rule, or that takes some of its
-// pods and gives them no identity in a cloud where this rule would. The masks are the
-// namespaceMask of each earlier rule, and then of this rule.
+// warnOfOrder warns of an earlier rule that hides this rule. It also warns of an earlier rule that
+// takes some of this rule's pods, and gives them no identity in a cloud where this rule would. The
+// masks are the namespaceMask of each earlier rule, and then of this rule.
 func (w *reviewer) warnOfOrder(rule *Rule, earlierRules []*Rule, masks []uint64) {
 	var shadowing *Rule
 	var lostCloud providers.CloudName
@@ -137,7 +137,8 @@ func (w *reviewer) warnOfInclude(include *Rule, later []*Rule) {
 	}
 }
 
-// find returns the first wanted rule, or nil. Each test costs a comparison with rule.
+// find returns the first of the rules for which wanted is true, or nil. Each test counts against
+// maxComparisons, as a comparison with rule.
 func (w *reviewer) find(rules []*Rule, rule *Rule, wanted func(*Rule) bool) *Rule {
 	for _, other := range rules {
 		if !w.spend(rule.Match.size() * other.Match.size()) {
@@ -198,7 +199,8 @@ func allowsEverything(pattern string) bool { return pattern == "*" || pattern ==
 // warnOfReach looks for an identity that another rule's template or wildcard opens to more
 // namespaces than the identity's own rule is for.
 func (w *reviewer) warnOfReach(p *Policy, target *cloud) {
-	// A direct principal is always the pod's own, so no pattern can take it from another pod.
+	// The identity of via: direct is always the pod's own service account, so no pattern can take it
+	// from another pod.
 	isSpecific := func(name string) bool { return !allowsEverything(name) && name != directSubject }
 	patterns := mentionsOf(p.rules, target, func(name string) bool {
 		return isSpecific(name) && (isTemplate(name) || strings.Contains(name, "*"))
@@ -235,9 +237,10 @@ func whoReaches(owned, pattern mention) string {
 			return fmt.Sprintf("a namespace named %q", namespace)
 		}
 	case owned.rule.includedBy != nil:
-		// The warning is given for the include's cap.
+		// The include's cap gets the warning instead of the included rule.
 	case isTemplate(owned.name) && withAnyBase(owned.name, pattern.name, fills):
-		// The template reaches the wildcard, which the first case finds with the two swapped.
+		// The template reaches the wildcard. The first case reports that, when the two mentions are
+		// swapped.
 	case !isTemplate(owned.name) && len(owner.CIDRs) == 0 && coversNames(owner.narrowestNamespaces(), other.narrowestNamespaces()):
 		// The wildcard's namespaces may all have the identity anyway.
 	case withAnyBase(pattern.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):

@@ -15,13 +15,13 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// The limits of a policy file, which keep its loading within 128 MiB. maxFileSize is
-// also the most that a ConfigMap holds.
+// These limits on a policy file keep its loading within 128 MiB. maxFileSize is also the most that
+// a ConfigMap holds.
 const (
 	maxFileSize = 1 << 20
 	maxDepth    = 32
 	maxValues   = 250_000
-	// maxExpanded bounds the text that aliases may multiply a file into.
+	// maxExpanded bounds the size of a file with its aliases expanded.
 	maxExpanded = 8 * maxFileSize
 	// maxTagLine bounds a %TAG directive, whose prefix the parser copies into every tag.
 	maxTagLine = 64
@@ -38,7 +38,8 @@ func (r *fileReader) readDocument(data []byte, maxSize int) (root field) {
 	if !ok {
 		return field{}
 	}
-	// After --- a document in braces cannot be a key, so the parser need not queue all of it.
+	// A document in braces gets a --- before it. The document then cannot be a key, so the parser need
+	// not queue all of it.
 	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") {
 		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
@@ -116,7 +117,7 @@ func encodingWithoutBOM(data []byte) encoding.Encoding {
 	return encoding.Nop
 }
 
-// addSyntax records an error of the YAML parser, with advice that mends the usual causes.
+// addSyntax records an error of the YAML parser, with advice on the usual causes.
 func (r *fileReader) addSyntax(err error) {
 	const advice = `line up the keys of one item, indent with spaces and not tabs, close every bracket, and put quotes around a value that has *, ! or ${`
 	switch syntax, ok := errors.AsType[*yaml.LoadError](err); {
@@ -143,8 +144,8 @@ func (r *fileReader) withinLimits(root *yaml.Node) bool {
 // expandedSize is the size of a document with its aliases expanded.
 type expandedSize struct{ values, bytes int }
 
-// expand adds a node and its children to the size. It returns the line at which the size
-// passes a limit, or else 0. An alias of itself ends at the limit on depth.
+// expand adds a node and its children to the size. It returns the line at which the size exceeds a
+// limit, or else 0. An alias that refers to itself is stopped by the limit on depth.
 func (size *expandedSize) expand(node *yaml.Node, depth, maxBytes int) int {
 	target := resolveAlias(node)
 	size.values++
