@@ -38,7 +38,7 @@ func checkUpstream(n *node) finding {
 		`aws ec2 modify-instance-metadata-options --instance-id "$INSTANCE_ID" --http-endpoint enabled`)
 }
 
-// cloud is what the metadata service says about the node now.
+// cloud is the metadata service's current description of the node.
 type cloud struct {
 	providers.Node
 	// root is the reply to GET /.
@@ -70,8 +70,8 @@ func (n *node) findCloud() (cloud, error) {
 	return c, err
 }
 
-// homeNode describes the node in its home cloud. It is zero if neither a running proxy
-// nor the metadata service says.
+// homeNode describes the node in its home cloud. It is zero if neither a running proxy nor the
+// metadata service gives a description.
 func (n *node) homeNode() providers.Node {
 	if n.Proxy != nil && n.Proxy.Node != nil {
 		return *n.Proxy.Node
@@ -99,7 +99,7 @@ func checkCredentialService(n *node) finding {
 	return worst
 }
 
-// credentialClouds describes the node in each cloud that has a service, such as STS, that issues credentials.
+// credentialClouds describes the node in each cloud that has a token service.
 func (n *node) credentialClouds() []providers.Node {
 	clouds := []providers.Node{n.homeNode()}
 	if n.Proxy != nil {
@@ -108,7 +108,8 @@ func (n *node) credentialClouds() []providers.Node {
 	return slices.DeleteFunc(clouds, func(in providers.Node) bool { return in.CredentialService == "" })
 }
 
-// callCredentialService sends a cloud's service an empty request, to see whether it can be reached.
+// callCredentialService sends a cloud's token service an empty request, to see whether it can be
+// reached.
 func (n *node) callCredentialService(in providers.Node) finding {
 	advice := n.AllClouds.Named(in.Cloud).Advice
 	name, harm, result, fix := cmp.Or(advice.Service, string(in.Cloud)), "pods get no new credentials", report.Failure, advice.Fix
@@ -129,7 +130,8 @@ func (n *node) callCredentialService(in providers.Node) finding {
 }
 
 func checkClock(n *node) finding {
-	// The metadata service is only the second choice, because its clock is that of the VM's host.
+	// The clock is compared with a token service's. The metadata service is only the second choice,
+	// because its clock is that of the VM's host.
 	var reply httpReply
 	if clouds := n.credentialClouds(); len(clouds) > 0 {
 		reply, _ = n.get(clouds[0].CredentialService, true) // the credential-service check reports the error

@@ -17,7 +17,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
-// checkRules looks at the fence's tables, which drop the requests that the listeners in pods do not catch.
+// checkRules checks the fence's tables, which drop the requests that the listeners in pods do not catch.
 func checkRules(n *node) finding {
 	state, err := n.fence()
 	switch {
@@ -66,7 +66,7 @@ func checkUplinkGuard(n *node) finding {
 	return passed("%s", state.Uplink)
 }
 
-// guardProblems says why the uplink guard cannot be relied on. It is empty if it can.
+// guardProblems says why the uplink guard cannot be relied on. It is empty if the guard works.
 func guardProblems(state *fence.Report) []string {
 	switch {
 	case state.Uplink == nil:
@@ -82,7 +82,8 @@ func (n *node) whyUnguarded(state *fence.Report) []string {
 	return slices.Concat(guardProblems(state), n.whyMissing(fence.PartGuard))
 }
 
-// whyMissing is empty unless the proxy wants that part of the fence, and cannot install it.
+// whyMissing returns the proxy's reason for a part of the fence that it wants and cannot install.
+// Otherwise it is empty.
 func (n *node) whyMissing(part string) []string {
 	if n.Proxy != nil {
 		for _, missing := range n.Proxy.Intercept.MissingParts {
@@ -132,15 +133,15 @@ func checkEBPF(n *node) finding {
 		"# Or set Cilium's bpf.hostLegacyRouting=true. That closes the hole, but doctor sees it only with bpf.masquerade=false.")
 }
 
-// ciliumMasqueradesInNetfilter rules out eBPF host routing, which Cilium uses only
-// when it masquerades in eBPF too.
+// ciliumMasqueradesInNetfilter reports whether Cilium masquerades with iptables. That rules out
+// eBPF host routing, which Cilium uses only when it masquerades in eBPF too.
 func (n *node) ciliumMasqueradesInNetfilter() bool {
 	fw, _ := n.firewall() // rules that cannot be read are no evidence
 	masquerades := func(r rule) bool { return bytes.Contains(r.comment, []byte("cilium masquerade non-cluster")) }
 	return slices.ContainsFunc(fw.chains, func(c chain) bool { return c.name == ciliumChain && slices.ContainsFunc(c.rules, masquerades) })
 }
 
-// dataPlane is what the kernel shows of a network plugin that runs eBPF. The plugin's
+// dataPlane describes a network plugin that runs eBPF, as far as the kernel shows it. The plugin's
 // settings, which decide whether it skips netfilter, cannot be read from here.
 type dataPlane struct {
 	// name is empty if there is no sign of such a plugin.
@@ -157,7 +158,7 @@ func findDataPlane() (dataPlane, error) {
 	case linkNamed("bpfin.cali") != nil:
 		return dataPlane{name: "Calico's eBPF data plane", evidence: "the link bpfin.cali exists", canRoute: true}, nil
 	}
-	// A dump is interrupted when a pod comes or goes, and is good enough all the same.
+	// A dump is interrupted when a pod comes or goes. Its result is good enough all the same.
 	links, err := netlink.LinkList()
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return dataPlane{}, fmt.Errorf("list the node's links: %w", err)
@@ -181,7 +182,8 @@ func findDataPlane() (dataPlane, error) {
 	if podLink == "" {
 		return dataPlane{}, nil
 	}
-	// A plugin that sends past netfilter has to take the replies in itself.
+	// A plugin that sends packets past netfilter must also receive the replies itself, so it needs a
+	// program on the uplink.
 	plane := dataPlane{name: "the network plugin", evidence: "an eBPF program takes the packets of the pod on " + podLink, canRoute: uplink != ""}
 	if plane.canRoute {
 		plane.evidence += ", and another those that arrive on " + uplink
@@ -189,7 +191,8 @@ func findDataPlane() (dataPlane, error) {
 	return plane, nil
 }
 
-// hasIngressProgram looks at tcx, and at classic tc filters.
+// hasIngressProgram reports whether an eBPF program takes a link's incoming packets, through tcx or
+// a classic tc filter.
 func hasIngressProgram(l netlink.Link) (bool, error) {
 	if l.Type() == "netkit" { // this kind of link exists only to run eBPF
 		return true, nil

@@ -12,12 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These come from linux/netfilter_ipv4/ip_tables.h. Only the IPv4 tables are read,
+// These constants come from linux/netfilter_ipv4/ip_tables.h. Only the IPv4 tables are read,
 // because the old tools write no others.
 const (
-	// The socket options.
+	// These are socket options.
 	getInfo, getEntries = 64, 65
-	// The layout of struct ipt_entry, which is one rule. Its matches and its target follow it.
+	// These describe struct ipt_entry, which is one rule. Its matches and its target follow it.
 	destinationAt, invertFlagsAt, nextOffsetAt, entryHeaderSize = 4, 83, 90, 112
 	invertDestination                                           = 0x10
 	// A match or a target starts with its size and its name.
@@ -85,8 +85,8 @@ func getsockopt(fd, level, option int, value unsafe.Pointer, size uintptr) error
 	return nil
 }
 
-// parseLegacyTable returns the table's chains that belong in a firewall. A table is one
-// entry after another, and it is read up to the first entry that is malformed.
+// parseLegacyTable returns the table's chains that the type firewall keeps. A table is one entry
+// after another, and it is read up to the first entry that is malformed.
 func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []chain) {
 	keepsRules := false
 	startChain := func(name string, wanted bool) {
@@ -122,7 +122,7 @@ func parseLegacyTable(table string, info legacyInfo, entries []byte) (chains []c
 	return chains
 }
 
-// nameJumps gives a name to the chain's jumps to an offset.
+// nameJumps sets jumpsTo on each of the chain's rules that jumps to an offset.
 func (c chain) nameJumps(offset int, name string) {
 	for i, r := range c.rules {
 		if r.jumpOffset == offset {

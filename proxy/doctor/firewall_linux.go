@@ -69,7 +69,8 @@ func isWantedChain(name string) bool {
 	return name == aadChain || name == ciliumChain
 }
 
-// reaches reports whether a rule jumps to the chain. A flush of PREROUTING leaves the chains behind it.
+// reaches reports whether any rule jumps to the chain. A flush of PREROUTING leaves in place the chains
+// that it jumped to, but no packet reaches them.
 func (fw firewall) reaches(to chain) bool {
 	return slices.ContainsFunc(fw.chains, func(from chain) bool {
 		return from.legacy == to.legacy && from.family == to.family && from.table == to.table && from.jumpsTo(to.name)

@@ -60,7 +60,8 @@ func checkPodNetwork(n *node) finding {
 	return f
 }
 
-// couldEnterPods tries the kernel in a scratch namespace, and looks for pods' namespaces.
+// couldEnterPods checks that a scratch namespace can be entered, and that pods' namespaces can be
+// found.
 func (n *node) couldEnterPods() finding {
 	switch err := podnet.CheckKernel(); {
 	case errors.Is(err, fs.ErrPermission):
@@ -124,7 +125,7 @@ func (n *node) requestFrom(pod report.PodStatus) finding {
 	switch explanation, err := n.Explain(n.ctx, pod.String()); {
 	case err != nil:
 		return notChecked("the proxy cannot ask from %s: %v", pod, err)
-	case explanation.Reach == nil: // the pod has gone, or pod-network names it
+	case explanation.Reach == nil: // the pod has gone, or the check pod-network reports it
 		return notChecked("the proxy has not entered %s", pod)
 	case !explanation.Reach.Reached:
 		return failure("a request from inside %s does not reach the proxy", pod).WithEvidence(explanation.Reach.Detail).WithFix(

@@ -22,8 +22,9 @@ const (
 	// checkTimeout is a little shorter, so that a check has time to report what it waited for.
 	checkTimeout = runTimeout - 300*time.Millisecond
 
-	// A legacy iptables table can only be read whole, and these are the most bytes that
-	// are read. doctor shares the proxy's memory limit, and the proxy has even less to spare.
+	// A legacy iptables table can only be read whole, and these limits bound its size in bytes. The
+	// doctor command shares the memory limit of the proxy's container, and the proxy itself has even
+	// less to spare.
 	doctorLegacyLimit = 8 << 20
 	proxyLegacyLimit  = 1 << 20
 )
@@ -62,9 +63,9 @@ func Run(ctx context.Context, cfg Config) []report.Finding {
 	return run(ctx, cfg, doctorLegacyLimit, checks)
 }
 
-// Interception runs the checks whose failure means that pods may reach the real metadata
-// service. They send no packet, and are cheap enough to repeat every few minutes.
-// They need only cfg.Intercept and cfg.Proxy.Intercept.
+// Interception runs the checks whose failure means that pods may reach the real metadata service.
+// They send no packet, and are cheap enough to repeat every few minutes. They need only
+// cfg.Intercept and cfg.Proxy.Intercept.
 func Interception(ctx context.Context, cfg Config) []report.Finding {
 	return run(ctx, cfg, proxyLegacyLimit, []check{{"rules", checkRules}, {"uplink-guard", checkUplinkGuard}, {"ebpf", checkEBPF}})
 }
@@ -95,8 +96,8 @@ func escapeAll(lines []string) (escaped []string) {
 	return escaped
 }
 
-// runSafely recovers from a panic, so that a check that trips over a strange node
-// ends neither the other checks nor the serving proxy that repeats it.
+// runSafely runs a check, and recovers from a panic. So a check that fails on an unusual node ends
+// neither the other checks nor the serving proxy that repeats it.
 func (c check) runSafely(n *node) (f finding) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -141,7 +142,7 @@ func (n *node) dial(address string) (net.Conn, error) {
 	return (&net.Dialer{Timeout: callTimeout}).DialContext(n.ctx, "tcp", address)
 }
 
-// httpReply is what a server answered.
+// httpReply is a server's reply.
 type httpReply struct {
 	url    string
 	status int
@@ -150,7 +151,8 @@ type httpReply struct {
 	skew *time.Duration
 }
 
-// get follows no redirect. useProxy honours HTTPS_PROXY, and is only for requests that leave the cloud's network.
+// get sends a GET, and follows no redirect. If useProxy is set it honours HTTPS_PROXY, which is right only for
+// requests that leave the cloud's network.
 func (n *node) get(url string, useProxy bool) (httpReply, error) {
 	transport := &http.Transport{DisableKeepAlives: true}
 	if useProxy {

@@ -20,7 +20,7 @@ import (
 
 const kubeProxyURL = "http://127.0.0.1:10249"
 
-// checkKubeProxy finds the mode that kube-proxy really runs in, whatever it was told.
+// checkKubeProxy finds the mode that kube-proxy really runs in, whatever its flags say.
 func checkKubeProxy(n *node) finding {
 	inKernel, evidence, err := n.kubeProxyModesInKernel()
 	var running string
@@ -77,7 +77,7 @@ func (n *node) kubeProxyModesInKernel() (modes, evidence []string, err error) {
 
 // kubeProxyFlag returns kube-proxy's --proxy-mode. Inside a pod it cannot see that process, and returns "".
 func kubeProxyFlag() string {
-	// Each network namespace has its own net/dev, which unlike ns/net anyone may look at.
+	// Each network namespace has its own net/dev. Unlike ns/net, that file needs no privilege to stat.
 	ours, _ := os.Stat("/proc/self/net/dev")
 	files, _ := filepath.Glob("/proc/[0-9]*/cmdline") // the pattern is well formed
 	for _, file := range files {
@@ -95,7 +95,7 @@ func kubeProxyFlag() string {
 	return ""
 }
 
-// A podRange is where one source, such as flannel, says that pods' addresses lie.
+// A podRange holds the pods' address ranges according to one source, such as flannel.
 type podRange struct {
 	source string
 	ranges []netip.Prefix
@@ -187,8 +187,9 @@ func (n *node) kubeProxyCIDRs() []netip.Prefix {
 	return prefixesIn(string(regexp.MustCompile(`(?i)"clusterCIDRs?":\s*(\[[^\]]*\]|"[^"]*")`).Find(reply.body)))
 }
 
-// flannelNetworks reads flannel's own file. The proxy's pod cannot see that file, so there it reads the
-// routes in the newest of the settings that flannel's CNI plugin saves for each pod, beside the CNI cache.
+// flannelNetworks reads the pods' ranges from flannel's own file. The proxy's pod cannot see that file. So
+// there it uses the settings that flannel's CNI plugin saves for each pod beside the CNI cache, and reads
+// the routes in the newest of them.
 func flannelNetworks(ownFile, cniCacheDir string) []netip.Prefix {
 	if env, err := os.ReadFile(ownFile); err == nil {
 		return prefixesIn(strings.Join(regexp.MustCompile(`_NETWORK=.*`).FindAllString(string(env), -1), " "))

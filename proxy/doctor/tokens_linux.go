@@ -53,7 +53,7 @@ const discoveryPath = "/.well-known/openid-configuration"
 // A signer is the issuer and key that a fresh service account token names.
 type signer struct{ issuer, keyID, algorithm string }
 
-// checkIssuer looks at the cluster's issuer as a cloud does, through its published files.
+// checkIssuer checks the cluster's issuer as a cloud does, through its published files.
 func checkIssuer(n *node) finding {
 	s, err := n.freshSigner()
 	if err != nil {
@@ -96,7 +96,8 @@ func checkIssuer(n *node) finding {
 	return passed("%s publishes the key %s, which signs the cluster's tokens", s.issuer, s.keyID)
 }
 
-// freshSigner mints a token, because the proxy's own token may be older than a change of issuer or key.
+// freshSigner returns the signer of a newly minted token, because the proxy's own token may be older
+// than a change of issuer or key.
 func (n *node) freshSigner() (signer, error) {
 	c, err := n.cluster()
 	if err != nil {
