@@ -1,11 +1,11 @@
 // Package fence keeps everything but the node itself from the real metadata service.
 //
-// The fence has two parts, and either carries on without the other. The nftables
-// tables drop what passes through the node's IP stack or bridges. The uplink guard,
-// an eBPF program, drops what skips netfilter. Both parts outlive the process.
+// The fence has two parts, and either carries on without the other. The nftables tables drop the
+// packets that pass through the node's IP stack or bridges. The uplink guard, an eBPF program,
+// drops the packets that skip netfilter. Both parts outlive the process.
 //
-// The fence drops packets instead of resetting connections. So if the proxy starts to
-// listen in a pod late, the pod is served when it sends its SYN again.
+// The fence drops packets instead of resetting connections. So if the proxy starts to listen in a
+// pod late, the pod is served when it sends its SYN again.
 package fence
 
 //go:generate ../../.ci/compile-bpf bpf/guard.c guard_bpfel.o
@@ -25,7 +25,7 @@ import (
 // TableName names the fence's table in every nftables family.
 const TableName = "imds-proxy"
 
-// The names of the parts, as status and the metrics show them.
+// These are the names of the parts, as status and the metrics show them.
 const (
 	PartTable = "table"
 	PartGuard = "uplink"
@@ -45,7 +45,7 @@ type Config struct {
 	Health *lifecycle.Monitor
 }
 
-// Report is what the kernel holds of the fence.
+// Report describes the fence as the kernel holds it.
 type Report struct {
 	// Installed is whether a table with the fence's name exists.
 	Installed bool   `json:"installed"`

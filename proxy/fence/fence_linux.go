@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// repairInterval is the least time between two checks, so that a fight with
-	// another program over the fence cannot take a whole core.
+	// repairInterval is the shortest time between two checks, so that a fight with another program
+	// over the fence cannot take a whole core.
 	repairInterval = 25 * time.Millisecond
 	// maxRetryDelay is long, since a node that refuses a part may audit each attempt.
 	maxRetryDelay = time.Minute
@@ -42,13 +42,14 @@ type part struct {
 	// polled is set if the kernel does not report every change to the part. It sends no
 	// notification when the programs of a link change.
 	polled bool
-	// owned is whether this process wrote what the kernel holds. Only then does a difference count as a repair.
-	owned bool
+	// written is set if this process wrote the part that the kernel holds. Only then does a difference count as
+	// a repair.
+	written bool
 	// err is the outcome of the latest sync.
 	err atomic.Pointer[error]
 }
 
-// New changes nothing on the node.
+// New makes a Fence. It changes nothing on the node.
 func New(cfg Config) *Fence {
 	cfg.Logger = cmp.Or(cfg.Logger, zap.NewNop())
 	f := &Fence{cfg: cfg, guard: &guard{log: cfg.Logger}}
@@ -79,7 +80,7 @@ func (f *Fence) Prepare() {
 // an earlier process's fence without a moment in which the node is open, and
 // removes an uplink guard that is not wanted.
 func (f *Fence) Install() error {
-	f.disown()
+	f.stopCountingRepairs()
 	var failures []error
 	for _, p := range f.parts {
 		if err := f.sync(p, true); err != nil {
@@ -103,16 +104,17 @@ func (f *Fence) Install() error {
 	return nil
 }
 
-// disown stops counting differences as repairs, because another process may write the fence next.
-func (f *Fence) disown() {
+// stopCountingRepairs makes the next sync count no difference as a repair, because another process
+// may write the fence before then.
+func (f *Fence) stopCountingRepairs() {
 	f.guard.attached = nil
 	for _, p := range f.parts {
-		p.owned = false
+		p.written = false
 	}
 }
 
-// Run undoes other programs' changes, and retries what could not be installed, until
-// ctx ends. The fence stays when Run returns, and Run may then be called again.
+// Run undoes other programs' changes, and retries any part that could not be installed, until ctx
+// ends. The fence stays when Run returns, and Run may then be called again.
 func (f *Fence) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	for _, p := range f.parts {
@@ -124,7 +126,7 @@ func (f *Fence) Run(ctx context.Context) {
 	}
 	<-ctx.Done()
 	running.Wait()
-	f.disown()
+	f.stopCountingRepairs()
 }
 
 // maintain syncs a part whenever it may have changed, until ctx ends or the kernel's
@@ -141,7 +143,7 @@ func (f *Fence) maintain(ctx context.Context, p *part) error {
 	backoff := lifecycle.Backoff{First: 250 * time.Millisecond, Max: maxRetryDelay}
 	failures, lastLogged := 0, ""
 	for changed := true; ctx.Err() == nil; {
-		var timeout time.Duration // zero is none
+		var timeout time.Duration // zero means no timeout
 		if p.polled {
 			timeout = lifecycle.UntilNextPoll()
 		}
@@ -149,7 +151,7 @@ func (f *Fence) maintain(ctx context.Context, p *part) error {
 		case err == nil:
 			failures, lastLogged = 0, ""
 		case errors.Is(err, errNoGuard), errors.Is(err, errCutsOffNode):
-			return nil // these last until the process ends
+			return nil // these errors last until the process ends
 		default:
 			if err.Error() != lastLogged {
 				lastLogged = err.Error()
@@ -177,18 +179,18 @@ func (f *Fence) sync(p *part, changed bool) error {
 	if before := *p.err.Swap(&err); errors.Is(err, errCutsOffNode) && !errors.Is(before, errCutsOffNode) {
 		f.cfg.Logger.Error("cannot keep "+p.title+" in place", zap.Error(err))
 	}
-	if p.owned && len(repaired) > 0 {
+	if p.written && len(repaired) > 0 {
 		f.cfg.Logger.Warn("repaired "+p.title+", which something else had changed", zap.Strings("found", repaired))
 		if f.cfg.OnRepair != nil {
 			f.cfg.OnRepair()
 		}
 	}
-	p.owned = p.owned || err == nil
+	p.written = p.written || err == nil
 	return err
 }
 
-// Status returns the outcome of the latest check of each part. It does not block.
-// The fence is intact while either part is, and the other part is then named as missing.
+// Status returns the outcome of the latest check of each part. It does not block. The fence is
+// intact while either part is intact, and the other part is then named as missing.
 func (f *Fence) Status() report.InterceptStatus {
 	status := report.InterceptStatus{Enabled: len(f.parts) > 0, Uplink: f.guard.report()}
 	var problems []string
@@ -200,7 +202,8 @@ func (f *Fence) Status() report.InterceptStatus {
 			cutsOffNode = cutsOffNode || errors.Is(err, errCutsOffNode)
 		}
 	}
-	// If the guard had to be taken off, someone has to decide that this node can do without it.
+	// If the guard had to be taken off, the fence is not intact, so that an operator decides whether
+	// this node can do without the guard.
 	if status.Intact = len(problems) < len(f.parts) && !cutsOffNode; !status.Intact {
 		status.Fault = strings.Join(problems, "; ")
 	}

@@ -14,7 +14,7 @@ var errNotLinux = errors.New("keeping pods from the real metadata service needs 
 // Fence can do nothing on this system.
 type Fence struct{ wanted bool }
 
-// New touches nothing.
+// New makes a Fence that does nothing.
 func New(cfg Config) *Fence { return &Fence{cfg.Table || cfg.UplinkGuard} }
 
 // Prepare does nothing on this system.

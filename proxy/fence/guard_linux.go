@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// programName is how any process recognises a guard. The program is attached without
+	// programName is the name by which any process recognises a guard. The program is attached without
 	// a BPF link, so that it outlives the process.
 	programName = "guard_uplink"
 )
@@ -40,7 +40,7 @@ type guard struct {
 	// loaded has the program of bpf/guard.c, and its variables.
 	loaded *ebpf.Collection
 	id     ebpf.ProgramID
-	// failed, once set, is why this process can have no guard.
+	// failed is set, for good, to the reason why this process can have no guard.
 	failed  error
 	uplinks []netlink.Link
 	// attached holds the links on which the program has been first. It is nil until
@@ -90,7 +90,7 @@ func (g *guard) loadProgram() error {
 	}
 	info, err := g.loaded.Programs[programName].Info()
 	if err == nil {
-		g.id, _ = info.ID() // every kernel with tcx gives one
+		g.id, _ = info.ID() // every kernel with tcx gives an id
 	}
 	return err
 }
@@ -166,9 +166,9 @@ func (g *guard) attach(index int, where link.Anchor) error {
 	return link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Attach: ebpf.AttachTCXEgress, Program: g.loaded.Programs[programName], Anchor: where})
 }
 
-// attachBehindOld attaches the program right behind the old process's guard. The old
-// process would undo an earlier position. At a later position the program might never
-// run, since a network plugin's program can end the chain.
+// attachBehindOld attaches the program right behind the old process's guard. If it went in front,
+// the old process would move its own guard ahead again. If it went further back it might never run,
+// since a network plugin's program can end the chain.
 func (g *guard) attachBehindOld() error {
 	if err := g.load(); err != nil {
 		return err
@@ -207,7 +207,8 @@ func (g *guard) checkNodeAccess() error {
 	return g.failed
 }
 
-// report returns nil unless this process has installed the guard.
+// report returns the guard's status and counters, or nil unless this process has installed the
+// guard.
 func (g *guard) report() *report.UplinkGuard {
 	status := g.status.Load()
 	if status == nil {
@@ -266,7 +267,7 @@ func guardsOn(index int) (guards []ebpf.ProgramID, position int, err error) {
 	return guards, position, err
 }
 
-// withProgram does nothing if the program has gone.
+// withProgram calls use with the program that has an id. It does nothing if the program has gone.
 func withProgram(id ebpf.ProgramID, use func(*ebpf.Program) error) error {
 	program, err := ebpf.NewProgramFromID(id)
 	if errors.Is(err, os.ErrPermission) {

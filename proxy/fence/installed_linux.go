@@ -25,7 +25,7 @@ func FamilyName(family nftables.TableFamily) string {
 	}[family]
 }
 
-// installed is what the kernel holds under TableName.
+// installed holds the tables and chains that the kernel has under TableName.
 type installed struct {
 	tables   []*nftables.Table
 	chains   []chain
@@ -197,7 +197,8 @@ func Dump(kind int, family nftables.TableFamily, filters map[int]string, visit f
 		}
 		return true
 	})
-	// Any commit marks a dump as interrupted, though few commits touch what it lists.
+	// Any commit marks a dump as interrupted, though few commits touch the objects that it lists. So
+	// that error is ignored.
 	if errors.Is(err, nl.ErrDumpInterrupted) {
 		return nil
 	}

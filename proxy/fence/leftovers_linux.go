@@ -8,9 +8,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// removeLeftovers deletes the links, addresses and routes of the earlier release, which
-// listened on the node. Deleting them opens nothing. That release's tables and uplink guard
-// have the same names as today's, so they are replaced like those of any earlier process.
+// removeLeftovers deletes the links, addresses and routes of the earlier release that listened on
+// the node, so that a node can be upgraded from it. Deleting them lets no pod through. That
+// release's tables and uplink guard have the current names, so they are replaced like those of any
+// earlier process.
 func removeLeftovers() (err error) {
 	const replyTable, replyPriority, podTable, podPriority = 8169, 1, 16980, 9
 	note := func(failure error) {

@@ -69,7 +69,8 @@ func wantedChains(withBridge bool) []chain {
 		{inet, servicesChain, hook{}, append([]rule{own}, dropRules(inet)...)},
 		// This chain comes before any NAT, so the DNAT rule of a tool such as kube2iam never sees a request.
 		{inet, "before-nat", filter(nftables.ChainHookPrerouting), jumpRules()},
-		// This chain catches what a Service or another NAT rule has sent to those addresses.
+		// This chain catches the packets that a Service or another NAT rule has sent to the closed
+		// addresses.
 		{inet, "after-nat", filter(nftables.ChainHookForward), jumpRules()},
 	}
 	if !withBridge {
@@ -79,8 +80,9 @@ func wantedChains(withBridge bool) []chain {
 	return append(chains, chain{bridge, servicesChain, hook{}, dropRules(bridge)}, chain{bridge, "bridged", filter(nftables.ChainHookForward), jumpRules()})
 }
 
-// jumpRules see every packet of every pod, so each makes the cheapest test there is: it
-// compares the last four bytes of the destination. servicesChain then makes the exact tests.
+// jumpRules returns the rules that see every packet of every pod. So each makes the cheapest test
+// there is: it compares the last four bytes of the destination. servicesChain then makes the exact
+// tests.
 func jumpRules() (rules []rule) {
 	for _, s := range slices.CompactFunc(services(), func(a, b netip.AddrPort) bool { return a.Addr() == b.Addr() }) {
 		addr := s.Addr().AsSlice()
@@ -97,7 +99,8 @@ func dropRules(family nftables.TableFamily) (rules []rule) {
 			destination(family, s.Addr()), meta(expr.MetaKeyL4PROTO, []byte{unix.IPPROTO_TCP}),
 			payload(expr.PayloadBaseTransportHeader, 2, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, s.Port()))))
 	}
-	// The first fragment of an IPv4 packet always shows its port. That of an IPv6 packet need not.
+	// The first fragment of an IPv4 packet always shows its port. The first fragment of an IPv6 packet
+	// need not.
 	for _, addr := range slices.DeleteFunc(providers.MetadataAddrs(), netip.Addr.Is4) {
 		matches := destination(family, addr)
 		for _, plain := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_ICMPV6} {
@@ -108,7 +111,7 @@ func dropRules(family nftables.TableFamily) (rules []rule) {
 	return rules
 }
 
-// newRule counts what matches, and then gives the verdict.
+// newRule makes a rule that counts the packets that match, and then gives the verdict.
 func newRule(meaning string, verdict *expr.Verdict, matches ...[]expr.Any) rule {
 	return rule{meaning: meaning, exprs: append(slices.Concat(matches...), &expr.Counter{}, verdict)}
 }

@@ -31,7 +31,7 @@ type tables struct {
 	seen bool
 }
 
-// sync rewrites the tables unless the kernel holds exactly the wanted ones.
+// sync rewrites the tables unless the kernel holds exactly the wanted tables.
 func (t *tables) sync(bool) (repaired []string, err error) {
 	err = withNftables("install the nftables rules", func(conn *nftables.Conn) error {
 		held, err := readInstalled(conn)
@@ -86,7 +86,8 @@ func (held installed) closedAtChain() string {
 	return fmt.Sprint(closedPrefix, held.closedAt.UnixMilli())
 }
 
-// queueDelete adds the table first, since deleting an absent table is an error.
+// queueDelete queues the deletion of the fence's table. It adds the table first, since deleting a
+// missing table is an error.
 func queueDelete(conn *nftables.Conn, family nftables.TableFamily) {
 	conn.DelTable(conn.AddTable(&nftables.Table{Name: TableName, Family: family}))
 }
@@ -101,8 +102,8 @@ func deleteTables() error {
 	})
 }
 
-// IsBeingRepaired reports whether some proxy is repairing the tables, whatever its state
-// directory. It adds an empty chain, which opens nothing, and sees whether the chain is removed.
+// IsBeingRepaired reports whether some proxy is repairing the tables, whatever its state directory.
+// It adds an empty chain, which lets no packet through, and sees whether the chain is removed.
 func IsBeingRepaired() (repaired bool) {
 	trial := &nftables.Chain{Table: &nftables.Table{Name: TableName, Family: inet}, Name: "about-to-be-removed"}
 	// Tables that cannot be written are not being repaired either.

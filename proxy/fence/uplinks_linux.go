@@ -53,7 +53,8 @@ func leadsToService(to *net.IPNet) bool {
 	return false
 }
 
-// uplinkChanges leaves out pods' links and routes, so that new pods cost the fence nothing.
+// uplinkChanges is the topic for changes to the uplinks. It leaves out pods' links and routes, so
+// that new pods cost the fence nothing.
 func uplinkChanges() topic {
 	return topic{unix.NETLINK_ROUTE, unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE, func(messages []byte) bool {
 		parsed, err := syscall.ParseNetlinkMessage(messages)

@@ -24,8 +24,8 @@ type watcher struct {
 	topic
 	socket *os.File
 	buffer []byte
-	// overflowed is set from an overflow until the queue is empty. The kernel reports
-	// an overflow once, and then discards notifications in silence until that moment.
+	// overflowed is set from an overflow until the queue is empty. The kernel reports an overflow
+	// once, and then discards notifications silently until the queue is empty.
 	overflowed bool
 }
 
@@ -66,8 +66,8 @@ func (w *watcher) wait(timeout time.Duration) (changed bool, err error) {
 	return changed, cmp.Or(err, waitErr)
 }
 
-// drain reads the queued notifications. It gives up on a flood, which must not
-// delay a repair, and then reports a change in case the unread notifications hold one.
+// drain reads the queued notifications. It gives up on a flood, which must not delay a repair, and
+// then reports a change in case any unread notification is relevant.
 func (w *watcher) drain(fd int) (changed bool, err error) {
 	changed = w.overflowed
 	for range 1024 {
