@@ -14,8 +14,8 @@ import (
 const (
 	// WhoAmIPath is where a pod asks who it is.
 	WhoAmIPath = "/imds-proxy/whoami"
-	// PingPath is answered with the name of the socket's namespace. Unlike WhoAmIPath, it
-	// leaves no trace among the pod's refusals, so explain can request it.
+	// PingPath is answered with the ID of the peer that asked. Unlike WhoAmIPath, it leaves no trace
+	// among the pod's refusals, so explain can request it.
 	PingPath = "/imds-proxy/ping"
 	// VersionHeader tells a pod that the proxy answered, and not the real service.
 	VersionHeader = "X-Imds-Proxy"
@@ -119,7 +119,7 @@ type WhoAmI struct {
 	Refusals []Refused        `json:"refusals,omitempty"`
 }
 
-// longList is the number of rules past which explain leaves out those for other namespaces.
+// longList is the number of rules past which explain leaves out the rules for other namespaces.
 const longList = 6
 
 // Print writes the explanation as text: first what the caller gets, then why.
@@ -189,7 +189,8 @@ func identityLines(e *Explanation) (lines []string) {
 	for i, cloud := range e.Clouds {
 		switch {
 		case i == 0 && len(e.Clouds) > 1 && cloud.Source == "":
-			// A caller that has an identity in a federated cloud often wants none in the home cloud.
+			// This line is left out, because a caller with an identity in a federated cloud often wants no
+			// identity in the home cloud.
 		case len(cloud.Identities) == 0 && cloud.Refusal == nil:
 			lines = append(lines, "none")
 		case cloud.Refusal != nil && (i > 0 || len(cloud.Identities) == 0):

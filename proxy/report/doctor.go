@@ -9,7 +9,7 @@ import (
 // Result is the outcome of one of doctor's checks.
 type Result string
 
-// The results. Only a Failure means that pods are being harmed.
+// These are the results. Only a Failure means that pods are being harmed.
 const (
 	OK         Result = "ok"
 	Warning    Result = "warning"
@@ -28,7 +28,7 @@ type Finding struct {
 	Fix []string `json:"fix,omitempty"`
 }
 
-// WorstFirst is for sorting findings by their results.
+// WorstFirst compares findings by their results, for sorting.
 func WorstFirst(a, b Finding) int {
 	order := []Result{Failure, Warning, NotChecked, OK}
 	return slices.Index(order, a.Result) - slices.Index(order, b.Result)
@@ -82,16 +82,17 @@ func (d Diagnosis) Print(w io.Writer) {
 	}
 }
 
-// Outcome is what became of a pod's requests to the metadata address.
+// Outcome says what happened to a pod's requests to the metadata address.
 type Outcome string
 
-// The outcomes.
+// These are the outcomes.
 const (
 	// Served means that the proxy answered, and knew the pod.
 	Served Outcome = "served"
 	// Mistaken means that the proxy took the pod for another pod.
 	Mistaken Outcome = "mistaken"
-	// Rejected means that the proxy refused the pod, or that its rules did while it was down.
+	// Rejected means that the proxy refused the pod, or that the proxy's rules refused it while the
+	// proxy was down.
 	Rejected Outcome = "refused"
 	// Hanging means that nothing answered.
 	Hanging Outcome = "hanging"

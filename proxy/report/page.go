@@ -31,7 +31,7 @@ func (p *Page) Heading(cells ...string) {
 	p.Row(cells...)
 }
 
-// Section writes lines with one label beside the first.
+// Section writes lines, with the label beside the first line.
 func (p *Page) Section(label string, lines []string) {
 	for _, line := range lines {
 		p.Row(label, line)

@@ -71,11 +71,11 @@ type PolicyStatus struct {
 	Loaded time.Time `json:"loaded,omitzero"`
 	// Rejected is why a newer version is not in force.
 	Rejected string `json:"rejected,omitempty"`
-	// Broken lists the errors in included files, because of which the policy refuses some pods.
+	// Broken lists the problems in included files, which make the policy refuse some pods.
 	Broken string `json:"broken,omitempty"`
 }
 
-// The ways in which callers are recognised.
+// These are the ways in which callers are recognised.
 const (
 	CallersStatic   = "static"
 	CallersCNICache = "cni-cache"
@@ -93,7 +93,7 @@ type CallersStatus struct {
 
 // InterceptStatus describes the fence, which keeps pods from the real service.
 type InterceptStatus struct {
-	// Enabled is false with --intercept none, and after a removal.
+	// Enabled is false if the proxy wants no part of the fence, and after a removal.
 	Enabled bool `json:"enabled"`
 	Intact  bool `json:"intact"`
 	// Fault is why the fence is not intact.
