@@ -27,8 +27,8 @@ func cloudNames(clouds providers.Clouds) (names []string) {
 	return names
 }
 
-// homeClouds lists the clouds that the node may be in, given --provider. Auto never
-// picks none, because an outage of the metadata service would look the same.
+// homeClouds lists the clouds that the node may be in, given --provider. The value auto never picks
+// the cloud none, because an outage of the metadata service would look the same.
 func homeClouds(provider string) providers.Clouds {
 	if provider == string(providers.None) {
 		return providers.Clouds{relay.Cloud()}

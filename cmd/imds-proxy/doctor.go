@@ -57,7 +57,7 @@ are those of serve. A flag that is not given takes the running proxy's value.`,
 	return cmd
 }
 
-// doctorConfig gives each flag that was not passed the running proxy's value.
+// doctorConfig makes doctor's settings. A flag that was not passed gets the running proxy's value.
 func doctorConfig(cmd *cobra.Command, f *serveFlags) (doctor.Config, error) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)
 	defer cancel()

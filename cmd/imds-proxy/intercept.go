@@ -57,8 +57,8 @@ reach the real metadata service. The fence of a running proxy is left as it is.`
 			if err := nodeFence.Install(); err != nil {
 				return err
 			}
-			for _, guard := range nodeFence.Status().MissingParts {
-				cmd.PrintErrf("warning: the %s guard is missing: %s\n", guard.Name, guard.Reason)
+			for _, part := range nodeFence.Status().MissingParts {
+				cmd.PrintErrf("warning: the %s guard is missing: %s\n", part.Name, part.Reason)
 			}
 			_, err := fmt.Fprintln(cmd.OutOrStdout(), "Installed. Pods get no answer at the metadata address until a proxy runs.")
 			return err
@@ -162,7 +162,8 @@ func removeRules(ctx context.Context, stateDir upgrade.Dir, netnsDirs []string) 
 	entered, inspectErr := podnet.Inspect(netnsDirs)
 	found = err != nil || before.Installed || before.Uplink != nil || inspectErr != nil || len(entered) > 0
 
-	// The fence goes first, so that a connection that the proxy no longer gets is not dropped.
+	// The fence is removed first. Otherwise it would drop the connections that the pods' rules no
+	// longer send to the proxy.
 	if err := fence.Remove(); err != nil || !found {
 		return found, err
 	}

@@ -47,7 +47,8 @@ func (f *logFlags) logged(run func(*cobra.Command, *zap.Logger, *daemon.LogQueue
 	}
 }
 
-// logger never samples: the audit log must be whole, and limits its own rate.
+// logger makes a logger that never samples, because the audit log must be whole, and limits its own
+// rate.
 func (f *logFlags) logger(to io.Writer) *zap.Logger {
 	layout := zap.NewProductionEncoderConfig()
 	layout.EncodeTime = zapcore.ISO8601TimeEncoder
@@ -61,7 +62,8 @@ func (f *logFlags) logger(to io.Writer) *zap.Logger {
 	return zap.New(zapcore.NewCore(encoder, out, level), zap.ErrorOutput(out))
 }
 
-// lossNotice goes to the audit log, since the lost lines may have been audit lines.
+// lossNotice makes the line that reports lost lines. It goes to the audit log, since the lost lines
+// may have been audit lines.
 func (f *logFlags) lossNotice(lost uint64) []byte {
 	var line bytes.Buffer
 	f.logger(&line).Named("audit").Error("log lines lost", zap.Uint64("count", lost))

@@ -21,9 +21,9 @@ import (
 )
 
 const (
-	// maxCores can answer tens of thousands of requests a second. Go keeps caches and a
-	// garbage collector's worker for each core that it may use, which on a large node would
-	// outweigh the proxy's own data.
+	// maxCores is enough to answer tens of thousands of requests a second. Go keeps caches and a
+	// garbage collector's worker for each core that it may use, which on a large node would outweigh
+	// the proxy's own data.
 	maxCores = 2
 	// gcPercent trades a little processor time under load for a smaller heap.
 	gcPercent = 60
@@ -124,8 +124,8 @@ func (f *serveFlags) checkUpstream(cmd *cobra.Command) error {
 	return nil
 }
 
-// completeConfig fills in the settings that follow from the flags, and reports all that is
-// wrong with the flags at once.
+// completeConfig fills in the settings that follow from the flags, and reports every problem with
+// the flags at once.
 func (f *serveFlags) completeConfig(cmd *cobra.Command) error {
 	problems := []error{f.checkUpstream(cmd)}
 	refuseIf := func(wrong bool, format string, args ...any) {

@@ -29,7 +29,7 @@ func envName(flag string) string {
 // isSetting leaves out the flags that cobra adds, which are actions.
 func isSetting(f *pflag.Flag) bool { return f.Name != "help" && f.Name != "version" }
 
-// applyEnvironment gives each flag that was not passed its variable's value.
+// applyEnvironment sets each flag that was not passed from its environment variable.
 func applyEnvironment(cmd *cobra.Command) error {
 	problems := unknownVariables(cmd)
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
@@ -126,8 +126,8 @@ func (v tidyValue) Set(value string) error {
 	return v.Value.Set(value)
 }
 
-// tidy drops what editors and environment files leave around a value: spaces,
-// a carriage return, a byte order mark, a pair of quotes.
+// tidy drops the characters that editors and environment files leave around a value: spaces, a
+// carriage return, a byte order mark, or a pair of quotes.
 func tidy(value string) string {
 	value = strings.Trim(value, " \t\r\n\u00a0\ufeff")
 	if last := len(value) - 1; last > 0 && value[0] == value[last] && (value[0] == '"' || value[0] == '\'') {

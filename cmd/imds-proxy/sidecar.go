@@ -23,15 +23,15 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/daemon"
 )
 
-// These limit --wait.
+// --wait tries to connect at each waitInterval, for up to waitTimeout.
 const (
 	waitTimeout  = 30 * time.Second
 	waitInterval = 20 * time.Millisecond
 )
 
-// identityHeader is no secret, since every container of the pod may have the pod's tokens.
-// Like Metadata: true, it shows that the client can set a header. A request that an
-// application was tricked into making cannot.
+// identityHeader is the value of X-IDENTITY-HEADER. It is no secret, since every container of the
+// pod may have the pod's tokens. Like Metadata: true, it shows that the client can set a header,
+// which an application that is tricked into a request cannot do.
 const identityHeader = "imds-proxy"
 
 // sidecarFlags holds the flags of the sidecar. Most of them are set straight in cfg.
@@ -143,7 +143,7 @@ func (f *sidecarFlags) printEnvironment(out io.Writer) (err error) {
 	switch origin := "http://" + host; cloud {
 	case providers.AWS:
 		variables = []string{"AWS_EC2_METADATA_SERVICE_ENDPOINT=" + origin}
-		// A shell may evaluate the output.
+		// The region is checked, because a shell may evaluate the output.
 		if !regexp.MustCompile(`^[a-z0-9-]*$`).MatchString(region) {
 			return fmt.Errorf("--aws-region %q is not a region, such as eu-west-1", region)
 		}

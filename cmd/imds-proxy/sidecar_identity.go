@@ -63,8 +63,8 @@ func (f *sidecarFlags) loadPolicy() (*policy.Policy, error) {
 	return parsed, err
 }
 
-// rule gives the pod the flags' identities. fromFile is set if the credentials come from
-// a file, and not from the metadata service.
+// rule returns the rule that gives the pod the flags' identities. fromFile is set if the
+// credentials come from a file, and not from the metadata service.
 func (f identityFlags) rule(fromFile bool) policy.Rule {
 	// The rule's name becomes the AWS session's name, and a pod's host name is the pod's name.
 	host, _ := os.Hostname()
