@@ -29,8 +29,8 @@ func ExitCode(err error) int {
 	return 1
 }
 
-// Cluster is how the kubectl plugin reaches a cluster. With the zero value, the
-// commands get --kubeconfig and --context flags of their own.
+// Cluster holds the kubectl plugin's ways to reach a cluster. With the zero value, the commands get
+// --kubeconfig and --context flags of their own.
 type Cluster struct {
 	REST func() (*rest.Config, error)
 	// ProxyStatus asks the proxy in a pod for its status.

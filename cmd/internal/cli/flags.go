@@ -95,7 +95,7 @@ func (o *Output) Print(cmd *cobra.Command, value any, text func(io.Writer)) erro
 	return err
 }
 
-// logInterval is the least time between two lines of progress, if they do not go to a terminal.
+// logInterval is the shortest time between two lines of progress, if they do not go to a terminal.
 const logInterval = 2 * time.Second
 
 // Progress shows how far a long task has come. On a terminal it rewrites one

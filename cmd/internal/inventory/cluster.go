@@ -34,7 +34,7 @@ type Cluster struct {
 	// DaemonSets holds the pod template of each DaemonSet.
 	DaemonSets []*Pod
 	Namespaces map[string]kube.Meta
-	// Bindings are in the order of their names.
+	// Bindings are sorted by name.
 	Bindings []Binding
 	// serviceAccounts holds annotations, by NAMESPACE/NAME.
 	serviceAccounts map[string]map[string]string
@@ -132,10 +132,11 @@ func (c *Cluster) Caller(p *Pod) policy.Caller {
 	return policy.Caller{Pod: seen}
 }
 
-// Need says whether a command can go on if the user may not list a kind of object.
+// Need says whether a command fails if the user may not list a kind of object.
 type Need bool
 
-// A Required kind sets Cluster.Err, and an Optional kind is added to Cluster.Unread.
+// If the user may not list a Required kind, Cluster.Err is set. An Optional kind is added to
+// Cluster.Unread instead.
 const (
 	Required Need = true
 	Optional Need = false

@@ -47,12 +47,13 @@ type Settings struct {
 	PolicyConfigMap       string
 }
 
-// DefaultSettings are those of serve without flags.
+// DefaultSettings returns the settings of serve without flags.
 func DefaultSettings() Settings {
 	return Settings{Provider: "auto", Annotations: policy.DefaultSources.Names()}
 }
 
-// Installation returns the installation that the flags choose or, with no flags, the only one.
+// Installation returns the installation that the flags choose or, with no flags, the only
+// installation.
 func (c *Cluster) Installation(ctx context.Context) (*Installation, error) {
 	all, err := FindInstallations(ctx, c.Client, c.ProxyNamespace)
 	if err != nil {

@@ -41,7 +41,8 @@ type Pod struct {
 
 	// Workload is KIND/NAME of its topmost controller, or else pod/NAME.
 	Workload string `json:"-"`
-	// StandIn is set if no such pod runs now. It is then named after its workload.
+	// StandIn is set if this is not a running pod, but a workload's next pod. It is then named after
+	// its workload.
 	StandIn bool `json:"-"`
 }
 
@@ -92,8 +93,8 @@ func (p *Pod) ServiceAccount() string { return cmp.Or(p.Spec.ServiceAccountName,
 
 func (p *Pod) finished() bool { return p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed" }
 
-// madeFrom reports whether the pod matches a template in all that decides its identity.
-// The pod may have more labels and annotations, because controllers and webhooks add some.
+// madeFrom reports whether the pod matches a template in every field that decides its identity. The
+// pod may have more labels and annotations, because controllers and webhooks add some.
 func (p *Pod) madeFrom(template *Pod) bool {
 	return p.ServiceAccount() == template.ServiceAccount() && p.Spec.HostNetwork == template.Spec.HostNetwork &&
 		labels.ValidatedSetSelector(template.Metadata.Labels).Matches(labels.Set(p.Metadata.Labels)) &&
@@ -132,7 +133,7 @@ type workloadKey struct{ namespace, name string }
 type workloads struct {
 	// controllers maps a ReplicaSet, Job or ReplicationController to its own controller.
 	controllers map[workloadKey]string
-	// templates are those from which pods will be made.
+	// templates are the templates from which pods will be made.
 	templates []*Pod
 	// history holds old templates and finished pods. If a workload has nothing else, as
 	// with a custom resource, the newest entry shows what its next pod will be like.
@@ -158,7 +159,8 @@ func (p *Pod) standFor(workload string) *Pod {
 	return p
 }
 
-// withStandIns returns the unfinished pods, and a stand-in for each template that has no such pod.
+// withStandIns returns the unfinished pods, and a stand-in for each template from which no
+// unfinished pod was made.
 func (all *workloads) withStandIns(pods []*Pod) (joined []*Pod) {
 	known := map[workloadKey][]*Pod{}
 	keep := func(p *Pod) {

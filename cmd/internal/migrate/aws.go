@@ -26,7 +26,8 @@ var sensitiveAWSPaths = map[providers.PathGroup][]string{
 	},
 }
 
-// newAWSTool fills in what kube2iam and kiam share. baseKnown is false if the base ARN is only a guess.
+// newAWSTool fills in the fields that kube2iam and kiam share. baseKnown is false if the base ARN is
+// only a guess.
 func (m *migration) newAWSTool(source policy.Sources, base string) (t *oldTool, baseKnown bool) {
 	t = &oldTool{env: policy.Env{Cloud: providers.AWS, Sources: source}}
 	m.report.Values.TokenlessCredentials = true

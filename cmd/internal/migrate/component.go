@@ -90,7 +90,8 @@ func (c container) imageName() (name, tag string) {
 	return name, tag
 }
 
-// runs goes by the name of the image or the executable.
+// runs reports whether the container runs a program, judging by the name of its image or its
+// executable.
 func (c container) runs(p program) bool {
 	image, _ := c.imageName()
 	named := image == p.executable || strings.HasSuffix(image, "-"+p.executable) || len(c.Command) > 0 && path.Base(c.Command[0]) == p.executable
@@ -99,7 +100,8 @@ func (c container) runs(p program) bool {
 	}))
 }
 
-// olderThan is false if the image's tag is not a version.
+// olderThan reports whether the image's tag is an older version. It is false if the tag is not a
+// version.
 func (c container) olderThan(other string) bool {
 	_, tag := c.imageName()
 	own, err := version.ParseGeneric(tag)
@@ -108,7 +110,8 @@ func (c container) olderThan(other string) bool {
 
 var variableUse = regexp.MustCompile(`\$[({]?\w+[)}]?`)
 
-// variable returns false if the variable is missing, or takes its value from another object.
+// variable returns the value of an environment variable. It reports false if the variable is
+// missing, or takes its value from another object.
 func (c container) variable(name string) (string, bool) {
 	for _, variable := range c.Env {
 		if variable.Name == name {
@@ -159,7 +162,8 @@ func (c container) flags() map[string]flagValue {
 	return flags
 }
 
-// A flagValue holds both readings of a flag, because only a flag that is not a switch takes the next word as its value.
+// A flagValue holds a flag's value both as text and as a switch. The kind of flag is not known while the command line
+// is parsed, and only a flag that is not a switch takes the next word as its value.
 type flagValue struct{ asText, asSwitch string }
 
 // flag returns the value of a flag that is not a switch.

@@ -59,8 +59,8 @@ func blocker(blocks map[string][]block, p *pod) *egressPolicy {
 	return nil
 }
 
-// denyRules returns the rules to put before the other rules. It skips any block that the other
-// rules' leading deny rules already cover, so that a second run adds nothing. Namespaces
+// denyRules returns the deny rules that go before the policy's other rules. It skips any block that
+// a leading deny rule of the policy already covers, so that a second run adds nothing. Namespaces
 // share a rule where they can, because clusters often put the same NetworkPolicy in every namespace.
 func (m *migration) denyRules(others []policy.Rule) (rules []policy.Rule, err error) {
 	var leading []policy.Rule
@@ -152,8 +152,8 @@ var opposites = map[selection.Operator]selection.Operator{
 	selection.Exists: selection.DoesNotExist, selection.DoesNotExist: selection.Exists,
 }
 
-// without returns selectors that together pick the pods of s that none of the others
-// picks. A pod escapes another selector by failing any one of its requirements. If that
+// without returns selectors that together pick the pods that s picks and none of the other
+// selectors picks. A pod escapes another selector by failing any one of its requirements. If that
 // takes too many selectors, it returns s alone, which picks more pods, and exact is false.
 func (s selector) without(others []selector) (rest []selector, exact bool) {
 	if s.possible() {

@@ -15,7 +15,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// The values of Options.From.
+// These are the values of Options.From.
 const (
 	Auto           = "auto"
 	Kube2iam       = "kube2iam"
@@ -26,7 +26,7 @@ const (
 
 // Options give the facts that the cluster may not show.
 type Options struct {
-	// From names the old tool. With Auto, the cluster must not run more than one.
+	// From names the old tool. With Auto, the cluster must run at most one old tool.
 	From string
 	// BaseRoleARN stands for a base ARN that the old tool discovers on the node.
 	BaseRoleARN string
@@ -169,7 +169,8 @@ func (m *migration) readInstallation(ctx context.Context) (inventory.Settings, *
 	return installation.Settings, installed, nil
 }
 
-// identitiesInAnyCloud tries every cloud as the home cloud, because each node discovers its own.
+// identitiesInAnyCloud lists a caller's identities with each cloud in turn as the home cloud,
+// because each node discovers its own cloud.
 func identitiesInAnyCloud(rules *policy.Policy, caller policy.Caller, env policy.Env) (names []string) {
 	for _, env.Cloud = range []providers.CloudName{providers.AWS, providers.Azure, providers.GCP} {
 		d := rules.Decide(caller, env)

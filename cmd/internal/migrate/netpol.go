@@ -136,7 +136,8 @@ func (r egressRule) allowsMetadata() bool {
 	}
 	otherAddrs := []netip.AddrPort{
 		netip.AddrPortFrom(providers.MetadataAddrs()[1], providers.MetadataPort),
-		// Some network plugins see a request only after imds-proxy 0.2 has redirected it to these addresses.
+		// Where imds-proxy 0.2 is installed, some network plugins see a request only after it has been
+		// redirected to these addresses. So a rule that allows them allows the metadata service.
 		netip.MustParseAddrPort("169.254.169.169:8169"), netip.MustParseAddrPort("[fd69:6d64:73::1]:8169"),
 	}
 	for _, peer := range r.To {

@@ -12,8 +12,9 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
-// A takeover closes the gap between an old tool and imds-proxy: first with namespace
-// annotations, and then with rules. It gets its decisions from the code that serves requests.
+// A takeover makes imds-proxy give each pod the identity that an old tool gives it: first with
+// namespace annotations, and then with rules. It gets its decisions from the code that serves
+// requests.
 type takeover struct {
 	*migration
 	tool *oldTool
@@ -25,7 +26,7 @@ type takeover struct {
 
 func (m *migration) takeOver(tool *oldTool) error {
 	m.describe(tool)
-	// The old tool's agent will start no more pods.
+	// The stand-in for the old tool's agent is dropped, because that agent will start no more pods.
 	m.Pods = slices.DeleteFunc(m.Pods, func(p *pod) bool { return p.StandIn && p.Name() == tool.components[0].place })
 	if host := m.dropHostPods(); host > 0 {
 		m.note("Pods on the host network (%d) keep the node's identity, whatever they are annotated with.", host)

@@ -16,8 +16,9 @@ type oldTool struct {
 	env policy.Env
 	// today returns the identity that the tool gives a pod.
 	today func(*pod) podIdentity
-	// consent returns a namespace annotation that also allows these roles. The old tool reads
-	// that annotation too, so consent is nil, or returns false, if no value is safe for both.
+	// consent returns a namespace annotation that also allows these roles. The old tool reads that
+	// annotation too. So consent is nil, or returns false, if no value is safe for both the old tool
+	// and imds-proxy.
 	consent func(namespace string, roles []podIdentity) (key, value string, ok bool)
 	// exceptions are the first rules of the new policy.
 	exceptions []policy.Rule

@@ -17,7 +17,8 @@ import (
 // progressEvery is the number of pods between two lines of progress.
 const progressEvery = 250
 
-// compare decides every pod twice. Pods of one workload that change in the same way share a Change.
+// compare decides every pod under both policies. Pods of one workload that change in the same way
+// share a Change.
 func compare(ctx context.Context, cluster *inventory.Cluster, before, after broker.Decider) (*Report, error) {
 	federated := slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))
 	r := &Report{Clouds: append([]providers.CloudName{before.Env.Cloud}, federated...), Changes: []*Change{}, Notes: []string{}}
@@ -123,9 +124,10 @@ func differingDetails(before, after providers.Grant) (had, has []string) {
 	return had, has
 }
 
-// detailsOf reads the grant's JSON, so that a field that a cloud adds later is compared too.
+// detailsOf lists a grant's fields. It reads the grant's JSON, so that a field that a cloud adds
+// later is compared too.
 func detailsOf(grant providers.Grant) []string {
-	data, _ := json.Marshal(grant) // strings and booleans cannot fail
+	data, _ := json.Marshal(grant) // it holds only strings and booleans, so this cannot fail
 	details := flatten("", data)
 	for _, reserved := range grant.AzureReserved {
 		details = append(details, "excludes "+cmp.Or(reserved.ClientID, reserved.ObjectID, reserved.ResourceID))

@@ -84,8 +84,8 @@ func Make(ctx context.Context, cluster *inventory.Cluster, options Options) (*Re
 	return r, nil
 }
 
-// bothDeciders returns deciders with the settings that serve has today, and with those that
-// it would have afterwards. Make adds their policies.
+// bothDeciders returns deciders with the settings that serve has now, and with the settings that it
+// would have afterwards. Make adds their policies.
 func bothDeciders(ctx context.Context, cluster *inventory.Cluster, installation *inventory.Installation, options Options) (before, after broker.Decider, err error) {
 	installed, discovered := installation.Settings, discoverBase(ctx, cluster, installation, options)
 	installed.BaseRoleARN = cmp.Or(installed.BaseRoleARN, discovered)

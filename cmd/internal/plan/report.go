@@ -36,7 +36,7 @@ type Report struct {
 // Effect is the direction of a change.
 type Effect string
 
-// The effects.
+// These are the effects.
 const (
 	Loses   Effect = "loses"
 	Changes Effect = "changes"
@@ -45,10 +45,10 @@ const (
 
 var worstFirst = []Effect{Loses, Changes, Gains}
 
-// Subject is what changes.
+// Subject is the kind of thing that changes.
 type Subject string
 
-// The subjects.
+// These are the subjects.
 const (
 	Identity         Subject = "identity"
 	Paths            Subject = "paths"
@@ -73,7 +73,8 @@ type Change struct {
 
 // Side is what a workload has under one of the policies.
 type Side struct {
-	// Has lists its identities, or the paths that it lacks under the other policy.
+	// Has lists its identities. For a change of paths, it lists the paths that it has only under this
+	// policy.
 	Has []string `json:"has"`
 	// Details lists what differs about identities that stay the same.
 	Details []string `json:"terms,omitempty"`
