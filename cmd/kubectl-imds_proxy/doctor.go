@@ -36,7 +36,7 @@ type doctorReport struct {
 	Checks []sharedFinding `json:"checks"`
 }
 
-// A sharedFinding is a finding of one or more nodes, in the first node's words.
+// A sharedFinding is a finding that one or more nodes share. Its text is that of the first node.
 type sharedFinding struct {
 	report.Finding
 	Nodes []string `json:"nodes"`

@@ -73,7 +73,7 @@ func askExplain(ctx context.Context, f *fleet, args []string) (result, error) {
 	return &explainReport{n.Name, explanation}, nil
 }
 
-// Print writes the node's own page.
+// Print writes the node's explanation, and names the node.
 func (e *explainReport) Print(w io.Writer) {
 	e.Explanation.Print(w)
 	fmt.Fprintf(w, "\nAnswered by the proxy on %s.\n", e.Node)

@@ -33,20 +33,21 @@ type fleet struct {
 	parallel       int
 	timeout        time.Duration
 
-	// These fields are set by connect. The namespace is the one that kubectl would use.
+	// These fields are set by connect. namespace is the namespace that kubectl would use.
 	namespace string
 	config    *rest.Config
 	client    *kube.Client
 	core      corev1client.CoreV1Interface
 
-	// These fields are set by findNodes. The installations include those on other nodes.
+	// These fields are set by findNodes. installations also has the installations that run on none of
+	// the chosen nodes.
 	nodes         []*node
 	installations []*inventory.Installation
 
 	progress *cli.Progress
 }
 
-// A question is the work of one command.
+// A question does the work of one command.
 type question func(ctx context.Context, f *fleet, args []string) (result, error)
 
 // A result is a command's report. It is printed even if Err makes the command fail.
@@ -55,7 +56,7 @@ type result interface {
 	Err() error
 }
 
-// askNodes makes cmd put a question to all nodes, or to those that its flags choose.
+// askNodes makes cmd put a question to all nodes, or to the nodes that its flags choose.
 func askNodes(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, timeout time.Duration, ask question) *cobra.Command {
 	f := attachFleet(cmd, kubectl, timeout, func(ctx context.Context, f *fleet, args []string) (result, error) {
 		if err := f.findNodes(ctx, f.nodeNames); err != nil {
@@ -152,8 +153,9 @@ func (f *fleet) findNodes(ctx context.Context, names []string) (err error) {
 	return nil
 }
 
-// betterProxy chooses between the two pods that a node has during an upgrade. Both
-// reach the same control socket, so it prefers the healthier pod, and then the newer.
+// betterProxy reports whether pod a is better to ask than pod b. A node has two proxy pods during
+// an upgrade. Both reach the same control socket, so it prefers the healthier pod, and then the
+// newer.
 func betterProxy(a, b *inventory.Pod) bool {
 	health := func(p *inventory.Pod) int {
 		switch {

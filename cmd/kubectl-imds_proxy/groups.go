@@ -23,7 +23,7 @@ type group[T any] struct {
 
 type groups[T any] []*group[T]
 
-// add puts a node in the group for key. Only a new group takes the value.
+// add puts a node in the group for key. The value is used only if the group is new.
 func (all *groups[T]) add(key string, n *node, value T) {
 	i := slices.IndexFunc(*all, func(g *group[T]) bool { return g.key == key })
 	if i < 0 {

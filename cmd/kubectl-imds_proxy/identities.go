@@ -51,7 +51,8 @@ type podOnNode struct {
 	Node string `json:"node"`
 }
 
-// askIdentities lists the holders of the wanted identity in a namespace. Either may be empty, for all.
+// askIdentities lists the holders of the wanted identity in a namespace. An empty identity or
+// namespace matches all.
 func askIdentities(ctx context.Context, f *fleet, wanted, namespace string) (result, error) {
 	answers, covered, err := f.statuses(ctx)
 	if err != nil {

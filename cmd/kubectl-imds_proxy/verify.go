@@ -272,7 +272,8 @@ func (f *fleet) probePod(n *node, flags *verifyFlags) *corev1.Pod {
 	pod := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: f.namespace, Name: probeName + "-" + rand.String(8),
-			// A service mesh's sidecar would answer the probe itself, and hide what the network does.
+			// Injection is turned off, because a service mesh's sidecar would answer the probe itself, and
+			// hide what the network does.
 			Labels:      map[string]string{"app.kubernetes.io/name": probeName, "sidecar.istio.io/inject": "false"},
 			Annotations: map[string]string{"linkerd.io/inject": "disabled"},
 		},
