@@ -136,7 +136,7 @@ func TestTheArchitectureNamesOnlyCodeThatExists(t *testing.T) {
 	}
 	method := regexp.MustCompile(`^(\w+)\.(\w+)$`)
 	folder := regexp.MustCompile(`^(cmd|proxy|providers|internal)/[a-z_./-]+$`)
-	notMethods := regexp.MustCompile(`^providers\.|\.(lock|sock|key|json)$`)
+	notMethods := regexp.MustCompile(`^providers\.|\.(lock|sock|key|json|go)$`)
 	for _, span := range codeSpan.FindAllString(read(t, "docs/architecture.md"), -1) {
 		name := strings.Trim(span, "`")
 		if parts := method.FindStringSubmatch(name); parts != nil && !notMethods.MatchString(name) {
