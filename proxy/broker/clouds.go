@@ -150,9 +150,6 @@ func (b *Broker) Forget(identity string) (dropped int, _ error) {
 	}
 	for _, c := range b.clouds {
 		dropped += c.Forget(identity)
-		if base := b.decider.Load().Env.BaseRoleARN; base != "" {
-			dropped += c.Forget(base + identity) // a role's bare name, as in a policy
-		}
 	}
 	return dropped, nil
 }

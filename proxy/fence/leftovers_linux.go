@@ -35,7 +35,10 @@ func removeLeftovers() (err error) {
 	rules, failure := listWhole(func() ([]netlink.Rule, error) { return netlink.RuleList(netlink.FAMILY_ALL) })
 	note(failure)
 	for _, r := range rules {
-		if r.Protocol == unix.RTPROT_KERNEL && (r.Priority == podPriority || r.Priority == replyPriority && r.Table == replyTable) {
+		// Cilium has a rule with the same priority and protocol, so the table must match too.
+		forPods := r.Priority == podPriority && (r.Table == podTable || r.Table == unix.RT_TABLE_LOCAL)
+		forReplies := r.Priority == replyPriority && r.Table == replyTable
+		if r.Protocol == unix.RTPROT_KERNEL && (forPods || forReplies) {
 			note(netlink.RuleDel(&r))
 		}
 	}
