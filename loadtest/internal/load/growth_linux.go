@@ -58,6 +58,8 @@ func start(b *bench) {
 	for i, s := range b.sizes() {
 		var ready, served, peak []float64
 		b.alone(s, func(n *node) {
+			// A restart finds the old policy file. The proxy would wait 50 ms for a new file to settle.
+			n.config.Policy = ""
 			for range min(b.Rounds, mostStarts) {
 				n.proxy.Stop()
 				n.lab.CLI("intercept", "remove").MustOutput()
