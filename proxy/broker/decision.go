@@ -78,15 +78,22 @@ func (b *Broker) decide(caller policy.Caller) []Decision {
 	return decisions
 }
 
-// keepDecisions evicts the cached decisions of every pod that is not listed.
-func (b *Broker) keepDecisions(callers []policy.Caller) {
-	// The list is keyed by pod, because a pod is cached both with and without its address.
-	listed := make(map[*policy.Pod]bool, len(callers))
+// KeepDecisions drops the cached decisions of all other callers, so that memory does not
+// grow with the pods and containers that have come and gone.
+func (b *Broker) KeepDecisions(callers []policy.Caller) {
+	// A pod is cached both with and without its address, so its address is left out here.
+	key := func(caller policy.Caller) policy.Caller {
+		if caller.Pod != nil {
+			return policy.Caller{Pod: caller.Pod}
+		}
+		return caller
+	}
+	listed := make(map[policy.Caller]bool, len(callers))
 	for _, caller := range callers {
-		listed[caller.Pod] = true
+		listed[key(caller)] = true
 	}
 	for _, caller := range b.decisions.Keys() {
-		if !listed[caller.Pod] {
+		if !listed[key(caller)] {
 			b.decisions.Remove(caller)
 		}
 	}

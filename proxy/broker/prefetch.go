@@ -27,7 +27,7 @@ func (b *Broker) Retain(callers []policy.Caller) {
 	defer b.mu.Unlock()
 	b.prefetched.declared, b.prefetched.callers = true, callers
 	b.prefetch()
-	b.keepDecisions(callers)
+	b.KeepDecisions(callers)
 }
 
 // prefetch tells the providers whose credentials to keep. b.mu must be held.

@@ -151,6 +151,13 @@ func (d *Daemon) reviewPods(ctx context.Context) {
 		nextNamespace, nextPolicy := d.network.Next(), d.policy.changed.Next()
 		residents := d.network.Residents()
 		d.network.UpdateNested(residents)
+		if d.pods == nil { // under Kubernetes, prefetchForPods has the broker do this
+			containers := make([]policy.Caller, len(residents))
+			for i, r := range residents {
+				containers[i] = r.Caller
+			}
+			d.broker.KeepDecisions(containers)
+		}
 		var lacksRecord bool
 		deadlines, lacksRecord = d.reportUnserved(residents, deadlines)
 

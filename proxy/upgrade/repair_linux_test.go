@@ -2,6 +2,7 @@ package upgrade
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"testing"
 	"time"
@@ -11,7 +12,13 @@ import (
 
 func TestTheActiveProcessPutsItsFilesBackAndCanThenHandOver(t *testing.T) {
 	remove := func(name string) func(Dir) error {
-		return func(dir Dir) error { return os.RemoveAll(dir.Path(name)) }
+		return func(dir Dir) error {
+			// The process may put a file back before the directory is empty.
+			if err := os.RemoveAll(dir.Path(name)); !errors.Is(err, unix.ENOTEMPTY) {
+				return err
+			}
+			return nil
+		}
 	}
 	for name, damage := range map[string]func(Dir) error{
 		"the directory":       remove(""),
