@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -100,8 +101,13 @@ func TestAPodThatOpensThousandsOfConnectionsAloneIsLimited(t *testing.T) {
 			t.Fatalf("connection %d got %v", len(conns), reply)
 		}
 	}
-	for len(conns) < 4000 { // the rest say nothing
-		conns = append(conns, n.connect())
+	for range 4000 - len(conns) { // the rest say nothing
+		// The proxy may reset a connection over the limit so soon that the dial itself fails.
+		if conn, err := n.noisy.DialContext(t.Context(), "tcp", lab.MetadataIPv4+":80"); err == nil {
+			conns = append(conns, conn)
+		} else if !errors.Is(err, syscall.ECONNRESET) {
+			t.Fatal(err)
+		}
 	}
 
 	if served != 512 {
