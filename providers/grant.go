@@ -23,6 +23,15 @@ func (c Caller) String() string {
 	return c.Namespace + "/" + c.Pod
 }
 
+// Tenant names the party that the caller belongs to, when something that all callers use is shared out.
+// It is a pod's namespace. A static caller is a tenant by itself.
+func (c Caller) Tenant() string {
+	if c.Namespace == "" {
+		return c.Addr.String()
+	}
+	return c.Namespace
+}
+
 // Via is how an identity's credentials are obtained.
 type Via string
 
