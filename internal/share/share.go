@@ -75,3 +75,24 @@ func (t *Table[K]) shareOf(key K) *share {
 	}
 	return s
 }
+
+// Queue is one rate limit at which tenants take turns. A tenant that is alone may use all of it.
+type Queue struct {
+	turns *Table[string]
+	rate  *rate.Limiter
+}
+
+// NewQueue makes a queue.
+func NewQueue(perSecond rate.Limit, burst int) *Queue {
+	return &Queue{turns: NewTable[string](Limit{InFlight: 1}), rate: rate.NewLimiter(perSecond, burst)}
+}
+
+// Wait waits behind at most one piece of work of each other tenant.
+func (q *Queue) Wait(ctx context.Context, tenant string) error {
+	release, err := q.turns.Take(ctx, tenant)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return q.rate.Wait(ctx)
+}

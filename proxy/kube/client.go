@@ -17,10 +17,13 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/imds-proxy/imds-proxy/internal/share"
 )
 
 // A starting proxy makes two requests for each namespace and service account
-// of its pods, and the rate limit must not hold a full node back.
+// of its pods, and the rate limit must not hold a full node back. Those requests, requests for
+// tokens, and all other requests each have this limit, so that no token delays the recognition of a pod.
 const (
 	requestsPerSecond = 100
 	requestBurst      = 200
@@ -48,6 +51,8 @@ type Client struct {
 	node     string
 	log      *zap.Logger
 	events   *eventQueue
+	// Namespaces take turns at the requests for their pods' dependencies, and at those for tokens.
+	dependencyTurns, tokenTurns *share.Queue
 }
 
 // New reads the kubeconfig. It calls nothing over the network.
@@ -69,7 +74,10 @@ func New(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a client of the Kubernetes API server: %w", err)
 	}
-	return &Client{rest: client, settings: settings, node: cfg.NodeName, log: cmp.Or(cfg.Logger, zap.NewNop()), events: newEventQueue()}, nil
+	return &Client{
+		rest: client, settings: settings, node: cfg.NodeName, log: cmp.Or(cfg.Logger, zap.NewNop()), events: newEventQueue(),
+		dependencyTurns: share.NewQueue(requestsPerSecond, requestBurst), tokenTurns: share.NewQueue(requestsPerSecond, requestBurst),
+	}, nil
 }
 
 func restConfig(cfg Config) (*rest.Config, error) {

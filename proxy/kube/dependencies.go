@@ -107,7 +107,7 @@ func (s *Store) watchDependency(ctx context.Context, d *dependency) {
 
 func (s *Store) watchObject(ctx context.Context, d *dependency, path string, name objectName) {
 	w := watch[Object, Meta]{
-		client: s.client, path: path, field: "metadata.name", value: name.name,
+		client: s.client, tenant: d.key.namespace, path: path, field: "metadata.name", value: name.name,
 		keep: func(object Object) (Meta, bool) {
 			kept := Meta{Annotations: keptAnnotations(object.Metadata.Annotations)}
 			if d.key.resource == namespaces {
@@ -133,8 +133,8 @@ func (s *Store) watchObject(ctx context.Context, d *dependency, path string, nam
 func (s *Store) watchAzure(ctx context.Context, d *dependency) {
 	w := watch[azureObject, AzureSpec]{
 		client: s.client, path: "/apis/aadpodidentity.k8s.io/v1/namespaces/" + d.key.namespace + "/" + string(d.key.resource),
-		optionalCRD: true,
-		keep:        func(object azureObject) (AzureSpec, bool) { return object.Spec, true },
+		tenant: d.key.namespace, optionalCRD: true,
+		keep: func(object azureObject) (AzureSpec, bool) { return object.Spec, true },
 		changed: func(objects map[objectName]AzureSpec) {
 			s.mu.Lock()
 			defer s.mu.Unlock()

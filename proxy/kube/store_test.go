@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -201,6 +202,28 @@ func TestANewProcessServesATerminatingPodByWhatTheOldProcessSaw(t *testing.T) {
 		}
 		if entry, _ := r.Find(running.Namespace, running.Name, running.UID); entry.Pod != nil {
 			t.Error("a running pod is served by a service account that is gone")
+		}
+	})
+}
+
+func TestANamespacesCallsDelayNeitherTheRecognitionNorTheTokensOfAnother(t *testing.T) {
+	withRig(t, nil, func(t *testing.T, r *rig) {
+		r.api.PutPod(apiserver.Pod{Namespace: "loud", Name: "flood", ServiceAccount: "default"})
+		synctest.Wait()
+		for i := range 1000 {
+			go func() { _, _ = r.Token(t.Context(), "loud", "default", "cloud", 0) }()
+			if i < 300 {
+				r.api.PutPod(apiserver.Pod{Namespace: "loud", Name: strconv.Itoa(i), ServiceAccount: strconv.Itoa(i)})
+			}
+		}
+		synctest.Wait()
+
+		pod := r.api.PutPod(apiserver.Pod{Namespace: "shop", Name: "api", ServiceAccount: "default"})
+		time.Sleep(100 * time.Millisecond)
+		r.wantPod(pod)
+		start := time.Now()
+		if _, err := r.Token(t.Context(), "shop", "default", "cloud", 0); err != nil || time.Since(start) > 20*time.Millisecond {
+			t.Errorf("a token took %v: %v", time.Since(start), err)
 		}
 	})
 }

@@ -93,11 +93,17 @@ func (c *Client) Token(ctx context.Context, pod providers.Caller, audience strin
 	request.Spec.ExpirationSeconds = int(max(lifetime, ShortestToken).Seconds())
 	request.Spec.BoundObjectRef = objectReference{APIVersion: "v1", Kind: "Pod", Name: pod.Pod, UID: pod.UID}
 	post := c.rest.Post().AbsPath("/api/v1/namespaces", pod.Namespace, "serviceaccounts", pod.ServiceAccount, "token").
-		SetHeader("Content-Type", "application/json").MaxRetries(0)
-	body, err := sendJSON(ctx, post, request)
+		SetHeader("Content-Type", "application/json").MaxRetries(0).Throttle(nil)
+	ask := func() ([]byte, error) {
+		if err := c.tokenTurns.Wait(ctx, pod.Namespace); err != nil {
+			return nil, err
+		}
+		return sendJSON(ctx, post, request)
+	}
+	body, err := ask()
 	for start, failures := time.Now(), 1; isOtherNode(err) && time.Since(start) < otherNodeTimeout; failures++ {
 		lifecycle.Sleep(ctx, otherNodeBackoff.Delay(failures))
-		body, err = sendJSON(ctx, post, request)
+		body, err = ask()
 	}
 	if err != nil {
 		return "", tokenError(pod, err)

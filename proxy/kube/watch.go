@@ -56,6 +56,8 @@ type objectName struct{ namespace, name string }
 type watch[Wire interface{ meta() Meta }, Kept any] struct {
 	client *Client
 	path   string
+	// tenant is the namespace for whose pods the objects are watched, if there is one.
+	tenant string
 	// field and value, if set, select the objects.
 	field, value string
 	// optionalCRD makes a CRD that is not installed count as an empty list.
@@ -115,7 +117,7 @@ func (w *watch[Wire, Kept]) run(ctx context.Context) {
 // it has no state that is new enough, and is asked for its latest.
 func (w *watch[Wire, Kept]) list(ctx context.Context) error {
 	objects := map[objectName]Kept{}
-	meta, err := readList(ctx, w.request(), func(object Wire) { w.put(objects, object) })
+	meta, err := readList(ctx, w.request(ctx), func(object Wire) { w.put(objects, object) })
 	if w.version != "" && (isExpired(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)) {
 		w.version = ""
 		return w.list(ctx)
@@ -150,9 +152,10 @@ func (w *watch[Wire, Kept]) follow(ctx context.Context) error {
 func (w *watch[Wire, Kept]) stream(ctx context.Context, gotEvent func()) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	request := w.request(ctx)
 	duration, start := jitter(streamDuration).Truncate(time.Second), time.Now()
 	noAnswer := time.AfterFunc(requestTimeout, func() { cancel(errNoAnswer) })
-	body, err := w.request().Param("watch", "true").Param("allowWatchBookmarks", "true").
+	body, err := request.Param("watch", "true").Param("allowWatchBookmarks", "true").
 		Param("timeoutSeconds", strconv.Itoa(int(duration.Seconds()))).Stream(ctx)
 	noAnswer.Stop()
 	if err != nil {
@@ -225,8 +228,13 @@ func (w *watch[Wire, Kept]) put(objects map[objectName]Kept, object Wire) {
 	}
 }
 
-func (w *watch[Wire, Kept]) request() *rest.Request {
+// request returns the watch's next request. For a tenant's watch, it first waits for the tenant's turn.
+func (w *watch[Wire, Kept]) request(ctx context.Context) *rest.Request {
 	request := w.client.rest.Get().AbsPath(w.path).MaxRetries(0)
+	if w.tenant != "" {
+		_ = w.client.dependencyTurns.Wait(ctx, w.tenant) // if ctx has ended, the request fails too
+		request.Throttle(nil)
+	}
 	if w.field != "" {
 		request.Param("fieldSelector", fields.OneTermEqualSelector(w.field, w.value).String())
 	}
