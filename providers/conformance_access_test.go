@@ -18,7 +18,7 @@ var accessChecks = []check{
 		for _, name := range []string{"api", "billing", "api"} {
 			pod := n.Pod(name)
 			n.served(pod, name)
-			told, statuses := n.ask(pod).Disclosure, n.Credentials(pod.Access)
+			told, statuses := n.ask(pod).Disclosure, pod.Credentials(n)
 			if len(statuses) != 1 || !statuses[0].Cached || statuses[0].Identity != told.Identity || told.CredentialID == "" {
 				n.Errorf("the audit log has %+v, and status %+v", told, statuses)
 			}
@@ -32,8 +32,8 @@ var accessChecks = []check{
 		n.served(n.Pod("api"), "api")
 		pod := providertest.NewPod(providers.Grant{})
 		got := n.ask(pod)
-		if n.refused(got, providers.ReasonNoIdentity); got.Refusal.Fix == "" || len(n.Credentials(pod.Access)) != 0 {
-			n.Errorf("got %s, and the status %+v", got.Body, n.Credentials(pod.Access))
+		if n.refused(got, providers.ReasonNoIdentity); got.Refusal.Fix == "" || len(pod.Credentials(n)) != 0 {
+			n.Errorf("got %s, and the status %+v", got.Body, pod.Credentials(n))
 		}
 	}},
 	{"a caller that is denied or unknown gets nothing from the cache", func(n *node) {
@@ -66,7 +66,7 @@ var accessChecks = []check{
 			if got.Refusal == nil {
 				n.Fatalf("a reply that was cut short gave %s", got.Body)
 			}
-			fmt.Fprintf(&shown, "%s %+v %+v", got.Body, n.Credentials(other.Access), n.Credentials(pod.Access))
+			fmt.Fprintf(&shown, "%s %+v %+v", got.Body, other.Credentials(n), pod.Credentials(n))
 		}
 		for _, secret := range n.Issuer.Secrets() {
 			if strings.Contains(shown.String(), secret[max(len(secret)-40, 0):]) {

@@ -30,6 +30,10 @@ func emulatedAWS(via providers.Via) emulated {
 	}
 	return emulated{
 		Config: cfg, Issuer: &sts.Service, Exchanged: via == providers.ViaWebIdentity,
+		DependsOn: map[providers.Via][]string{
+			providers.ViaAssumeRole:  {"region", "STS", "intermediate role", "upstream"},
+			providers.ViaWebIdentity: {"region", "STS", "audience"},
+		}[via],
 		OtherSettings: map[string]func(*providers.Config){
 			"region":            func(c *providers.Config) { c.AWS.Region = "ap-south-1" },
 			"STS":               func(c *providers.Config) { c.AWS.STSEndpoint = &url.URL{Scheme: "https", Host: "sts.invalid"} },
@@ -37,9 +41,7 @@ func emulatedAWS(via providers.Via) emulated {
 			"intermediate role": func(c *providers.Config) { c.AWS.IntermediateRole = "kiam-server" },
 			"audience":          func(c *providers.Config) { c.AWS.TokenAudience = "other" },
 			"cluster":           func(c *providers.Config) { c.AWS.ClusterARN = "arn:aws:eks:eu-west-1:111122223333:cluster/other" },
-			"upstream": func(c *providers.Config) {
-				c.Federated, c.Upstream = false, &url.URL{Scheme: "http", Host: "other.invalid"}
-			},
+			"upstream":          func(c *providers.Config) { c.Upstream = &url.URL{Scheme: "https", Host: providertest.Upstream().Host} },
 		},
 		Unguarded: providertest.Request(http.MethodGet, credentials+"api", ""),
 		New:       aws.Cloud().New,

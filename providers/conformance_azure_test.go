@@ -35,6 +35,7 @@ func emulatedAzure(via providers.Via) emulated {
 			Tokens:    providertest.Tokens(issuer),
 		},
 		Issuer: &imds.Service, CallPath: "/token",
+		DependsOn: map[providers.Via][]string{providers.ViaManagedIdentity: {"upstream"}, providers.ViaFederated: {"tenant", "authority"}}[via],
 		OtherSettings: map[string]func(*providers.Config){
 			"tenant":    func(c *providers.Config) { c.Azure.TenantID = "other.example.com" },
 			"authority": func(c *providers.Config) { c.Azure.AuthorityHost = &url.URL{Scheme: "https", Host: "entra.invalid"} },

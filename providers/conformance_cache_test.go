@@ -1,7 +1,9 @@
 package providers_test
 
 import (
+	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"testing/synctest"
 	"time"
@@ -68,6 +70,49 @@ var cacheChecks = []check{
 	{"an identity whose call hangs delays no other", func(n *node) {
 		n.Issuer.Inject(emulator.Fault{Path: n.CallPath, Delay: time.Hour, Times: 1})
 		n.retain(n.Pod("stuck"))
+		start := time.Now()
+		if n.served(n.Pod("api"), "api"); time.Since(start) > 0 {
+			n.Errorf("waited %v", time.Since(start))
+		}
+	}},
+	{"an identity that is refused costs under two calls a second, whatever its pods ask for", func(n *node) {
+		n.Issuer.Inject(emulator.Fault{Path: n.CallPath, Status: http.StatusForbidden, Body: `{"error":"access_denied"}`})
+		start := time.Now()
+		var pods sync.WaitGroup
+		for p := range 80 {
+			pod := n.Pod("api")
+			pod.Grant.Azure = slices.Clone(pod.Grant.Azure)
+			for i := range pod.Grant.Azure {
+				pod.Grant.Azure[i].Resources = nil
+			}
+			pods.Go(func() {
+				for i := range 20 {
+					n.Ask(func(r *http.Request) providertest.Answer {
+						r.URL.RawQuery = fmt.Sprintf("resource=https://%[1]d-%[2]d.example&scopes=https://%[1]d-%[2]d.example", p, i)
+						return pod.Send(n, n.Provider, r)
+					})
+					time.Sleep(500 * time.Millisecond)
+				}
+			})
+		}
+		pods.Wait()
+		if calls := n.calls(); calls == 0 || float64(calls) >= 2*time.Since(start).Seconds() {
+			n.Errorf("%d calls in %v", calls, time.Since(start))
+		}
+	}},
+	{"a namespace whose calls hang delays no other", func(n *node) {
+		var loud []*providertest.Pod
+		for i := range 200 {
+			pod := n.Pod(fmt.Sprint("stuck", i))
+			pod.Caller.Namespace = "loud"
+			loud = append(loud, pod)
+		}
+		n.Issuer.Inject(emulator.Fault{Delay: time.Hour})
+		n.retain(loud...)
+		n.Issuer.Heal()
+		if calls := len(n.Issuer.Calls()); calls > 128 {
+			n.Errorf("%d calls are in flight", calls)
+		}
 		start := time.Now()
 		if n.served(n.Pod("api"), "api"); time.Since(start) > 0 {
 			n.Errorf("waited %v", time.Since(start))

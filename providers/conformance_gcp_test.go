@@ -30,6 +30,7 @@ func emulatedGoogle(via providers.Via) emulated {
 		},
 		RequiredFlag: "--gcp-workload-identity-provider", Exchanged: true,
 		Issuer: &google.Service, CallPath: ":generateAccessToken",
+		DependsOn: map[providers.Via][]string{providers.ViaImpersonation: {"provider", "STS", "IAM"}, providers.ViaDirect: {"provider", "STS"}}[via],
 		OtherSettings: map[string]func(*providers.Config){
 			"provider": func(c *providers.Config) { c.GCP.WorkloadIdentityProvider += "-2" },
 			"STS":      func(c *providers.Config) { c.GCP.STSEndpoint = &url.URL{Scheme: "https", Host: "sts.invalid"} },

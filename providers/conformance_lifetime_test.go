@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -41,7 +42,7 @@ var lifetimeChecks = []check{
 	{"after its last pod a credential is not renewed, and soon goes", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
-		time.Sleep(time.Until(n.Credentials(pod.Access)[0].Renews) - time.Minute)
+		time.Sleep(time.Until(pod.Credentials(n)[0].Renews) - time.Minute)
 		for range cache.UnusedTTL / time.Minute {
 			n.retain()
 			n.wantCached(pod, true)
@@ -55,7 +56,7 @@ var lifetimeChecks = []check{
 		api, billing := n.Pod("api"), n.Pod("billing")
 		n.retain(api, billing)
 		time.Sleep(10 * time.Minute)
-		before, status := n.ask(api), n.Credentials(api.Access)[0]
+		before, status := n.ask(api), api.Credentials(n)[0]
 		n.outage()
 		next, restored := n.upgrade(n.Config)
 		next.retain(api, billing)
@@ -63,7 +64,7 @@ var lifetimeChecks = []check{
 		if restored < 2 || !bytes.Equal(after.Body, before.Body) || *after.Disclosure != *before.Disclosure {
 			n.Fatalf("restored %d, and got\n%s\nafter\n%s", restored, after.Body, before.Body)
 		}
-		if now := next.Credentials(api.Access)[0]; !now.Renews.Equal(status.Renews) || !now.Expires.Equal(status.Expires) || !now.Fetched.Equal(status.Fetched) {
+		if now := api.Credentials(next)[0]; !now.Renews.Equal(status.Renews) || !now.Expires.Equal(status.Expires) || !now.Fetched.Equal(status.Fetched) {
 			n.Errorf("the status went from %+v to %+v", status, now)
 		}
 		time.Sleep(10 * time.Minute)
@@ -79,7 +80,7 @@ var lifetimeChecks = []check{
 		n.outage()
 		time.Sleep(45 * time.Minute)
 		// Hand over just after an attempt. A new process rightly repeats one that is in flight.
-		for time.Since(n.Credentials(pod.Access)[0].FailedAt) > time.Second {
+		for time.Since(pod.Credentials(n)[0].FailedAt) > time.Second {
 			time.Sleep(time.Second)
 		}
 		calls := n.calls()
@@ -106,7 +107,7 @@ var lifetimeChecks = []check{
 		time.Sleep(cache.UnusedTTL)
 		next.wantCached(pod, false)
 	}},
-	{"a snapshot made under other settings is dropped", func(n *node) {
+	{"a credential is dropped only if a setting that it depends on has changed", func(n *node) {
 		pod := n.Pod("api")
 		n.retain(pod)
 		if len(n.OtherSettings) == 0 {
@@ -115,8 +116,9 @@ var lifetimeChecks = []check{
 		for setting, change := range n.OtherSettings {
 			cfg := n.Config
 			change(&cfg)
-			if next, restored := n.upgrade(cfg); restored != 0 || next.Credentials(pod.Access)[0].Cached {
-				n.Errorf("with another %s, %d credentials were taken in", setting, restored)
+			next, _ := n.upgrade(cfg)
+			if kept := pod.Credentials(next)[0].Cached; kept == slices.Contains(n.DependsOn, setting) {
+				n.Errorf("with another %s, whether the credential was kept is %v", setting, kept)
 			}
 		}
 	}},
@@ -143,7 +145,7 @@ var lifetimeChecks = []check{
 		n.retain(api, billing)
 		forget := func(pod *providertest.Pod, want int) {
 			n.Helper()
-			if got := n.Forget(strings.ToUpper(n.Credentials(pod.Access)[0].Identity)); got != want {
+			if got := n.Forget(strings.ToUpper(pod.Credentials(n)[0].Identity)); got != want {
 				n.Fatalf("forgot %d credentials, want %d", got, want)
 			}
 		}
@@ -164,7 +166,7 @@ var lifetimeChecks = []check{
 func (n *node) wantCached(pod *providertest.Pod, want bool) {
 	n.Helper()
 	synctest.Wait()
-	if statuses := n.Credentials(pod.Access); statuses[0].Cached != want {
+	if statuses := pod.Credentials(n); statuses[0].Cached != want {
 		n.Fatalf("the status is %+v, want Cached %v", statuses, want)
 	}
 }
@@ -174,6 +176,7 @@ func (n *node) upgrade(cfg providers.Config) (next *node, restored int) {
 	cloud := n.emulated
 	cloud.Config = cfg
 	next = newNode(n.T, cloud)
+	_, _ = next.Discover(n.Context()) // as in the broker, restoring goes on after a failure
 	restored, err := next.Restore(n.Snapshot())
 	if err != nil {
 		n.Fatal(err)

@@ -32,7 +32,9 @@ type emulated struct {
 	CallPath string
 	// Exchanged is set if credentials are bought with a service account token.
 	Exchanged bool
-	// OtherSettings change, by name, each setting that goes into a credential.
+	// OtherSettings change, by name, each setting that goes into any of the cloud's credentials.
+	// DependsOn names those that go into this one.
+	DependsOn     []string
 	OtherSettings map[string]func(*providers.Config)
 	// RequiredFlag is a flag without which a federated cloud cannot start.
 	RequiredFlag string

@@ -46,8 +46,11 @@ type Provider interface {
 	// any more is evicted a few minutes later. Static callers are never declared;
 	// their credentials are renewed while in use.
 	Retain(pods []*Access)
-	// Credentials describes what is cached for a caller. It fetches nothing.
-	Credentials(access *Access) []CredentialStatus
+	// Credentials describes up to limit of a caller's credentials, and reports whether there are more.
+	// It fetches nothing.
+	Credentials(access *Access, limit int) (_ []CredentialStatus, truncated bool)
+	// Count adds the callers' credentials to count. A credential that several of them share counts once.
+	Count(callers []*Access, count *CredentialCount)
 	// Forget drops an identity's credentials and returns their number. The credentials that pods need
 	// are fetched again. The identity is named as in CredentialStatus, or by the part after a slash,
 	// such as a role's name.
@@ -56,9 +59,9 @@ type Provider interface {
 	// Snapshot returns the unexpired credentials, for the new process in an
 	// upgrade. It holds secrets, and must never be stored or logged.
 	Snapshot() []byte
-	// Restore takes in those credentials of a snapshot that were fetched under the same settings, and
-	// returns their number. The first call comes after Discover and before Retain. A later call adds
-	// the credentials that are still missing.
+	// Restore takes in the credentials of a snapshot, but for those that depend on a setting that has
+	// changed, and returns their number. The first call comes after Discover and before Retain. A later
+	// call adds the credentials that are still missing.
 	Restore(snapshot []byte) (int, error)
 
 	// Close stops all renewal, and waits for the fetches in flight.
@@ -144,7 +147,12 @@ type CredentialStatus struct {
 	// Failure is why the latest fetch failed, if it did.
 	Failure  *Refusal  `json:"failure,omitempty"`
 	FailedAt time.Time `json:"failedAt,omitzero"`
-	// OnDemand is set if nothing can be fetched until a pod asks, as for an
-	// Azure identity that lists no resource.
-	OnDemand bool `json:"-"`
+}
+
+// CredentialCount counts credentials by their state. One that has not been tried yet has no state.
+type CredentialCount struct {
+	// A stale credential is still served, but its renewal fails. A missing one could not be fetched.
+	Fresh, Stale, Missing int
+	// Pending counts those to be prefetched that are neither cached nor permanently refused.
+	Pending int
 }

@@ -5,6 +5,7 @@ package providertest
 import (
 	"context"
 	"fmt"
+	"math"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
@@ -131,4 +132,12 @@ func Request(method, target, body string, headers ...string) *http.Request {
 		r.Header.Add(name, value)
 	}
 	return r
+}
+
+// Credentials returns all that a provider lists for the pod.
+func (p *Pod) Credentials(provider interface {
+	Credentials(*providers.Access, int) ([]providers.CredentialStatus, bool)
+}) []providers.CredentialStatus {
+	statuses, _ := provider.Credentials(p.Access, math.MaxInt16)
+	return statuses
 }

@@ -53,7 +53,28 @@ func (p *provider) source(name, signerRole string) cache.Source[session, *creden
 			name, "v1", fmt.Sprint(p.cfg.Upstream), fmt.Sprint(aws.STSEndpoint), aws.Region,
 			aws.BaseRoleARN, aws.IntermediateRole, aws.TokenAudience, aws.ClusterARN,
 		},
+		Inputs: func(s session) []string { return p.inputsOf(s, signerRole) },
 	}
+}
+
+// inputsOf returns the settings that a session's credential depends on. It takes them as they were
+// resolved for this node, so that a flag which only spells out its default changes nothing.
+func (p *provider) inputsOf(s session, signerRole string) []string {
+	n, imds := cmp.Or(p.node.Load(), &node{}), fmt.Sprint(p.cfg.Upstream)
+	switch s.Via {
+	case providers.ViaNode:
+		return []string{imds}
+	case providers.ViaWebIdentity:
+		return []string{n.CredentialService, p.cfg.AWS.TokenAudience}
+	}
+	inputs := []string{n.CredentialService, imds, ""}
+	if signerRole != "" {
+		inputs[2] = completeRole(signerRole, n.BaseRoleARN)
+	}
+	if s.hasTags() {
+		inputs = append(inputs, p.cfg.AWS.ClusterARN)
+	}
+	return inputs
 }
 
 func (p *provider) fetchCredential(ctx context.Context, s session, signerRole string) (*credential, error) {

@@ -146,7 +146,7 @@ func TestViaNodeGetsTheNodesOwnCredentialsAcrossRotations(t *testing.T) {
 		p := f.podAs(providers.AWSIdentity{Via: providers.ViaNode})
 		f.Retain([]*providers.Access{p.Access})
 		synctest.Wait()
-		want(t, "prefetched", f.Credentials(p.Access)[0].Cached, true)
+		want(t, "prefetched", p.Credentials(f)[0].Cached, true)
 		want(t, "audited as", p.askForCredentials().Disclosure.Identity, "node")
 		want(t, "iam/info", strings.Contains(p.read(metaData+"iam/info"), emulator.AWSNodeRole), true)
 		for range 24 {
@@ -205,7 +205,7 @@ func TestAScheduledPodsFirstRequestDoesNotWaitForASlowSTS(t *testing.T) {
 
 		f.Retain(nil)
 		time.Sleep(cache.UnusedTTL + time.Second)
-		want(t, "cached once the pod is gone", f.Credentials(p.Access)[0].Cached, false)
+		want(t, "cached once the pod is gone", p.Credentials(f)[0].Cached, false)
 		time.Sleep(24 * time.Hour)
 		want(t, "calls", f.sts.Count(""), 1)
 	})

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -24,12 +25,10 @@ var metadataCache = cache.Config{
 	Wait:       requestTimeout,
 	FailureTTL: 500 * time.Millisecond,
 	PerCaller:  512, // over the number of static paths
-	// This is a quarter of the node's budget. A pod that sends one request at a
-	// time is slowed to this rate, and never refused.
-	CallerRate:  10,
-	CallerBurst: 15,
-	// When several pods together exhaust the budget, this keeps each pod's queue short.
-	CallerInFlight: 2,
+	// A pod's rate is a quarter of the node's budget. A pod that sends one request at a time is slowed to
+	// this rate, and never refused. The bounds on calls in flight keep queues short when pods exhaust the budget.
+	Caller: share.Limit{PerSecond: 10, Burst: 15, InFlight: 2},
+	Tenant: share.Limit{InFlight: 8},
 }
 
 // answerMetadata answers from the metadata service, and filters a listing down to
@@ -72,7 +71,7 @@ func (p *provider) fetchMetadata(ctx context.Context, path string) (cache.Item[*
 	}
 
 	item.Value = providers.NewReply(got.Status, cmp.Or(got.Header.Get("Content-Type"), "text/plain"), got.Body)
-	item.Value.Header["Server"] = textHeader["Server"]
+	item.Value.Header["Server"], item.Bytes = textHeader["Server"], len(got.Body)
 	if t.class == paths.Sensitive && got.Status == http.StatusOK {
 		item.Value.Disclosure = &providers.Disclosure{Path: path}
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -76,7 +77,11 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 	}
 	p.sts = newSTS(p.stsUpstream)
 	p.static, p.changing = cache.New(p.fetchMetadata, metadataCache), cache.New(p.fetchMetadata, metadataCache)
-	p.Store = cache.NewStore(cfg, p.source("aws sessions", cfg.AWS.IntermediateRole), cache.Config{Wait: requestTimeout, FailureTTL: time.Second})
+	p.Store = cache.NewStore(cfg, p.source("aws sessions", cfg.AWS.IntermediateRole), cache.Config{
+		Wait: requestTimeout, FailureTTL: time.Second,
+		// A full node of one namespace can ask at once, and get its answers within requestTimeout.
+		Tenant: share.Limit{PerSecond: 20, Burst: 256, InFlight: 128},
+	})
 	p.signers = cache.NewStore(cfg, p.source("aws signers", ""), cache.Config{FailureTTL: 500 * time.Millisecond})
 	return p, nil
 }

@@ -30,7 +30,7 @@ func TestAccessDeniedShowsTheMissingTrustStatement(t *testing.T) {
 		`{"Effect":"Allow","Principal":{"AWS":"arn:aws:iam::111122223333:role/node-role"},"Action":["sts:AssumeRole","sts:TagSession"],`+
 			`"Condition":{"StringEquals":{"sts:ExternalId":"THE-CONFIGURED-EXTERNAL-ID"}}}`)
 	want(t, "identity", a.refusal.Identity, p.Grant.AWS.Role)
-	want(t, "what explain shows", *f.Credentials(p.Access)[0].Failure, a.refusal)
+	want(t, "what explain shows", *p.Credentials(f)[0].Failure, a.refusal)
 
 	p = f.podAs(providers.AWSIdentity{Via: providers.ViaWebIdentity, Role: "api"})
 	wantRefusal(t, p.askForCredentials(), http.StatusForbidden, providers.ReasonCredentialRefused,
@@ -184,7 +184,7 @@ func TestNoErrorOfSTSShowsASecret(t *testing.T) {
 			f.sts.Inject(fault)
 			p := f.podAs(providers.AWSIdentity{Role: fmt.Sprint("role-", i), ExternalID: "shibboleth"})
 			a := p.askForCredentials()
-			shown := fmt.Sprintf("%s %+v", a.body, f.Credentials(p.Access)[0].Failure)
+			shown := fmt.Sprintf("%s %+v", a.body, p.Credentials(f)[0].Failure)
 			hidden := slices.Concat(f.imds.Secrets(), f.sts.Secrets(), []string{emulator.NodeSecret, "shibboleth", "\u009b"})
 			if a.Status == http.StatusOK || len(a.body) > 1000 || slices.ContainsFunc(hidden, func(s string) bool { return strings.Contains(shown, s) }) {
 				t.Errorf("fault %d: %d %s", i, a.Status, shown)

@@ -35,7 +35,7 @@ func TestAnUnattachedIdentityGetsTheCommandThatAttachesIt(t *testing.T) {
 				}
 				p := n.pod(test.identity)
 				p.get(vaultToken+test.selector, header).refused(http.StatusBadRequest, providers.ReasonCredentialRefused, "is not attached", test.want)
-				if status := n.Credentials(p.Access)[0]; status.Failure == nil || status.Failure.Fix == "" || status.Failure.Identity != status.Identity {
+				if status := p.Credentials(n)[0]; status.Failure == nil || status.Failure.Fix == "" || status.Failure.Identity != status.Identity {
 					t.Errorf("the status is %+v", status)
 				}
 			})

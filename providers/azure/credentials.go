@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -15,6 +16,8 @@ import (
 )
 
 const (
+	// tokenTimeout is how long a request waits for a token.
+	tokenTimeout = 10 * time.Second
 	// tokensPerCaller bounds the tokens that only one pod has asked for. Past the
 	// bound the pod evicts its own tokens, never its neighbours'.
 	tokensPerCaller = 64
@@ -61,16 +64,26 @@ func (k tokenKey) Identities() []tokenKey {
 	return []tokenKey{{source: k.source}}
 }
 
-// granted returns a caller's identities, and the tokens to prefetch: one for each resource that its rule lists.
+// granted returns a caller's identities, and the tokens to prefetch: one for each resource that its rule
+// lists. Both lists end at tokensPerCaller. The tokens that are left out are fetched on demand.
 func (p *provider) granted(access *providers.Access) (identities, prefetch []tokenKey) {
-	for i := range access.Grant.Azure {
-		s := p.sourceOf(&access.Caller, &access.Grant.Azure[i], selector{})
+	for i := range min(len(access.Grant.Azure), tokensPerCaller) {
+		identity := &access.Grant.Azure[i]
+		s := p.sourceOf(&access.Caller, identity, selector{})
 		identities = append(identities, tokenKey{source: s})
-		for _, resource := range access.Grant.Azure[i].Resources {
+		for _, resource := range identity.Resources[:min(len(identity.Resources), tokensPerCaller-len(prefetch))] {
 			prefetch = append(prefetch, tokenKey{source: s, Resource: resource})
 		}
 	}
 	return identities, prefetch
+}
+
+// inputsOf returns the settings that a token depends on. The tenant is already in the key.
+func (p *provider) inputsOf(key tokenKey) []string {
+	if azure := p.cfg.Azure; key.Via == providers.ViaFederated {
+		return []string{fmt.Sprint(azure.AuthorityHost), azure.ClientSecretFile, azure.ClientCertificateFile}
+	}
+	return []string{fmt.Sprint(p.cfg.Upstream)}
 }
 
 // sourceOf says how to get tokens of a granted identity. The request's selector goes

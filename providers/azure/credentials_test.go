@@ -104,7 +104,7 @@ func TestNoRefusalOrStatusHoldsASecret(t *testing.T) {
 			}
 			shown += string(got.Body)
 		}
-		shown += fmt.Sprintf("%+v", p.node.Credentials(p.Access))
+		shown += fmt.Sprintf("%+v", p.Credentials(p.node))
 		for _, secret := range service.Secrets() {
 			if strings.Contains(shown, secret[:min(len(secret), 60)]) {
 				t.Errorf("a secret is in %s", shown)
@@ -140,19 +140,19 @@ func TestListedResourcesArePrefetchedAndForgottenWithTheLastPod(t *testing.T) {
 		wantCalls(t, service, "/token", 2)
 
 		n.Retain([]*providers.Access{p.Access, unlisted.Access})
-		statuses := n.Credentials(unlisted.Access)
+		statuses := unlisted.Credentials(n)
 		if len(statuses) != 2 || statuses[0].Resource != storage || !statuses[0].Cached || statuses[1].Renews.IsZero() {
 			t.Errorf("the credentials are %+v", statuses)
 		}
 		time.Sleep(3 * time.Hour)
-		if statuses := n.Credentials(p.Access); len(statuses) != 1 || statuses[0].Resource != vault || !statuses[0].Cached {
+		if statuses := p.Credentials(n); len(statuses) != 1 || statuses[0].Resource != vault || !statuses[0].Cached {
 			t.Errorf("after hours without use, the credentials are %+v", statuses)
 		}
 
 		unlisted.get(tokenFor+storage, header).ok()
 		n.Retain([]*providers.Access{n.pod(managed(batch)).Access})
 		time.Sleep(cache.UnusedTTL + time.Second)
-		if statuses := n.Credentials(unlisted.Access); len(statuses) != 1 || statuses[0].Cached || statuses[0].Identity == "" {
+		if statuses := unlisted.Credentials(n); len(statuses) != 1 || statuses[0].Cached || statuses[0].Identity == "" {
 			t.Errorf("after its last pod, the credentials are %+v", statuses)
 		}
 		service.ResetCalls()

@@ -106,17 +106,27 @@ func choose(access *providers.Access, asked selector) (*providers.AzureIdentity,
 func otherIdentity(access *providers.Access, asked selector) *providers.Refusal {
 	var own []string
 	unnamed := false
-	for i := range access.Grant.Azure {
+	for i := range min(len(access.Grant.Azure), maxNamed+1) {
 		names := idsOf(&access.Grant.Azure[i])
 		own = append(own, names.best().ID)
 		unnamed = unnamed || names[asked.Kind] == ""
 	}
 	refusal := providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
-		"Identity not found: %s has no identity with the %s %q, only %s", access.Caller, asked.Kind, providers.Clip(asked.ID), strings.Join(own, ", "))
+		"Identity not found: %s has no identity with the %s %q, only %s", access.Caller, asked.Kind, providers.Clip(asked.ID), nameSome(own))
 	if unnamed {
 		return refusal.WithFix("select by client_id or not at all, or give the identity its %s in %s", asked.Kind.policyKey(), access.DescribeRule())
 	}
 	return refusal.WithFix("select one of those (SDKs take it from AZURE_CLIENT_ID), or add the identity to %s", access.DescribeRule())
+}
+
+// maxNamed bounds a list in a refusal, since a rule's lists can be very long.
+const maxNamed = 16
+
+func nameSome(names []string) string {
+	if len(names) > maxNamed {
+		return strings.Join(names[:maxNamed], ", ") + " and more"
+	}
+	return strings.Join(names, ", ")
 }
 
 // allowsResource reports whether an identity may have tokens for a resource.
@@ -132,7 +142,7 @@ func allowsResource(identity *providers.AzureIdentity, resource string) bool {
 
 func resourceNotAllowed(access *providers.Access, identity *providers.AzureIdentity, resource string) *providers.Refusal {
 	refusal := providers.Refuse(providers.ReasonResourceNotAllowed, http.StatusBadRequest,
-		"%s may not have tokens for %q, only for %s", access.Caller, providers.Clip(resource), strings.Join(identity.Resources, ", ")).
+		"%s may not have tokens for %q, only for %s", access.Caller, providers.Clip(resource), nameSome(identity.Resources)).
 		WithFix("add it to resources in %s", access.DescribeRule())
 	refusal.Identity = cmp.Or(identity.ClientID, string(identity.Via))
 	return refusal

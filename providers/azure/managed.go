@@ -34,15 +34,14 @@ func (p *provider) managedToken(ctx context.Context, key tokenKey) (*token, erro
 	if key.Selector.Kind != byDefault {
 		params.Set(key.Selector.Kind.String(), key.Selector.ID)
 	}
-	calls := upstream.NewSemaphore(callsPerIdentity)
-	if existing, found, _ := p.identityCalls.PeekOrAdd(key.name(), calls); found {
-		calls = existing
-	}
-	if err := calls.Acquire(ctx); err != nil {
-		return nil, fmt.Errorf("waiting for the identity's earlier calls to the metadata service: %w", err)
+	for _, holder := range [...][2]string{{key.name(), "/" + upstream.TenantOf(ctx)}, {key.name()}} {
+		release, err := p.identityCalls.Take(ctx, holder)
+		if err != nil {
+			return nil, fmt.Errorf("waiting for the identity's earlier calls to the metadata service: %w", err)
+		}
+		defer release()
 	}
 	got := p.managed.Call(ctx, tokenPath, params.Encode(), metadataHeader(), "")
-	calls.Release()
 
 	var reply struct {
 		AccessToken cache.Secret `json:"access_token"`
@@ -88,6 +87,7 @@ func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key 
 	if p.reservationOf(&access.Grant, key.Selector.ids()) == reserved {
 		return nil, reservedIdentity(access)
 	}
+	asked := time.Now()
 	issued, refusal := p.Get(ctx, key, &access.Caller)
 	if refusal != nil {
 		return nil, refusal
@@ -104,6 +104,9 @@ func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key 
 				"the token does not say whose it is, so it may be of an identity that is reserved for other pods").
 				WithFix("select it by client_id, or name it in the rule by its clientId in place of via: node")
 		}
+		// The two tokens share one wait.
+		ctx, cancel := context.WithDeadlineCause(ctx, asked.Add(tokenTimeout), cache.ErrPending)
+		defer cancel()
 		if issued, refusal = p.Get(ctx, key, &access.Caller); refusal != nil {
 			return nil, refusal
 		}

@@ -12,6 +12,7 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -80,10 +81,9 @@ func newMetadata(cfg providers.Config) *metadata {
 		TransientTTL: transientTTL,
 		Size:         1024,
 		PerCaller:    16,
-		CallerRate:   2,
-		CallerBurst:  3,
-		// One of the two calls may be the first call for scheduled events, which takes minutes.
-		CallerInFlight: 2,
+		// One of a pod's two calls may be the first call for scheduled events, which takes minutes.
+		Caller: share.Limit{PerSecond: 2, Burst: 3, InFlight: 2},
+		Tenant: share.Limit{InFlight: 3},
 	})
 	return m
 }
@@ -132,7 +132,7 @@ func (m *metadata) fetch(ctx context.Context, call metadataKey) (item cache.Item
 		return item, unavailable(got)
 	}
 
-	item.Expires = time.Now().Add(paths.ChangingTTL)
+	item.Expires, item.Bytes = time.Now().Add(paths.ChangingTTL), len(got.Body)
 	ok := got.Status/100 == 2
 	if ok && call.path == instancePath {
 		if item.Value.document, err = parseDocument(got.Body); err != nil {

@@ -13,6 +13,7 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -48,8 +49,9 @@ type provider struct {
 	// managed calls the metadata service for tokens. The service has a separate limit for those calls,
 	// and a separate client means that no token call waits behind a metadata call.
 	managed *upstream.Client
-	// identityCalls bounds the calls in flight for each managed identity, by its name.
-	identityCalls *lru.Cache[string, upstream.Semaphore]
+	// identityCalls bounds the calls in flight for each managed identity, by its name. It first
+	// bounds them for each tenant of the identity, so that tenants take turns.
+	identityCalls *share.Table[[2]string]
 	// reservations caches the results of reservationIn, so that a request's time does not grow with
 	// the identities in the policy.
 	reservations *lru.Cache[reservationKey, reservation]
@@ -71,28 +73,26 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 		cfg:           cfg,
 		metadata:      newMetadata(cfg),
 		managed:       upstream.Metadata(cfg, identityLimits),
+		identityCalls: share.NewTable[[2]string](share.Limit{InFlight: callsPerIdentity}),
 		entra:         upstream.TokenService(cfg, providers.ServiceEntra, "Entra", nil),
 		defaultTenant: strings.ToLower(cfg.Azure.TenantID),
 	}
 	// New fails only for a size of zero.
-	p.identityCalls, _ = lru.New[string, upstream.Semaphore](1024)
 	p.reservations, _ = lru.New[reservationKey, reservation](128)
 	p.openIDConfigs, _ = lru.New[string, *upstream.Result](64)
 	p.Store = cache.NewStore(cfg, cache.Source[tokenKey, *token]{
-		Granted: p.granted, Fetch: p.fetchToken,
+		Granted: p.granted, Fetch: p.fetchToken, ResourceFix: resourceFix, Inputs: p.inputsOf,
 		Settings: []string{
 			"azure", "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.Azure.AuthorityHost), cfg.Azure.TenantID,
 			cfg.Azure.ClientSecretFile, cfg.Azure.ClientCertificateFile,
 		},
 	}, cache.Config{
-		Timeout:        30 * time.Second,
-		Wait:           10 * time.Second,
-		TransientTTL:   transientTTL,
-		Size:           2048,
-		PerCaller:      tokensPerCaller,
-		CallerRate:     2,
-		CallerBurst:    10,
-		CallerInFlight: 2 * callsPerIdentity,
+		Timeout:      30 * time.Second,
+		Wait:         tokenTimeout,
+		TransientTTL: transientTTL,
+		PerCaller:    tokensPerCaller,
+		Caller:       share.Limit{PerSecond: 2, Burst: 10, InFlight: 2 * callsPerIdentity},
+		Tenant:       share.Limit{PerSecond: 10, Burst: 256, InFlight: 32},
 	})
 	return p, nil
 }

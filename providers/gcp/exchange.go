@@ -47,7 +47,8 @@ type iamRequest struct {
 // impersonate gets a service account's token from IAM Credentials. It does not use the oauth2
 // library, which has no call for an ID token, and would get a new federated token for every scope.
 func (p *provider) impersonate(ctx context.Context, k key) (*token, error) {
-	federated, err := p.federatedTokens.Get(ctx, k.subject, nil)
+	// The service account stands for its pods, so that the token counts against their namespace.
+	federated, err := p.federatedTokens.Get(ctx, k.subject, &providers.Caller{Namespace: k.Namespace, UID: k.Namespace + "/" + k.ServiceAccount})
 	if err != nil {
 		return nil, err
 	}

@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -73,18 +74,25 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 	p.values = projectValues(cfg.GCP.ProjectID, p.pool.projectNumber)
 	p.federatedTokens = cache.New(p.fetchFederatedToken, cache.Config{Size: 512})
 	p.Store = cache.NewStore(cfg, cache.Source[key, *token]{
-		Granted: granted, Fetch: p.fetchToken,
+		Granted: granted, Fetch: p.fetchToken, ResourceFix: scopesAdvice, Inputs: p.inputsOf,
 		Settings: []string{"gcp", "v1", p.pool.provider, p.sts.URL.String(), p.iam.URL.String()},
 	}, cache.Config{
-		Timeout:        30 * time.Second,
-		Wait:           tokenTimeout,
-		Size:           1024,
-		PerCaller:      tokensPerCaller,
-		CallerRate:     2,
-		CallerBurst:    10,
-		CallerInFlight: 4,
+		Timeout:   30 * time.Second,
+		Wait:      tokenTimeout,
+		Size:      1024,
+		PerCaller: tokensPerCaller,
+		Caller:    share.Limit{PerSecond: 2, Burst: 10, InFlight: 4},
+		Tenant:    share.Limit{PerSecond: 10, Burst: 256, InFlight: 32},
 	})
 	return p, nil
+}
+
+// inputsOf returns the settings that a token depends on.
+func (p *provider) inputsOf(k key) []string {
+	if k.Email == "" {
+		return []string{p.pool.provider, p.sts.URL.String()}
+	}
+	return []string{p.pool.provider, p.sts.URL.String(), p.iam.URL.String()}
 }
 
 // readSettings finds the pool, and reports every setting that is wrong.

@@ -152,7 +152,7 @@ func TestTokens(t *testing.T) {
 		for i := range 200 {
 			r.get(pod, fmt.Sprint(own, "/identity?audience=", i))
 		}
-		if kept := len(r.Credentials(pod.Access)); kept > tokensPerCaller+1 || float64(r.google.Count(":generate")) > 11+2*time.Since(start).Seconds() {
+		if kept := len(pod.Credentials(r)); kept > tokensPerCaller+1 || float64(r.google.Count(":generate")) > 11+2*time.Since(start).Seconds() {
 			r.Errorf("%d tokens are kept, after %d calls in %v", kept, r.google.Count(":generate"), time.Since(start))
 		}
 	})
@@ -164,12 +164,12 @@ func TestTokens(t *testing.T) {
 		r.google.Inject(emulator.Fault{Status: http.StatusServiceUnavailable})
 		time.Sleep(31 * time.Minute)
 		var stale []string
-		for _, status := range r.Credentials(pod.Access) {
+		for _, status := range pod.Credentials(r) {
 			if status.Cached && status.Failure != nil {
 				stale = append(stale, status.Resource)
 			}
 		}
-		if others := r.Credentials(neighbour.Access); !slices.Equal(stale, []string{"audience a", storage}) || len(others) != 1 {
+		if others := neighbour.Credentials(r); !slices.Equal(stale, []string{"audience a", storage}) || len(others) != 1 {
 			r.Errorf("the stale tokens are %q, and another service account has %+v", stale, others)
 		}
 	})

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/cache"
 	"github.com/imds-proxy/imds-proxy/providers/internal/paths"
@@ -26,15 +27,14 @@ type provider struct {
 }
 
 func newProvider(cfg providers.Config) (providers.Provider, error) {
-	p := &provider{client: upstream.Metadata(cfg, upstream.Limits{PerSecond: 40, Burst: 20})}
+	p := &provider{client: upstream.Metadata(cfg, upstream.Limits{PerSecond: 40, Burst: 20, InFlight: 16})}
 	p.replies = cache.New(p.fetch, cache.Config{
-		Timeout:        5 * time.Second,
-		FailureTTL:     500 * time.Millisecond,
-		Size:           512,
-		PerCaller:      32,
-		CallerRate:     10,
-		CallerBurst:    15,
-		CallerInFlight: 2,
+		Timeout:    5 * time.Second,
+		FailureTTL: 500 * time.Millisecond,
+		Size:       1024,
+		PerCaller:  32,
+		Caller:     share.Limit{PerSecond: 10, Burst: 15, InFlight: 2},
+		Tenant:     share.Limit{InFlight: 4},
 	})
 	return p, nil
 }
@@ -48,10 +48,14 @@ func (p *provider) Discover(context.Context) (providers.Node, error) {
 	return providers.Node{Cloud: providers.None}, nil
 }
 
-// This cloud has no credentials, so these five methods have nothing to do.
+// This cloud has no credentials, so these six methods have nothing to do.
 func (p *provider) Retain([]*providers.Access) {}
 
-func (p *provider) Credentials(*providers.Access) []providers.CredentialStatus { return nil }
+func (p *provider) Credentials(*providers.Access, int) ([]providers.CredentialStatus, bool) {
+	return nil, false
+}
+
+func (p *provider) Count([]*providers.Access, *providers.CredentialCount) {}
 
 func (p *provider) Forget(string) int { return 0 }
 

@@ -72,5 +72,5 @@ func (p *provider) fetch(ctx context.Context, c call) (cache.Item[*providers.Rep
 	if got.Status/100 == 2 {
 		reply.Disclosure = &providers.Disclosure{Path: c.path}
 	}
-	return cache.Item[*providers.Reply]{Value: reply, Expires: time.Now().Add(paths.ChangingTTL)}, nil
+	return cache.Item[*providers.Reply]{Value: reply, Bytes: len(got.Body), Expires: time.Now().Add(paths.ChangingTTL)}, nil
 }

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// startTimeout is how long a request waits for a process that is starting.
+	// startTimeout is how long a request waits, in all, for a process that is starting.
 	// Most SDKs take a 503 as final, so waiting does less harm than refusing.
 	startTimeout = 2 * time.Second
 	// maxCallers bounds the cache of decisions. No node has that many callers.
@@ -79,8 +79,8 @@ func New(cfg Config) *Broker {
 
 // Answer serves one request: it routes, identifies, decides and answers.
 func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
-	ctx := r.Context()
-	if !b.opened.AwaitFor(ctx, startTimeout) {
+	ctx, start := r.Context(), new(startWait)
+	if !start.await(ctx, b.opened) {
 		return b.Refuse(r, peer, b.notReady())
 	}
 
@@ -91,18 +91,18 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 		}
 	}
 
-	caller, refusal := b.identify(ctx, peer)
+	caller, refusal := b.identify(ctx, start, peer)
 	if refusal != nil {
 		return b.Refuse(r, peer, refusal)
 	}
 
-	index, decision := routed, b.awaitDecision(ctx, caller, routed)
+	index, decision := routed, b.awaitDecision(ctx, start, caller, routed)
 	if routed != home && !decision.Named {
 		// A pod with no identity in a federated cloud must see no sign of that cloud.
 		if outcome, ok := b.answerAnonymous(r, peer, home); ok {
 			return outcome
 		}
-		index, decision = home, b.awaitDecision(ctx, caller, home)
+		index, decision = home, b.awaitDecision(ctx, start, caller, home)
 	}
 	cloud, access := b.clouds[index], &decision.Access
 	if refusal := decision.refusalFor(peer); refusal != nil {
@@ -120,6 +120,19 @@ func (b *Broker) Answer(r *http.Request, peer Peer) Outcome {
 		return cloud.refuse(r, access, refusal)
 	}
 	return Outcome{Reply: reply, Access: access}
+}
+
+// startWait is the time that one request has spent waiting for the steps of the proxy's start.
+type startWait time.Duration
+
+func (w *startWait) await(ctx context.Context, step *lifecycle.Milestone) bool {
+	if step.Reached() {
+		return true
+	}
+	began := time.Now()
+	reached := step.AwaitFor(ctx, startTimeout-time.Duration(*w))
+	*w += startWait(time.Since(began))
+	return reached
 }
 
 // route returns the index of the cloud that a request is meant for.
@@ -149,8 +162,8 @@ func (b *Broker) answerAnonymous(r *http.Request, peer Peer, index int) (_ Outco
 }
 
 // identify says who is behind a peer. It waits briefly for a pod that is not known yet.
-func (b *Broker) identify(ctx context.Context, peer Peer) (policy.Caller, *providers.Refusal) {
-	if !b.cfg.Ready.AwaitFor(ctx, startTimeout) {
+func (b *Broker) identify(ctx context.Context, start *startWait, peer Peer) (policy.Caller, *providers.Refusal) {
+	if !start.await(ctx, b.cfg.Ready) {
 		return policy.Caller{}, b.notReady()
 	}
 	caller, err := peer.Caller(ctx)
@@ -162,11 +175,11 @@ func (b *Broker) identify(ctx context.Context, peer Peer) (policy.Caller, *provi
 
 // awaitDecision returns a caller's decision in one cloud. If the decision depends
 // on the node's description, it waits for the first attempt to read that.
-func (b *Broker) awaitDecision(ctx context.Context, caller policy.Caller, index int) *Decision {
+func (b *Broker) awaitDecision(ctx context.Context, start *startWait, caller policy.Caller, index int) *Decision {
 	tried := b.clouds[index].tried
 	wasTried := tried.Reached() // read first, in case the attempt ends while deciding
 	decision := &b.decide(caller)[index]
-	if !wasTried && decision.needsNode() && tried.AwaitFor(ctx, startTimeout) {
+	if !wasTried && decision.needsNode() && start.await(ctx, tried) {
 		return &b.decide(caller)[index]
 	}
 	return decision

@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -46,8 +47,8 @@ func (*toy) AnswerAnonymous(r *http.Request, _ providers.Peer) (*providers.Reply
 	return &providers.Reply{Status: http.StatusOK, Body: []byte("secret"), Disclosure: &providers.Disclosure{Identity: "toy"}}, nil
 }
 
-func (c *toy) Credentials(*providers.Access) []providers.CredentialStatus {
-	return slices.Clone(c.credentials)
+func (c *toy) Credentials(_ *providers.Access, limit int) (_ []providers.CredentialStatus, truncated bool) {
+	return slices.Clone(firstOf(c.credentials, limit, &truncated)), len(c.credentials) > limit
 }
 
 func (c *toy) Retain(pods []*providers.Access) {
@@ -178,7 +179,7 @@ func TestAThirdCloudIsServedBesideAWSAndOnlyToPodsThatHaveAnIdentityInIt(t *test
 		n.want("with both identities", roleListing, "first")
 		n.want("with both identities", "/toy/mine", "secret of both")
 		limited := n.Refuse(httptest.NewRequest(http.MethodGet, "/toy/mine", nil), n, providers.Refuse(providers.ReasonLimit, 429, "slow down"))
-		if got := n.Status(policy.Caller{Pod: n.pod}).Identities(); len(got) != 2 || got[1] != "player" || string(limited.Reply.Body) != "toy: limit" {
+		if got := n.Explain(policy.Caller{Pod: n.pod}).Identities(); len(got) != 2 || got[1] != "player" || string(limited.Reply.Body) != "toy: limit" {
 			t.Errorf("its identities are %q, and a limit is worded %q", got, limited.Reply.Body)
 		}
 
@@ -188,7 +189,7 @@ func TestAThirdCloudIsServedBesideAWSAndOnlyToPodsThatHaveAnIdentityInIt(t *test
 		if hidden.Reply.Status != absent.Reply.Status || hidden.Refusal.Reason != absent.Refusal.Reason {
 			t.Errorf("the neighbour gets %d %q, but elsewhere %d %q", hidden.Reply.Status, hidden.Reply.Body, absent.Reply.Status, absent.Reply.Body)
 		}
-		if got := n.Status(policy.Caller{Pod: n.pod}).Clouds; len(got) != 1 {
+		if got := n.Explain(policy.Caller{Pod: n.pod}).Clouds; len(got) != 1 {
 			t.Errorf("the neighbour is told of %+v", got)
 		}
 	})
@@ -348,4 +349,43 @@ func TestTheFirstListOfPodsWaitsForTheNodeIfTheirRolesDo(t *testing.T) {
 			t.Errorf("the lists had %v roles", cloud.roles)
 		}
 	})
+}
+
+func TestARequestWaitsForTheStartOnlyOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := &node{t: t, pod: podIn("shop", "web", "")}
+		n.Broker = New(Config{Ready: lifecycle.NewMilestone(), Waiting: func() []string { return nil }, Logger: zap.NewNop()})
+		time.AfterFunc(startTimeout*3/4, func() { _ = n.Open(n.toy.cloud(), nil, providers.Config{}) })
+		start := time.Now()
+		if n.want("while starting", "/toy/any", "not_ready"); time.Since(start) != startTimeout {
+			t.Errorf("waited %v", time.Since(start))
+		}
+	})
+}
+
+func TestStatusBoundsWhatEachNamespaceLists(t *testing.T) {
+	withNode(t, false, func(t *testing.T, n *node) {
+		n.toy.credentials = make([]providers.CredentialStatus, 2000)
+		callers := []policy.Caller{{Pod: podIn("shop", "web", "player")}}
+		for i := range 100 {
+			callers = append(callers, policy.Caller{Pod: podIn("loud", strconv.Itoa(i), "player")})
+		}
+		statuses := n.Statuses(callers)
+		if alone, crowded := statuses[0], statuses[1]; len(alone.Credentials) != maxTenantItems || len(crowded.Credentials) != minPodItems || !crowded.Truncated {
+			t.Errorf("a pod that is alone lists %d, and one of a hundred %d", len(alone.Credentials), len(crowded.Credentials))
+		}
+	})
+}
+
+func TestWhoAmIShortensAGrantWithoutWideningIt(t *testing.T) {
+	grant := providers.Grant{AllowPaths: make([]string, 1000)}
+	for range 1000 {
+		grant.Azure = append(grant.Azure, providers.AzureIdentity{Resources: make([]string, 4000)})
+	}
+	truncated := false
+	short := shortGrant(grant, &truncated)
+	if !truncated || len(short.Azure) != maxOwnItems || len(short.AllowPaths) != maxOwnItems ||
+		len(short.Azure[0].Resources) != maxOwnItems || len(short.Azure[1].Resources) != 1 || len(grant.Azure[1].Resources) != 4000 {
+		t.Errorf("got %s", providers.EncodeJSON(short))
+	}
 }

@@ -71,17 +71,9 @@ func (b *Broker) Prefetched() bool {
 	b.mu.Lock()
 	expected := b.prefetched.expected
 	b.mu.Unlock()
+	var count providers.CredentialCount
 	for index, callers := range expected {
-		for _, access := range callers {
-			if slices.ContainsFunc(b.clouds[index].Credentials(access), isPending) {
-				return false
-			}
-		}
+		b.clouds[index].Count(callers, &count)
 	}
-	return expected != nil
-}
-
-func isPending(credential providers.CredentialStatus) bool {
-	refused := credential.Failure != nil && credential.Failure.Reason != providers.ReasonCredentialUnavailable
-	return !credential.Cached && !refused && !credential.OnDemand
+	return expected != nil && count.Pending == 0
 }

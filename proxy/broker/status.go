@@ -13,6 +13,17 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
+// A team's file and its pods choose how many identities, resources and tokens there are, so reports
+// bound those lists.
+const (
+	// maxOwnItems bounds each list of whoami, and maxExplainedItems each cloud's lists in explain.
+	maxOwnItems       = 32
+	maxExplainedItems = 1024
+	// In status, a tenant's pods share maxTenantItems, but each may list minPodItems.
+	maxTenantItems = 256
+	minPodItems    = 4
+)
+
 // History is what a caller has recently been given and refused.
 type History interface {
 	// Disclosed reports whether the caller got an identity's token for a resource.
@@ -22,16 +33,18 @@ type History interface {
 
 // WhoAmI tells a caller what it gets, and why. It tells nothing about other pods.
 func (b *Broker) WhoAmI(r *http.Request, peer Peer, history History) Outcome {
-	caller, refusal := b.identify(r.Context(), peer)
+	start := new(startWait)
+	caller, refusal := b.identify(r.Context(), start, peer)
 	if refusal != nil {
 		access, _ := b.peek(peer, home)
 		return refusePlainly(access, refusal)
 	}
-	decision := b.awaitDecision(r.Context(), caller, home)
+	decision := b.awaitDecision(r.Context(), start, caller, home)
 	if refusal := decision.refusalFor(peer); refusal != nil {
 		return refusePlainly(&decision.Access, refusal)
 	}
-	who := report.WhoAmI{PodStatus: b.Status(caller), Grant: &decision.Grant, Refusals: history.Refusals()}
+	who := report.WhoAmI{PodStatus: b.status(caller, maxOwnItems), Refusals: history.Refusals()}
+	who.Grant = shortGrant(decision.Grant, &who.Truncated)
 	who.Credentials = ownCredentials(who.Credentials, b.decide(caller), history)
 
 	var body bytes.Buffer
@@ -45,14 +58,35 @@ func (b *Broker) WhoAmI(r *http.Request, peer Peer, history History) Outcome {
 	return Outcome{Reply: plainReply(http.StatusOK, contentType, body.Bytes()), Access: &decision.Access}
 }
 
+// shortGrant returns a grant whose lists are cut for whoami. The identities share one bound on resources,
+// but each keeps one, since an empty list would mean that every resource is allowed.
+func shortGrant(grant providers.Grant, truncated *bool) *providers.Grant {
+	grant.Azure = slices.Clone(firstOf(grant.Azure, maxOwnItems, truncated))
+	left := maxOwnItems
+	for i := range grant.Azure {
+		grant.Azure[i].Resources = firstOf(grant.Azure[i].Resources, max(left, 1), truncated)
+		left -= len(grant.Azure[i].Resources)
+	}
+	grant.AllowPaths, grant.RelayPaths = firstOf(grant.AllowPaths, maxOwnItems, truncated), firstOf(grant.RelayPaths, maxOwnItems, truncated)
+	return &grant
+}
+
+// firstOf cuts a list to a limit, and sets truncated if that leaves anything out.
+func firstOf[T any](list []T, limit int, truncated *bool) []T {
+	*truncated = *truncated || len(list) > limit
+	return list[:min(len(list), limit)]
+}
+
 // ownCredentials leaves out the credentials that only other pods asked for. Pods that
 // share an identity share its tokens, but each pod chooses its own resources. Under
 // via: node, each pod chooses the identity too.
 func ownCredentials(all []providers.CredentialStatus, decisions []Decision, history History) []providers.CredentialStatus {
-	var granted []string
+	granted := map[string]bool{}
 	for _, decision := range decisions {
-		for _, identity := range decision.Grant.Azure {
-			granted = append(granted, identity.Resources...)
+		for _, identity := range shortGrant(decision.Grant, new(bool)).Azure {
+			for _, resource := range identity.Resources {
+				granted[resource] = true
+			}
 		}
 	}
 	own := slices.DeleteFunc(all, func(c providers.CredentialStatus) bool {
@@ -64,16 +98,16 @@ func ownCredentials(all []providers.CredentialStatus, decisions []Decision, hist
 		if c.Identity == string(providers.ViaNode) && c.Failure != nil {
 			return true
 		}
-		return !history.Disclosed(c.Identity, c.Resource) && !slices.Contains(granted, c.Resource)
+		return !history.Disclosed(c.Identity, c.Resource) && !granted[c.Resource]
 	})
 	return slices.CompactFunc(own, func(a, b providers.CredentialStatus) bool {
 		return a.Identity == b.Identity && a.Resource == b.Resource
 	})
 }
 
-// Explain is Status, with the home cloud's grant and the rules that were tried.
+// Explain describes a caller, with the home cloud's grant and the rules that were tried.
 func (b *Broker) Explain(caller policy.Caller) report.Explanation {
-	explanation := report.Explanation{Known: true, PodStatus: b.Status(caller), Rules: []report.RuleStep{}}
+	explanation := report.Explanation{Known: true, PodStatus: b.status(caller, maxExplainedItems), Rules: []report.RuleStep{}}
 	decision := &b.decide(caller)[home]
 	if decision.Refusal == nil {
 		explanation.Grant = &decision.Grant
@@ -85,9 +119,45 @@ func (b *Broker) Explain(caller policy.Caller) report.Explanation {
 	return explanation
 }
 
-// Status describes a caller, using the same decisions that its requests get. Call it only once the
-// broker is ready.
-func (b *Broker) Status(caller policy.Caller) report.PodStatus {
+// Statuses describes the node's callers. Call it only once the broker is ready.
+func (b *Broker) Statuses(callers []policy.Caller) []report.PodStatus {
+	pods := map[string]int{}
+	for _, caller := range callers {
+		pods[caller.Identity().Tenant()]++
+	}
+	statuses := make([]report.PodStatus, len(callers))
+	for i, caller := range callers {
+		statuses[i] = b.status(caller, max(maxTenantItems/pods[caller.Identity().Tenant()], minPodItems))
+	}
+	return statuses
+}
+
+// Count counts the callers that have an identity, and the credentials of all callers.
+func (b *Broker) Count(callers []policy.Caller) (granted int, credentials providers.CredentialCount) {
+	served := map[int][]*providers.Access{}
+	for _, caller := range callers {
+		decisions, hasIdentity := b.decide(caller), false
+		for index := range decisions {
+			if d := &decisions[index]; index == home || d.Named {
+				hasIdentity = hasIdentity || len(d.Identities) > 0
+				if d.Refusal == nil && (caller.Pod == nil || !caller.Pod.HostNetwork) {
+					served[index] = append(served[index], &d.Access)
+				}
+			}
+		}
+		if hasIdentity {
+			granted++
+		}
+	}
+	for index, accesses := range served {
+		b.clouds[index].Count(accesses, &credentials)
+	}
+	return granted, credentials
+}
+
+// status describes a caller, using the same decisions that its requests get. Each cloud's lists have at
+// most limit items.
+func (b *Broker) status(caller policy.Caller, limit int) report.PodStatus {
 	decisions := b.decide(caller)
 	status := report.PodStatus{Caller: decisions[home].Access.Caller, Rule: decisions[home].Grant.Rule}
 	if caller.Pod != nil {
@@ -99,12 +169,13 @@ func (b *Broker) Status(caller policy.Caller) report.PodStatus {
 			continue
 		}
 		status.Clouds = append(status.Clouds, report.CloudStatus{
-			Cloud: d.Cloud, Federated: index != home, Identities: d.Identities, Source: d.Source,
+			Cloud: d.Cloud, Federated: index != home, Identities: firstOf(d.Identities, limit, &status.Truncated), Source: d.Source,
 			HasTokenFile: d.HasTokenFile, Refusal: cmp.Or(d.Refusal, d.Grant.NoIdentity),
 		})
-		status.Overridden = append(status.Overridden, d.Overridden...)
+		status.Overridden = append(status.Overridden, firstOf(d.Overridden, limit, &status.Truncated)...)
 		if d.Refusal == nil && !status.HostNetwork {
-			status.Credentials = append(status.Credentials, b.clouds[index].Credentials(&d.Access)...)
+			credentials, truncated := b.clouds[index].Credentials(&d.Access, limit)
+			status.Credentials, status.Truncated = append(status.Credentials, credentials...), status.Truncated || truncated
 		}
 	}
 	return status

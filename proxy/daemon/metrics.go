@@ -6,7 +6,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
-	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/fence"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -83,40 +82,14 @@ func (d gauges) Collect(out chan<- prometheus.Metric) {
 		gauge("startup_taint_pending", "Whether the proxy has yet to remove the start-up taint from the node.", oneIf(d.taintPending.Load()), nil)
 	}
 
-	callers, credentials := countCallers(d.podStatuses())
-	for identity, count := range callers {
-		gauge("callers", "Pods on the node, or static callers, by whether they have an identity.", count, prometheus.Labels{"identity": identity})
+	callers := d.knownCallers()
+	granted, credentials := d.broker.Count(callers)
+	for identity, count := range map[string]int{"granted": granted, "none": len(callers) - granted} {
+		gauge("callers", "Pods on the node, or static callers, by whether they have an identity.", float64(count), prometheus.Labels{"identity": identity})
 	}
-	for state, count := range credentials {
-		gauge("credentials", "Credentials that callers need, by state.", count, prometheus.Labels{"state": state})
+	for state, count := range map[string]int{"fresh": credentials.Fresh, "stale": credentials.Stale, "missing": credentials.Missing} {
+		gauge("credentials", "Credentials that callers need, by state.", float64(count), prometheus.Labels{"state": state})
 	}
-}
-
-// countCallers counts callers by whether they have an identity, and their credentials by
-// state. A credential that has not been tried yet has no state.
-func countCallers(statuses []report.PodStatus) (callers, credentials map[string]float64) {
-	callers, credentials = map[string]float64{"granted": 0}, map[string]float64{"fresh": 0, "stale": 0, "missing": 0}
-	counted := map[providers.CredentialStatus]bool{}
-	for _, status := range statuses {
-		callers["granted"] += oneIf(len(status.Identities()) > 0)
-		for _, credential := range status.Credentials {
-			failing := credential.Failure != nil
-			credential.Failure = nil // each caller that shares the credential gets its own copy of the failure
-			switch {
-			case counted[credential], !credential.Cached && !failing:
-				continue
-			case !credential.Cached:
-				credentials["missing"]++
-			case failing: // still served, but its renewal fails
-				credentials["stale"]++
-			default:
-				credentials["fresh"]++
-			}
-			counted[credential] = true
-		}
-	}
-	callers["none"] = float64(len(statuses)) - callers["granted"]
-	return callers, credentials
 }
 
 func oneIf(condition bool) float64 {

@@ -26,7 +26,10 @@ func (idleProvider) Discover(context.Context) (providers.Node, error) { return p
 
 func (idleProvider) Retain([]*providers.Access) {}
 
-func (idleProvider) Credentials(*providers.Access) []providers.CredentialStatus { return nil }
+func (idleProvider) Credentials(*providers.Access, int) ([]providers.CredentialStatus, bool) {
+	return nil, false
+}
+func (idleProvider) Count([]*providers.Access, *providers.CredentialCount) {}
 
 // newOnNode makes a daemon whose cloud calls nothing.
 func newOnNode(t *testing.T, api *apiserver.Server, cacheDir string, cfg Config) *Daemon {

@@ -83,7 +83,7 @@ func RunSidecar(ctx context.Context, cfg SidecarConfig) error {
 
 	podServer := server.New(server.Config{Broker: c.broker, Version: cfg.Version, Logger: c.log})
 	c.log.Info("serving", zap.Stringer("listen", cfg.Listen), zap.String("provider", string(cfg.Cloud.Name)),
-		zap.Strings("identities", c.broker.Status(SidecarCaller).Identities()))
+		zap.Strings("identities", c.broker.Explain(SidecarCaller).Identities()))
 	context.AfterFunc(ctx, func() {
 		c.log.Info("stopping", zap.Duration("after", cfg.ShutdownDelay))
 		time.Sleep(cfg.ShutdownDelay)

@@ -29,7 +29,7 @@ func (d *Daemon) status() *report.Status {
 		Callers:   d.callersStatus(),
 		Intercept: d.fenceStatus(),
 		Upstreams: d.upstreams.status(),
-		Pods:      d.podStatuses(),
+		Pods:      d.broker.Statuses(d.knownCallers()),
 	}
 	if d.network != nil {
 		status.PodNetwork = d.network.status()
@@ -53,16 +53,16 @@ func (d *Daemon) callersStatus() report.CallersStatus {
 	return status
 }
 
-func (d *Daemon) podStatuses() []report.PodStatus {
-	statuses := []report.PodStatus{}
+// knownCallers lists the callers for which the broker can decide.
+func (d *Daemon) knownCallers() (known []policy.Caller) {
 	if d.decidable.Reached() {
 		for _, r := range d.callers() {
 			if r.Unknown == nil {
-				statuses = append(statuses, d.broker.Status(r.Caller))
+				known = append(known, r.Caller)
 			}
 		}
 	}
-	return statuses
+	return known
 }
 
 // callers lists the caller in every network namespace, and then the callers that have no namespace.

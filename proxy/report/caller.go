@@ -33,6 +33,8 @@ type PodStatus struct {
 	Clouds []CloudStatus `json:"clouds,omitempty"`
 	// Overridden describes each annotation that names an identity which the pod does not get.
 	Overridden []string `json:"overridden,omitempty"`
+	// Truncated is set if a long list of identities, credentials, resources or paths was cut short.
+	Truncated bool `json:"truncated,omitempty"`
 }
 
 // Identities lists the caller's identities in every cloud.
@@ -157,6 +159,9 @@ func (e *Explanation) printAnswer(p *Page) {
 	p.Section("Overridden", e.Overridden)
 	p.Section("Credentials", credentialLines(e))
 	p.Section("Also allowed", allowanceLines(e.Grant))
+	if e.Truncated {
+		p.Row("Left out", "the rest of each long list")
+	}
 }
 
 func callerLine(e *Explanation) string {

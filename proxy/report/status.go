@@ -293,6 +293,10 @@ func credentialsOf(pod PodStatus) string {
 		}
 	}
 	switch {
+	case pod.Truncated && failing > 0:
+		return "many, some FAILING: see explain"
+	case pod.Truncated:
+		return "many: see explain"
 	case failing > 0:
 		return fmt.Sprintf("%d cached, %d FAILING: see explain", cached, failing)
 	case cached > 0:

@@ -10,15 +10,13 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"net/http"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
-	"golang.org/x/time/rate"
-
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
 // renewalTimeout is how long callers wait for the renewal of a value that is still valid. The SDK
@@ -27,15 +25,15 @@ const renewalTimeout = 400 * time.Millisecond
 
 // Get returns these errors, or the error of the fetch.
 var (
-	ErrPending   = errors.New("the answer has not arrived yet")
-	ErrExpired   = errors.New("the answer had already expired when it arrived; check the node's clock")
-	ErrOverShare = providers.Refuse(providers.ReasonLimit, http.StatusTooManyRequests, "the caller has used up its share of upstream calls").
-			WithFix("ask for fewer different things a second")
+	ErrPending = errors.New("the answer has not arrived yet")
+	ErrExpired = errors.New("the answer had already expired when it arrived; check the node's clock")
 )
 
 // Item is a fetched value with its lifetime.
 type Item[V any] struct {
 	Value V
+	// Bytes is the value's size. It may be left out for a value that is always small.
+	Bytes int
 	// Expires is when the value stops being served. Zero means never.
 	Expires time.Time
 	// Renews is when to fetch the value again, if it is retained or in use; see HalfLife. If it is
@@ -60,18 +58,15 @@ type Config struct {
 	// TransientTTL, if set, replaces the upper limit of four times FailureTTL, for every failure other
 	// than ReasonCredentialRefused.
 	TransientTTL time.Duration
-	// Size bounds the entries that are fetched on demand. Default: 4096.
+	// Size bounds the entries that are not retained. A large value counts as one entry for
+	// each entryBytes. Default: 2048.
 	Size int
 	// PerCaller bounds the entries that only one caller has asked for. Past it,
 	// the caller evicts its own entries and not its neighbours'. Default: 128.
 	PerCaller int
-	// CallerRate and CallerBurst bound the fetches that one caller may cause each
-	// second. Keep them under the upstream's limits. Default: no bound.
-	CallerRate  rate.Limit
-	CallerBurst int
-	// CallerInFlight bounds the fetches that one caller has in flight, so that it
-	// cannot fill the queue of a slow upstream. Default: no bound.
-	CallerInFlight int
+	// Caller and Tenant bound the fetches that one caller and one tenant may cause. A tenant has
+	// the same share again for its prefetches and renewals. Default: no bound.
+	Caller, Tenant share.Limit
 
 	// prefetchSpread is the period over which the first Retain's fetches are spread.
 	prefetchSpread time.Duration
@@ -81,17 +76,25 @@ type Config struct {
 type Cache[K comparable, V any] struct {
 	cfg   Config
 	fetch Fetch[K, V]
-	// onHealth, if set, is called when a key's fetch fails, or works after a failure.
-	onHealth func(key K)
-	ctx      context.Context // ends at Close
-	cancel   context.CancelFunc
-	flights  sync.WaitGroup
+	// A Store sets these three. identitiesOf lists the groups in which a key is kept. admit may
+	// delay or refuse a fetch. onHealth is called when a key's fetch fails, or works after a failure.
+	identitiesOf func(key K) []K
+	admit        func(ctx context.Context, key K, from account) (release func(), err error)
+	onHealth     func(key K)
+
+	callerShares *share.Table[callerID]
+	tenantShares *share.Table[account]
+	ctx          context.Context // ends at Close
+	cancel       context.CancelFunc
+	flights      sync.WaitGroup
 
 	mu      sync.Mutex // protects the fields below, and every entry
 	entries map[K]*entry[K, V]
-	// onDemand and orphaned order and bound the entries in those two states.
-	onDemand, orphaned *simplelru.LRU[*entry[K, V], struct{}]
-	shares             *simplelru.LRU[callerID, *share[K, V]]
+	// holdings has each tenant's entries, and owned those that only one caller has asked for.
+	holdings map[string]*holding[K, V]
+	owned    map[callerID][]*entry[K, V]
+	// cost is the sum over all entries, and uses counts their uses.
+	cost, uses int
 	// declared is set by the first call of Retain, and needed is the function from the latest call.
 	declared bool
 	needed   func(K) bool
@@ -111,16 +114,17 @@ func New[K comparable, V any](fetch Fetch[K, V], cfg Config) *Cache[K, V] {
 	cfg.Timeout = cmp.Or(cfg.Timeout, 15*time.Second)
 	cfg.Wait = cmp.Or(cfg.Wait, cfg.Timeout)
 	cfg.FailureTTL = cmp.Or(cfg.FailureTTL, 2*time.Second)
-	cfg.Size = cmp.Or(cfg.Size, 4096)
+	cfg.Size = cmp.Or(cfg.Size, 2048)
 	cfg.PerCaller = cmp.Or(cfg.PerCaller, 128)
 
-	c := &Cache[K, V]{cfg: cfg, fetch: fetch, entries: map[K]*entry[K, V]{}}
+	c := &Cache[K, V]{
+		cfg: cfg, fetch: fetch, callerShares: share.NewTable[callerID](cfg.Caller), tenantShares: share.NewTable[account](cfg.Tenant),
+		entries: map[K]*entry[K, V]{}, holdings: map[string]*holding[K, V]{}, owned: map[callerID][]*entry[K, V]{},
+		identitiesOf: func(K) []K { return make([]K, 1) },
+		admit:        func(context.Context, K, account) (func(), error) { return func() {}, nil },
+		onHealth:     func(K) {},
+	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	evicted := func(e *entry[K, V], _ struct{}) { c.unlink(e) }
-	// NewLRU fails only on a size under one.
-	c.onDemand, _ = simplelru.NewLRU(cfg.Size, evicted)
-	c.orphaned, _ = simplelru.NewLRU(maxOrphaned, evicted)
-	c.shares, _ = simplelru.NewLRU[callerID, *share[K, V]](maxShares, nil)
 	return c
 }
 
@@ -136,8 +140,8 @@ func (c *Cache[K, V]) Close() {
 }
 
 // Get returns a key's value, and fetches it if need be. The caller must already
-// be authorised. A fetch counts against the caller's share; the caller is nil for
-// the proxy itself. A hit does not allocate.
+// be authorised. A fetch counts against the shares of the caller and its tenant; the caller
+// is nil for the proxy itself. A pod's hit does not allocate.
 func (c *Cache[K, V]) Get(ctx context.Context, key K, caller *providers.Caller) (V, error) {
 	now := time.Now()
 	c.mu.Lock()
@@ -156,18 +160,19 @@ func (c *Cache[K, V]) use(key K, caller *providers.Caller) *entry[K, V] {
 	switch {
 	case e == nil:
 		return nil
-	case e.state == onDemand:
-		c.onDemand.Get(e)
 	case e.state == orphaned:
 		// A new pod has asked before Retain declared it.
 		if c.move(e, onDemand, time.Now()); e.state == removed {
 			return nil // the value had just expired
 		}
 	}
-	e.used, e.lastCaller = true, caller
-	if e.share != nil && e.share.id != idOf(caller) {
-		e.leaveShare()
+	if caller != nil && caller != e.lastCaller {
+		c.hold(e, caller.Tenant())
 	}
+	if e.owner != nil && *e.owner != idOf(caller) {
+		c.disown(e)
+	}
+	e.used, e.usedAt, e.lastCaller = true, c.tick(), caller
 	if e.renewalSkipped {
 		e.renewalSkipped = false
 		c.schedule(e, time.Now())
@@ -178,12 +183,17 @@ func (c *Cache[K, V]) use(key K, caller *providers.Caller) *entry[K, V] {
 // miss waits for a fetch. If that fails or takes too long, it falls back on a
 // value that is overdue for renewal but still valid.
 func (c *Cache[K, V]) miss(ctx context.Context, key K, caller *providers.Caller) (V, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.cfg.Wait, ErrPending)
+	_, isValid := c.validValue(key)
+	wait := c.cfg.Wait
+	if isValid {
+		wait = min(wait, renewalTimeout)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, wait, ErrPending)
 	defer cancel()
 
 	f, err := c.joinOrStart(ctx, key, caller)
 	if f != nil {
-		if _, ok := c.validValue(key); ok {
+		if isValid {
 			ctx, cancel = context.WithDeadlineCause(ctx, f.started.Add(renewalTimeout), ErrPending)
 			defer cancel()
 		}
@@ -213,22 +223,26 @@ func (c *Cache[K, V]) joinOrStart(ctx context.Context, key K, caller *providers.
 		return f, err
 	}
 
-	release, err := c.charge(ctx, caller)
-	if err != nil {
-		return nil, err
-	}
+	release, overShare := c.charge(ctx, key, caller)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// Another caller may have started the fetch while this one waited for its share.
-	if f, mustStart, err = c.join(key, caller); !mustStart {
+	f, mustStart, err = c.join(key, caller)
+	switch {
+	case overShare == nil && !mustStart:
 		release()
 		return f, err
+	case !mustStart:
+		return f, err
+	case overShare != nil:
+		return nil, overShare
 	}
 	e := c.entries[key]
 	if e == nil {
 		e = c.add(key, caller)
 	}
-	c.start(e, time.Now(), release)
+	c.start(e, tenantOf(caller), release)
+	c.trim()
 	return e.flight, nil
 }
 
@@ -261,7 +275,8 @@ func (c *Cache[K, V]) validValue(key K) (value V, ok bool) {
 }
 
 // start begins a fetch, and calls release when it is over. c.mu must be held.
-func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
+func (c *Cache[K, V]) start(e *entry[K, V], tenant string, release func()) {
+	now := time.Now()
 	f := &flight[V]{started: now, done: make(chan struct{})}
 	e.flight = f
 	e.stopTimer()
@@ -269,11 +284,11 @@ func (c *Cache[K, V]) start(e *entry[K, V], now time.Time, release func()) {
 	// is no valid value, used stays set, because a caller is waiting for this fetch.
 	e.used = e.used && !e.valid(now)
 	c.flights.Go(func() {
-		ctx, cancel := context.WithTimeout(c.ctx, c.cfg.Timeout)
+		ctx, cancel := context.WithTimeout(upstream.ForTenant(c.ctx, tenant), c.cfg.Timeout)
 		defer cancel()
 		item, err := c.fetch(ctx, e.key)
 		release()
-		if c.finish(e, f, item, err) && c.onHealth != nil && c.ctx.Err() == nil {
+		if c.finish(e, f, item, err) && c.ctx.Err() == nil {
 			c.onHealth(e.key)
 		}
 	})
@@ -294,11 +309,12 @@ func (c *Cache[K, V]) finish(e *entry[K, V], f *flight[V], item Item[V], err err
 	if f.err != nil {
 		c.backOff(e, f.err, now)
 	} else {
-		e.value, e.hasValue, e.fetched = item.Value, true, now
+		e.value, e.bytes, e.hasValue, e.fetched = item.Value, item.Bytes, true, now
 		e.expires, e.renews = f.expires, deadlineAt(item.Renews, now)
 		e.err, e.failedAt, e.failures = nil, time.Time{}, 0
 	}
 	c.schedule(e, now)
+	c.trim()
 	return failed
 }
 
@@ -321,7 +337,11 @@ func (c *Cache[K, V]) State(key K) State {
 	if e == nil {
 		return State{}
 	}
-	status := providers.CredentialStatus{Cached: e.valid(time.Now()), Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, FailedAt: e.failedAt}
+	return e.describe(time.Now())
+}
+
+func (e *entry[K, V]) describe(now time.Time) State {
+	status := providers.CredentialStatus{Cached: e.valid(now), Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, FailedAt: e.failedAt}
 	return State{CredentialStatus: status, Retained: e.state == retained, Err: e.err, LastCaller: e.lastCaller}
 }
 

@@ -13,12 +13,13 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
 var (
-	pod       = &providers.Caller{UID: "pod", Addr: netip.MustParseAddr("192.0.2.1")}
-	neighbour = &providers.Caller{UID: "neighbour", Addr: netip.MustParseAddr("192.0.2.2")}
+	pod       = &providers.Caller{Namespace: "shop", UID: "pod", Addr: netip.MustParseAddr("192.0.2.1")}
+	neighbour = &providers.Caller{Namespace: "shop", UID: "neighbour", Addr: netip.MustParseAddr("192.0.2.2")}
 	errDown   = errors.New("the service is down")
 )
 
@@ -82,6 +83,14 @@ func (f fixture) left(key string, caller *providers.Caller) time.Duration {
 		f.t.Fatalf("Get(%q): %v", key, err)
 	}
 	return time.Until(expires)
+}
+
+func (f fixture) retain(keys []string, needed func(string) bool) {
+	wanted := map[string][]*providers.Caller{}
+	for _, key := range keys {
+		wanted[key] = []*providers.Caller{pod}
+	}
+	f.Retain(wanted, needed)
 }
 
 func (f fixture) fails(key string, want error) {
@@ -152,7 +161,7 @@ func TestAValueIsServedThroughAnOutageUntilItExpiresAndNeverAfter(t *testing.T) 
 func TestRetriesBackOffWithJitter(t *testing.T) {
 	withCache(t, config{}, func(t *testing.T, f fixture) {
 		f.set("", errDown, 0)
-		f.Retain([]string{"a", "b"}, nil)
+		f.retain([]string{"a", "b"}, nil)
 		time.Sleep(30 * time.Minute)
 		a, b := f.times("a"), f.times("b")
 		if first, last := a[1].Sub(a[0]), a[len(a)-1].Sub(a[len(a)-2]); first > 2*time.Second || last < time.Minute || last > 2*time.Minute {
@@ -182,7 +191,7 @@ func TestRetryAfterHoldsOffCallersAndRenewalAlike(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
 		throttled := &providers.Refusal{RetryAfter: 40 * time.Second}
 		f.set("", throttled, 0)
-		f.Retain([]string{"role"}, nil)
+		f.retain([]string{"role"}, nil)
 		for range 39 {
 			time.Sleep(time.Second)
 			f.fails("role", throttled)
@@ -196,7 +205,7 @@ func TestRetryAfterHoldsOffCallersAndRenewalAlike(t *testing.T) {
 func TestOneHangingIdentityDelaysNoOther(t *testing.T) {
 	withCache(t, config{}, func(t *testing.T, f fixture) {
 		f.set("stuck", nil, time.Hour)
-		f.Retain([]string{"stuck"}, nil)
+		f.retain([]string{"stuck"}, nil)
 		start := time.Now()
 		if f.left("role", pod); time.Since(start) != 0 {
 			t.Errorf("waited %v", time.Since(start))
@@ -236,13 +245,13 @@ func TestASlowRenewalIsNotWaitedForPastAnSDKsTimeout(t *testing.T) {
 
 func TestWhatPodsNeededStaysUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
-		f.Retain([]string{"role", "role"}, func(key string) bool { return key != "undeclared" })
+		f.retain([]string{"role", "role"}, func(key string) bool { return key != "undeclared" })
 		f.wantCalls("role", 1)
 		for _, key := range []string{"kept", "dropped", "undeclared"} {
 			f.left(key, pod)
 		}
 
-		f.Retain(nil, func(key string) bool { return key == "kept" })
+		f.retain(nil, func(key string) bool { return key == "kept" })
 		time.Sleep(UnusedTTL - time.Second)
 		f.wantKeys("dropped kept role undeclared")
 		time.Sleep(time.Second)
@@ -256,11 +265,11 @@ func TestWhatPodsNeededStaysUnrenewedAndTheRestLastsWhileInUse(t *testing.T) {
 func TestAnOrphanedValueThatIsAskedForStays(t *testing.T) {
 	withCache(t, config{}, func(_ *testing.T, f fixture) {
 		f.set("", nil, time.Second)
-		f.Retain([]string{"role"}, nil)
-		f.Retain(nil, nil) // before its fetch has ended
+		f.retain([]string{"role"}, nil)
+		f.retain(nil, nil) // before its fetch has ended
 		time.Sleep(time.Minute)
 		f.left("role", pod)
-		f.Retain(nil, nil)
+		f.retain(nil, nil)
 		time.Sleep(2 * UnusedTTL)
 		f.left("role", pod)
 		f.wantCalls("role", 1)
@@ -268,13 +277,13 @@ func TestAnOrphanedValueThatIsAskedForStays(t *testing.T) {
 }
 
 func TestOrphanedValuesAreBoundedAndEvictNothingInUse(t *testing.T) {
-	withCache(t, config{Size: 2}, func(t *testing.T, f fixture) {
+	withCache(t, config{Size: 20}, func(t *testing.T, f fixture) {
 		f.left("in use", pod)
-		for i := range maxOrphaned + 10 {
-			f.Retain([]string{fmt.Sprint(i)}, nil)
+		for i := range 29 {
+			f.retain([]string{fmt.Sprint(i)}, nil)
 			synctest.Wait()
 		}
-		if held := len(f.Keys()); held != maxOrphaned+2 || !f.State("in use").Cached || f.State("8").Cached || !f.State("9").Cached {
+		if held := len(f.Keys()); held != 21 || !f.State("in use").Cached || f.State("8").Cached || !f.State("9").Cached {
 			t.Errorf("holds %d values, or the wrong ones", held)
 		}
 	})
@@ -283,7 +292,7 @@ func TestOrphanedValuesAreBoundedAndEvictNothingInUse(t *testing.T) {
 func TestAFetchBegunBeforeADropDoesNotUndoIt(t *testing.T) {
 	withCache(t, config{}, func(t *testing.T, f fixture) {
 		f.set("", nil, time.Second)
-		f.Retain([]string{"role"}, nil)
+		f.retain([]string{"role"}, nil)
 		f.wantCalls("role", 1)
 		f.set("", errDown, 0)
 		f.Drop(func(string) bool { return true })
@@ -307,9 +316,9 @@ func TestPrefetchingSpreadsOnlyTheFirstPodsAndKeepsNobodyWaiting(t *testing.T) {
 			return n
 		}
 		start := time.Now()
-		f.Retain(keys, nil)
+		f.retain(keys, nil)
 		f.left("7", pod)
-		f.Retain(append(keys, "new"), nil)
+		f.retain(append(keys, "new"), nil)
 		if f.wantCalls("new", 1); time.Since(start) != 0 {
 			t.Error("a caller was kept waiting")
 		}
@@ -340,7 +349,7 @@ func TestAFloodOfKeysEvictsOnlyTheFloodersOwn(t *testing.T) {
 
 func TestManyCallersCannotOutgrowTheCacheOrEvictARetainedKey(t *testing.T) {
 	withCache(t, config{Size: 20}, func(t *testing.T, f fixture) {
-		f.Retain([]string{"role"}, nil)
+		f.retain([]string{"role"}, nil)
 		f.wantCalls("role", 1)
 		for i := range 200 {
 			f.left(fmt.Sprint(i), &providers.Caller{Addr: netip.AddrFrom4([4]byte{198, 51, 100, byte(i)})})
@@ -352,7 +361,7 @@ func TestManyCallersCannotOutgrowTheCacheOrEvictARetainedKey(t *testing.T) {
 }
 
 func TestACallerOverItsShareOfFetchesDoesNotSpoilItsNeighbours(t *testing.T) {
-	withCache(t, config{CallerRate: 0.1, CallerBurst: 2}, func(_ *testing.T, f fixture) {
+	withCache(t, config{Caller: share.Limit{PerSecond: 0.1, Burst: 2}}, func(_ *testing.T, f fixture) {
 		f.left("a", pod)
 		f.left("b", pod)
 		f.fails("c", ErrOverShare)
@@ -362,7 +371,7 @@ func TestACallerOverItsShareOfFetchesDoesNotSpoilItsNeighbours(t *testing.T) {
 }
 
 func TestAShareBelongsToThePodAndOnlyWithoutOneToTheAddress(t *testing.T) {
-	withCache(t, config{CallerRate: 0.01, CallerBurst: 1}, func(t *testing.T, f fixture) {
+	withCache(t, config{Caller: share.Limit{PerSecond: 0.01}}, func(t *testing.T, f fixture) {
 		for i, step := range []struct {
 			who    string
 			caller providers.Caller
@@ -383,7 +392,7 @@ func TestAShareBelongsToThePodAndOnlyWithoutOneToTheAddress(t *testing.T) {
 }
 
 func TestACallerCannotFillTheQueueOfASlowUpstream(t *testing.T) {
-	withCache(t, config{CallerInFlight: 2, Wait: 4 * time.Second}, func(t *testing.T, f fixture) {
+	withCache(t, config{Caller: share.Limit{InFlight: 2}, Wait: 4 * time.Second}, func(t *testing.T, f fixture) {
 		f.set("", nil, 100*time.Millisecond)
 		// Callers that wait for the same key, or briefly for their share, are all served.
 		var callers sync.WaitGroup
@@ -459,7 +468,7 @@ func TestAWeekHasNoGapInRenewalAndNoGrowth(t *testing.T) {
 		var heap uint64
 		for hour := range hours {
 			// One identity stays, one comes and goes with its pods, one is a static caller's.
-			f.Retain([]string{"steady", fmt.Sprint("job", hour)}, nil)
+			f.retain([]string{"steady", fmt.Sprint("job", hour)}, nil)
 			for range 12 {
 				for _, key := range []string{"steady", "static"} {
 					if left := f.left(key, pod); left < 29*time.Minute {

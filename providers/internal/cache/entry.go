@@ -2,7 +2,9 @@ package cache
 
 import (
 	"errors"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
@@ -13,8 +15,6 @@ const (
 	// UnusedTTL is how long a value outlives its last pod: long enough for the
 	// next run of a job, or to undo a mistake in the policy.
 	UnusedTTL = 5 * time.Minute
-	// maxOrphaned is more than the number of pods on any node.
-	maxOrphaned = 1024
 
 	// overdueAfter is how long after its renewal time a value still counts as fresh.
 	overdueAfter = time.Minute
@@ -28,18 +28,19 @@ const (
 	retryAfterJitter = 1.2
 )
 
-// entryState says why the cache keeps an entry, and so when it is renewed.
+// entryState says why the cache keeps an entry, and so when it is renewed. The states
+// are in the order in which their entries are evicted.
 type entryState uint8
 
 const (
 	// removed entries are not in the cache, or not yet.
 	removed entryState = iota
+	// orphaned entries have lost their last pod. They stay for UnusedTTL, unrenewed.
+	orphaned
 	// onDemand entries were fetched because a caller asked, and are renewed while in use.
 	onDemand
 	// retained entries are prefetched and renewed, whether they are used or not.
 	retained
-	// orphaned entries have lost their last pod. They stay for UnusedTTL, unrenewed.
-	orphaned
 )
 
 type entry[K comparable, V any] struct {
@@ -50,17 +51,25 @@ type entry[K comparable, V any] struct {
 	evictAt deadline // of an orphaned entry
 
 	value           V
+	bytes           int
 	hasValue        bool
 	fetched         time.Time
 	expires, renews deadline
 
 	flight *flight[V]
 	timer  *time.Timer
+	// dequeue is set while a prefetch or a renewal waits for its share.
+	dequeue func()
 	// used is set if a caller has asked for the key since the last fetch. If no caller had asked when
 	// the renewal was due, renewalSkipped is set, and the next use starts the renewal.
 	used, renewalSkipped bool
 	lastCaller           *providers.Caller
-	share                *share[K, V] // nil once a second caller has asked
+	usedAt               int
+
+	owner   *callerID // nil once a second caller has asked
+	holders []*holding[K, V]
+	// cost is how much of the cache's size the entry takes.
+	cost int
 
 	err      error
 	failedAt time.Time
@@ -82,18 +91,17 @@ func (e *entry[K, V]) fresh(now time.Time) bool {
 	return e.valid(now) && (e.failures > 0 || !e.renews.passed(now.Add(-overdueAfter)))
 }
 
-// Retain declares the keys to prefetch and renew. The function needed, which may be
-// nil, picks the other keys that the declared pods may ask for. An entry that the
+// Retain declares the keys to prefetch and renew, with the pods that want each. The function needed,
+// which may be nil, picks the other keys that the declared pods may ask for. An entry that the
 // pods no longer need is orphaned. Retain does not block.
-func (c *Cache[K, V]) Retain(keys []K, needed func(K) bool) {
+func (c *Cache[K, V]) Retain(keys map[K][]*providers.Caller, needed func(K) bool) {
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ctx.Err() != nil {
 		return
 	}
-	listed := make(map[*entry[K, V]]bool, len(keys))
-	for _, key := range keys {
+	for key, pods := range keys {
 		e := c.entries[key]
 		if e == nil {
 			e = &entry[K, V]{key: key}
@@ -101,14 +109,17 @@ func (c *Cache[K, V]) Retain(keys []K, needed func(K) bool) {
 				e.timerRetryAt = now.Add(randomPart(0, 1, c.cfg.prefetchSpread))
 			}
 		}
-		listed[e], e.needed = true, true
+		for _, pod := range pods {
+			c.hold(e, pod.Tenant())
+		}
+		e.needed = true
 		if e.state != retained {
 			c.move(e, retained, now)
 		}
 	}
 	c.declared, c.needed = true, needed
-	for _, e := range c.inEvictionOrder() {
-		if listed[e] || e.state == removed {
+	for key, e := range c.entries {
+		if _, listed := keys[key]; listed {
 			continue
 		}
 		wasNeeded := e.needed
@@ -120,6 +131,7 @@ func (c *Cache[K, V]) Retain(keys []K, needed func(K) bool) {
 			c.move(e, orphaned, now)
 		}
 	}
+	c.trim()
 }
 
 func (c *Cache[K, V]) needs(key K) bool { return c.needed != nil && c.needed(key) }
@@ -130,18 +142,20 @@ func (c *Cache[K, V]) Drop(match func(K) bool) (dropped int) {
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, e := range c.inEvictionOrder() {
+	for _, e := range slices.Collect(maps.Values(c.entries)) {
 		if !match(e.key) {
 			continue
 		}
 		if e.valid(now) {
 			dropped++
 		}
-		wasRetained := e.state == retained
-		c.remove(e)
-		if wasRetained {
-			// A new entry is made, so that a fetch that began before now cannot fill it.
-			c.move(&entry[K, V]{key: e.key, needed: true}, retained, now)
+		// A new entry is made, so that a fetch that began before now cannot fill it.
+		again, holders, wasRetained := &entry[K, V]{key: e.key, needed: true}, slices.Clone(e.holders), e.state == retained
+		if c.remove(e); wasRetained {
+			for _, h := range holders {
+				c.hold(again, h.tenant)
+			}
+			c.move(again, retained, now)
 		}
 	}
 	return dropped
@@ -149,60 +163,27 @@ func (c *Cache[K, V]) Drop(match func(K) bool) (dropped int) {
 
 // The methods below need c.mu to be held.
 
-// inEvictionOrder lists every entry, starting with the first to be evicted.
-func (c *Cache[K, V]) inEvictionOrder() []*entry[K, V] {
-	all := append(c.orphaned.Keys(), c.onDemand.Keys()...)
-	for _, e := range c.entries {
-		if e.state == retained {
-			all = append(all, e)
-		}
-	}
-	return all
-}
-
-// move puts an entry into the cache in a new state, and schedules it.
+// move puts an entry, which must have a holder, into the cache in a new state, and schedules it.
 func (c *Cache[K, V]) move(e *entry[K, V], to entryState, now time.Time) {
-	c.remove(e)
 	c.entries[e.key] = e
-	e.state, e.renewalSkipped = to, false
-	switch to {
-	case onDemand:
-		c.onDemand.Add(e, struct{}{})
-	case orphaned:
+	e.state, e.renewalSkipped, e.usedAt = to, false, c.tick()
+	if to == orphaned {
 		e.evictAt = deadlineAt(now.Add(UnusedTTL), now)
-		c.orphaned.Add(e, struct{}{})
 	}
-	c.schedule(e, now)
-}
-
-func (c *Cache[K, V]) remove(e *entry[K, V]) {
-	switch e.state {
-	case onDemand:
-		c.onDemand.Remove(e)
-	case orphaned:
-		c.orphaned.Remove(e)
-	case retained:
-		c.unlink(e)
-	}
-}
-
-// unlink completes a removal. The two LRU lists call it for each entry that leaves them.
-func (c *Cache[K, V]) unlink(e *entry[K, V]) {
-	delete(c.entries, e.key)
-	e.state = removed
-	e.leaveShare()
 	e.stopTimer()
+	c.disown(e)
+	c.schedule(e, now)
 }
 
 // schedule renews or removes an entry if that is due, and otherwise sets its timer.
 func (c *Cache[K, V]) schedule(e *entry[K, V], now time.Time) {
-	if e.state == removed || e.flight != nil {
-		return
-	}
 	valid := e.valid(now)
 	if !valid {
 		var none V
-		e.value, e.hasValue = none, false
+		e.value, e.bytes, e.hasValue = none, 0, false
+	}
+	if c.reweigh(e); e.state == removed || e.flight != nil || e.dequeue != nil {
+		return
 	}
 	renewable := valid && !e.renews.wall.IsZero()
 	switch {
@@ -216,12 +197,14 @@ func (c *Cache[K, V]) schedule(e *entry[K, V], now time.Time) {
 		if delay := max(e.timerRetryAt.Sub(now), e.fetched.Add(minRenewalInterval).Sub(now)); delay > 0 {
 			c.setTimer(e, delay)
 		} else {
-			c.start(e, now, func() {})
+			c.queue(e)
 		}
 	case valid && !e.expires.wall.IsZero():
 		e.renewalSkipped = renewable
 		c.setTimer(e, e.expires.left(now))
-	case !valid && e.err == nil:
+	case !valid && e.err != nil && now.Before(e.callerRetryAt.Add(UnusedTTL)):
+		c.setTimer(e, e.callerRetryAt.Add(UnusedTTL).Sub(now))
+	case !valid:
 		c.remove(e)
 	}
 }
@@ -238,7 +221,12 @@ func (c *Cache[K, V]) setTimer(e *entry[K, V], delay time.Duration) {
 	})
 }
 
+// stopTimer calls off whatever the entry was waiting to do.
 func (e *entry[K, V]) stopTimer() {
+	if e.dequeue != nil {
+		e.dequeue()
+		e.dequeue = nil
+	}
 	if e.timer != nil {
 		e.timer.Stop()
 	}

@@ -1,28 +1,27 @@
 package cache
 
 import (
-	"cmp"
 	"context"
+	"net/http"
 	"net/netip"
-	"slices"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
 
-// maxShares is well above the number of pods on any node.
-const maxShares = 2048
+// Get returns these errors if it may start no fetch.
+var (
+	ErrOverShare = providers.Refuse(providers.ReasonLimit, http.StatusTooManyRequests, "the caller has used up its share of upstream calls").
+			WithFix("ask for fewer different things a second")
+	ErrTenantOverShare = providers.Refuse(providers.ReasonLimit, http.StatusTooManyRequests, "the caller's namespace has used up its share of upstream calls").
+				WithFix("have the namespace's pods ask for fewer different things a second")
+)
 
-// share is one caller's part of the cache and of the upstream's capacity. A caller
-// that exceeds it evicts and delays only itself.
-type share[K comparable, V any] struct {
-	id       callerID
-	entries  []*entry[K, V] // the entries that only this caller has asked for, oldest first
-	fetches  *rate.Limiter
-	inFlight upstream.Semaphore
+// account is the share that a fetch counts against. A tenant's prefetches and renewals have an
+// account of their own, so that its pods' requests never wait behind them.
+type account struct {
+	tenant     string
+	background bool
 }
 
 // callerID is a pod's UID, so that a pod has one share at all its addresses, and
@@ -42,57 +41,70 @@ func idOf(caller *providers.Caller) callerID {
 	return callerID{uid: caller.UID}
 }
 
-// charge takes one fetch from the caller's share, and waits briefly if the share is used up. It
-// comes before the fetch starts, so that a caller over its share never fails a fetch that its
-// neighbours are waiting for.
-func (c *Cache[K, V]) charge(ctx context.Context, caller *providers.Caller) (release func(), err error) {
+func tenantOf(caller *providers.Caller) string {
+	if caller == nil {
+		return proxy
+	}
+	return caller.Tenant()
+}
+
+// charge takes one fetch from the shares of a caller and of its tenant, and waits briefly if one is
+// used up. It comes before the fetch starts, so that a caller over its share never delays a fetch
+// that its neighbours are waiting for.
+func (c *Cache[K, V]) charge(ctx context.Context, key K, caller *providers.Caller) (release func(), err error) {
 	if caller == nil {
 		return func() {}, nil
 	}
-	c.mu.Lock()
-	s := c.shareOf(caller)
-	c.mu.Unlock()
-	timeout := min(c.cfg.Wait/2, time.Second)
-	rateCtx, cancel := context.WithTimeout(ctx, timeout)
+	// The other half of the wait is left for the fetch.
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.Wait/2)
 	defer cancel()
-	if s.fetches.Wait(rateCtx) != nil {
-		return nil, cmp.Or(context.Cause(ctx), error(ErrOverShare))
+	briefly, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	releaseCaller, err := c.callerShares.Take(briefly, idOf(caller))
+	if err != nil {
+		return nil, ErrOverShare
 	}
-	ctx, cancel = context.WithTimeoutCause(ctx, timeout, ErrOverShare)
-	defer cancel()
-	return s.inFlight.Release, s.inFlight.Acquire(ctx)
+	releaseTenant, err := c.chargeTenant(ctx, key, account{tenant: caller.Tenant()})
+	if err != nil {
+		releaseCaller()
+		return nil, err
+	}
+	return func() { releaseTenant(); releaseCaller() }, nil
 }
 
-// add makes an entry on demand. If the caller's share is full, it evicts the
-// caller's oldest entry. c.mu must be held.
-func (c *Cache[K, V]) add(key K, caller *providers.Caller) *entry[K, V] {
-	e := &entry[K, V]{key: key, state: onDemand, needed: c.needs(key), used: true, lastCaller: caller}
-	if caller != nil {
-		e.share = c.shareOf(caller)
-		if len(e.share.entries) >= c.cfg.PerCaller {
-			c.remove(e.share.entries[0])
+func (c *Cache[K, V]) chargeTenant(ctx context.Context, key K, from account) (release func(), err error) {
+	releaseKey, err := c.admit(ctx, key, from)
+	if err != nil {
+		return nil, err
+	}
+	releaseTenant, err := c.tenantShares.Take(ctx, from)
+	if err != nil {
+		releaseKey()
+		return nil, ErrTenantOverShare
+	}
+	return func() { releaseTenant(); releaseKey() }, nil
+}
+
+// queue starts a prefetch or a renewal once its tenant's share allows that. Until then the entry has
+// no flight, so a caller that asks for it starts a fetch of its own. c.mu must be held.
+func (c *Cache[K, V]) queue(e *entry[K, V]) {
+	from := account{tenant: proxy, background: true}
+	if len(e.holders) == 1 { // what several tenants use waits for none of them
+		from.tenant = e.holders[0].tenant
+	}
+	ctx, cancel := context.WithCancel(c.ctx)
+	e.dequeue = cancel
+	c.flights.Go(func() {
+		release, err := c.chargeTenant(ctx, e.key, from)
+		if err != nil {
+			return // the entry was dequeued
 		}
-		e.share.entries = append(e.share.entries, e)
-	}
-	c.entries[key] = e
-	c.onDemand.Add(e, struct{}{})
-	return e
-}
-
-func (c *Cache[K, V]) shareOf(caller *providers.Caller) *share[K, V] {
-	s, ok := c.shares.Get(idOf(caller))
-	if !ok {
-		s = &share[K, V]{id: idOf(caller), inFlight: upstream.NewSemaphore(c.cfg.CallerInFlight)}
-		s.fetches = rate.NewLimiter(cmp.Or(c.cfg.CallerRate, rate.Inf), max(c.cfg.CallerBurst, 1))
-		c.shares.Add(s.id, s)
-	}
-	return s
-}
-
-// leaveShare stops counting the entry against the caller that first asked for it.
-func (e *entry[K, V]) leaveShare() {
-	if e.share != nil {
-		e.share.entries = slices.DeleteFunc(e.share.entries, func(other *entry[K, V]) bool { return other == e })
-		e.share = nil
-	}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if ctx.Err() != nil {
+			release()
+			return
+		}
+		c.start(e, from.tenant, release)
+	})
 }

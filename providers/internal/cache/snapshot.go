@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -27,11 +29,13 @@ func (s *Secret) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// record is one line of a snapshot. Each line has the digest of its settings, so
+// record is one line of a snapshot. Each line has digests of its settings, so
 // the snapshots of several stores can be joined. Releases exchange records as
 // JSON, so the fields must keep their names.
 type record[K, V any] struct {
+	// Settings covers all of the store's settings, and Inputs those that this credential depends on.
 	Settings string
+	Inputs   string `json:",omitempty"`
 	Key      K
 	Entry    savedEntry
 	Value    V
@@ -47,15 +51,16 @@ type savedEntry struct {
 	// Failures and TryAgain carry on the back-off of a renewal.
 	Failures int
 	TryAgain time.Time
+	Tenants  []string `json:",omitempty"`
 }
 
 // Snapshot implements providers.Provider.
 func (s *Store[K, V]) Snapshot() []byte {
 	var snapshot bytes.Buffer
-	encoder, settings, now := json.NewEncoder(&snapshot), s.settingsDigest(), time.Now()
+	encoder, settings, now := json.NewEncoder(&snapshot), digest(s.source.Settings), time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, e := range s.inEvictionOrder() {
+	for _, e := range slices.SortedFunc(maps.Values(s.entries), byEvictionOrder) {
 		if !e.valid(now) {
 			continue
 		}
@@ -63,11 +68,14 @@ func (s *Store[K, V]) Snapshot() []byte {
 			Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, Left: e.expires.left(now),
 			Used: e.used, Needed: e.needed, Failures: e.failures, TryAgain: e.timerRetryAt,
 		}
+		for _, h := range e.holders {
+			saved.Tenants = append(saved.Tenants, h.tenant)
+		}
 		if e.state == orphaned {
 			saved.EvictIn = max(e.evictAt.left(now), 1)
 		}
 		// If JSON cannot hold an entry, as with an absurd expiry, the new process fetches it again.
-		_ = encoder.Encode(record[K, V]{settings, e.key, saved, e.value})
+		_ = encoder.Encode(record[K, V]{settings, s.inputsOf(e.key), e.key, saved, e.value})
 	}
 	return snapshot.Bytes()
 }
@@ -75,7 +83,7 @@ func (s *Store[K, V]) Snapshot() []byte {
 // Restore implements providers.Provider. Even when it returns an error, it has
 // taken in every line that could be read.
 func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
-	settings := s.settingsDigest()
+	settings := digest(s.source.Settings)
 	for line := range bytes.Lines(snapshot) {
 		var r record[json.RawMessage, json.RawMessage]
 		if json.Unmarshal(line, &r) != nil {
@@ -85,7 +93,7 @@ func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 		}
 		var value, none V
 		key, known := decodeKey[K](r.Key)
-		if r.Settings != settings || !known || r.Entry.Expires.IsZero() || json.Unmarshal(r.Value, &value) != nil || value == none {
+		if !known || r.Settings != settings && r.Inputs != s.inputsOf(key) || r.Entry.Expires.IsZero() || json.Unmarshal(r.Value, &value) != nil || value == none {
 			continue
 		}
 		if _, _, err := value.Prepare(key); err == nil && s.load(key, r.Entry, value) {
@@ -95,8 +103,12 @@ func (s *Store[K, V]) Restore(snapshot []byte) (restored int, err error) {
 	return restored, err
 }
 
-func (s *Store[K, V]) settingsDigest() string {
-	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", s.source.Settings)))
+func (s *Store[K, V]) inputsOf(key K) string {
+	return digest(slices.Concat(s.source.Settings[:2], s.source.Inputs(key)))
+}
+
+func digest(settings []string) string {
+	return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", settings)))
 }
 
 // decodeKey refuses a key from a release whose keys have other fields. With one
@@ -126,14 +138,24 @@ func (c *Cache[K, V]) load(key K, saved savedEntry, value V) bool {
 	state := onDemand
 	if old != nil {
 		state, e.needed = old.state, old.needed
+		for _, h := range old.holders {
+			saved.Tenants = append(saved.Tenants, h.tenant)
+		}
 		c.remove(old)
 	} else if saved.EvictIn > 0 {
 		state = orphaned
+	}
+	if len(saved.Tenants) == 0 {
+		saved.Tenants = []string{proxy}
+	}
+	for _, tenant := range saved.Tenants {
+		c.hold(e, tenant)
 	}
 	c.move(e, state, now)
 	if state == orphaned {
 		e.evictAt = deadlineAt(now.Add(saved.EvictIn), now)
 		c.schedule(e, now)
 	}
+	c.trim()
 	return true
 }

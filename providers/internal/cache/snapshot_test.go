@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -24,13 +25,15 @@ func TestASnapshotKeepsItsFormat(t *testing.T) {
 		`"Expires":"2000-01-01T00:50:00Z","Renews":"2000-01-01T00:20:00Z","Left":3000000000000,"Lingers":60000000000,` +
 		`"Used":true,"Needed":false,"Failures":2,"TryAgain":"2000-01-01T00:00:04Z"},"Value":"keys"}` + "\n"
 	synctest.Test(t, func(t *testing.T) {
-		s := NewStore(providers.Config{}, Source[roleKey, keys]{Settings: []string{"test", "v1"}}, Config{})
+		s := NewStore(providers.Config{}, Source[roleKey, keys]{Settings: []string{"test", "v1"}, Inputs: func(roleKey) []string { return nil }}, Config{})
 		defer s.Close()
 		if restored, err := s.Restore([]byte(line)); restored != 1 || err != nil {
 			t.Fatalf("restored %d, %v", restored, err)
 		}
-		if got := string(s.Snapshot()); got != line {
-			t.Errorf("wrote\n%swant\n%s", got, line)
+		// The first release ignores the fields that it does not know.
+		want := strings.NewReplacer(`"Key"`, `"Inputs":"89f63114abd660cf817ea78c","Key"`, `04Z"}`, `04Z","Tenants":[""]}`).Replace(line)
+		if got := string(s.Snapshot()); got != want {
+			t.Errorf("wrote\n%swant\n%s", got, want)
 		}
 		time.Sleep(time.Minute)
 		synctest.Wait()

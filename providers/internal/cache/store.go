@@ -1,7 +1,6 @@
 package cache
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -9,9 +8,16 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/providers/internal/upstream"
 )
+
+// maxPrefetched bounds the credentials that are prefetched for one tenant. Each pod's first credential
+// is prefetched even past it.
+const maxPrefetched = 512
 
 // Key holds every input of one call for a credential. Its fields are exported,
 // because a snapshot holds keys as JSON.
@@ -37,39 +43,49 @@ type Source[K, V any] struct {
 	// is a key without the parts that a request chooses, such as Azure's resource.
 	Granted func(access *providers.Access) (identities, prefetch []K)
 	Fetch   func(ctx context.Context, key K) (V, error)
-	// Settings starts with the store's name and the version of its credentials' JSON.
-	// The rest is every input of a fetch that is not in the key. A credential is
-	// restored only if all of these are the same in both processes.
+	// ResourceFix is the fix of the refusals that are about what a request chose, and not about the identity.
+	ResourceFix string
+	// Settings starts with the store's name and the version of its credentials' JSON. The rest is every
+	// input of any fetch that is not in the key. Inputs returns those of them that one key's credential
+	// depends on. The credential is restored if these are the same in both processes.
 	Settings []string
+	Inputs   func(key K) []string
 }
 
 // Store is a cache of credentials that knows which pods need them. A provider
-// embeds it for Retain, Credentials, Forget, Snapshot and Restore.
+// embeds it for Retain, Credentials, Count, Forget, Snapshot and Restore.
 type Store[K Key[K], V Credential[K]] struct {
 	*Cache[K, V]
 	source    Source[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
 
+	standingsMu     sync.Mutex // held to change a standing
+	standings       *lru.Cache[user[K], standing[K]]
+	trials, retries *share.Table[user[K]]
+
 	podsMu sync.Mutex // protects the fields below, and is taken before the cache's lock
-	// pods lists each identity's pods. It is nil on a node with static callers.
-	pods map[K][]*providers.Access
-	// reported holds the reports that were made for each key whose latest fetch failed.
-	reported map[K]map[report]bool
+	// pods lists each identity's pods, and prefetched the pods for which each key is prefetched. They are
+	// nil on a node with static callers.
+	pods, prefetched map[K][]*providers.Caller
+	// reported holds the latest report of each key whose latest fetch failed.
+	reported map[K]report
 }
 
-// report identifies a failure that was reported to a pod, so that the pod is told only once.
+// report is a failure that was reported to pods, so that each pod is told only once.
 type report struct {
-	pod         string
 	reason      providers.Reason
 	stillServed bool
+	told        []*providers.Caller
 }
 
 // NewStore makes a store.
 func NewStore[K Key[K], V Credential[K]](cfg providers.Config, source Source[K, V], limits Config) *Store[K, V] {
-	s := &Store[K, V]{source: source, onFailure: cfg.OnFailure, reported: map[K]map[report]bool{}}
+	s := &Store[K, V]{source: source, onFailure: cfg.OnFailure, reported: map[K]report{}}
+	s.standings, _ = lru.New[user[K], standing[K]](maxStandings) // fails only on a size under one
+	s.trials, s.retries = share.NewTable[user[K]](trialLimit), share.NewTable[user[K]](retryLimit)
 	limits.prefetchSpread = cfg.PrefetchSpread
 	s.Cache = New(s.fetchCredential, limits)
-	s.onHealth = s.healthChanged
+	s.identitiesOf, s.Cache.admit, s.onHealth = K.Identities, s.admit, s.healthChanged
 	return s
 }
 
@@ -77,6 +93,7 @@ func (s *Store[K, V]) fetchCredential(ctx context.Context, key K) (item Item[V],
 	if item.Value, err = s.source.Fetch(ctx, key); err == nil {
 		item.Expires, item.Renews, err = item.Value.Prepare(key)
 	}
+	s.noteStanding(upstream.TenantOf(ctx), key, err)
 	return item, err
 }
 
@@ -101,17 +118,26 @@ func refusalFor[K Key[K]](key K, err error) *providers.Refusal {
 
 // Retain implements providers.Provider.
 func (s *Store[K, V]) Retain(pods []*providers.Access) {
-	byIdentity, keys := map[K][]*providers.Access{}, make([]K, 0, len(pods))
+	byIdentity, keys := map[K][]*providers.Caller{}, make(map[K][]*providers.Caller, len(pods))
+	counted := map[string]map[K]bool{}
 	for _, pod := range pods {
 		identities, prefetch := s.source.Granted(pod)
-		keys = append(keys, prefetch...)
 		for _, identity := range identities {
-			byIdentity[identity] = append(byIdentity[identity], pod)
+			byIdentity[identity] = append(byIdentity[identity], &pod.Caller)
+		}
+		tenant := pod.Caller.Tenant()
+		if counted[tenant] == nil {
+			counted[tenant] = map[K]bool{}
+		}
+		for i, key := range prefetch {
+			if own := counted[tenant]; i == 0 || own[key] || len(own) < maxPrefetched {
+				own[key], keys[key] = true, append(keys[key], &pod.Caller)
+			}
 		}
 	}
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
-	s.pods = byIdentity
+	s.pods, s.prefetched = byIdentity, keys
 	s.Cache.Retain(keys, func(key K) bool {
 		return slices.ContainsFunc(key.Identities(), func(identity K) bool { return byIdentity[identity] != nil })
 	})
@@ -123,9 +149,9 @@ func (s *Store[K, V]) Retain(pods []*providers.Access) {
 func (s *Store[K, V]) healthChanged(key K) {
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
-	if s.pods == nil && s.reported[key] == nil {
+	if _, known := s.reported[key]; s.pods == nil && !known {
 		// With static callers, no Retain prunes the keys that have left the cache.
-		maps.DeleteFunc(s.reported, func(old K, _ map[report]bool) bool { return s.State(old).Err == nil })
+		maps.DeleteFunc(s.reported, func(old K, _ report) bool { return s.State(old).Err == nil })
 	}
 	s.reportFailure(key)
 }
@@ -139,69 +165,48 @@ func (s *Store[K, V]) reportFailure(key K) {
 		delete(s.reported, key)
 		return
 	}
-	s.reported[key] = map[report]bool{}
 	status := statusOf(key, state)
-	for _, caller := range s.callersOf(key, state) {
-		r := report{caller.UID + caller.String(), status.Failure.Reason, status.Cached}
-		if !before[r] && !s.reported[key][r] {
-			s.onFailure(caller, status)
+	now := report{status.Failure.Reason, status.Cached, s.callersOf(key, state)}
+	told := map[string]bool{}
+	if before.reason == now.reason && before.stillServed == now.stillServed {
+		if slices.Equal(before.told, now.told) {
+			return
 		}
-		s.reported[key][r] = true
+		for _, caller := range before.told {
+			told[caller.UID+caller.String()] = true
+		}
 	}
+	for _, caller := range now.told {
+		if name := caller.UID + caller.String(); !told[name] {
+			told[name] = true
+			s.onFailure(*caller, status)
+		}
+	}
+	s.reported[key] = now
 }
 
-// callersOf lists a key's pods. Static callers are never declared, so the last static caller to ask
-// stands for all of them.
-func (s *Store[K, V]) callersOf(key K, state State) (callers []providers.Caller) {
-	if s.pods == nil && state.LastCaller != nil {
-		return []providers.Caller{*state.LastCaller}
+// callersOf lists the pods to tell of a key's failure. A tenant's pods are not told of what another
+// tenant asked for. Static callers are never declared, so the last static caller to ask stands for all of them.
+func (s *Store[K, V]) callersOf(key K, state State) (callers []*providers.Caller) {
+	switch {
+	case s.pods == nil && state.LastCaller != nil:
+		return []*providers.Caller{state.LastCaller}
+	case state.Retained:
+		return s.prefetched[key]
 	}
 	for _, identity := range key.Identities() {
 		for _, pod := range s.pods[identity] {
-			callers = append(callers, pod.Caller)
+			if state.LastCaller == nil || pod.Tenant() == state.LastCaller.Tenant() {
+				callers = append(callers, pod)
+			}
 		}
 	}
 	return callers
 }
 
-// Credentials implements providers.Provider. An identity with no credential is listed too.
-func (s *Store[K, V]) Credentials(access *providers.Access) (statuses []providers.CredentialStatus) {
-	identities, keys := s.source.Granted(access)
-	for _, identity := range identities {
-		if slices.Contains(keys, identity) {
-			continue // a request chooses nothing, so this is the identity's only key
-		}
-		belongs := func(key K) bool { return slices.Contains(key.Identities(), identity) }
-		for _, key := range s.Keys() {
-			if belongs(key) && !slices.Contains(keys, key) {
-				keys = append(keys, key)
-			}
-		}
-		if !slices.ContainsFunc(keys, belongs) {
-			name, _ := identity.Names()
-			statuses = append(statuses, providers.CredentialStatus{Identity: name, OnDemand: true})
-		}
-	}
-	for _, key := range keys {
-		statuses = append(statuses, statusOf(key, s.State(key)))
-	}
-	slices.SortFunc(statuses, func(a, b providers.CredentialStatus) int {
-		return cmp.Or(cmp.Compare(a.Identity, b.Identity), cmp.Compare(a.Resource, b.Resource), a.Fetched.Compare(b.Fetched))
-	})
-	return statuses
-}
-
-func statusOf[K Key[K]](key K, state State) providers.CredentialStatus {
-	status := state.CredentialStatus
-	status.Identity, status.Resource = key.Names()
-	if state.Err != nil {
-		status.Failure = refusalFor(key, state.Err)
-	}
-	return status
-}
-
 // Forget implements providers.Provider. It ignores case, as every cloud does.
 func (s *Store[K, V]) Forget(identity string) int {
+	s.standings.Purge()
 	return s.Drop(func(key K) bool {
 		name, _ := key.Names()
 		return strings.HasSuffix("/"+strings.ToLower(name), "/"+strings.ToLower(identity))

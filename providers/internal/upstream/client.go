@@ -115,10 +115,11 @@ func (c *Client) RoundTrip(r *http.Request) (*http.Response, error) {
 // Send waits until the limits allow a call, and then makes it.
 func (c *Client) Send(r *http.Request) *Result {
 	got := &Result{Method: r.Method, client: c, host: r.URL.Host}
-	if got.Err = c.limiter.admit(r.Context()); got.Err != nil {
+	release, err := c.limiter.admit(r.Context())
+	if got.Err = err; err != nil {
 		return got
 	}
-	defer c.limiter.inFlight.Release()
+	defer release()
 
 	start := time.Now()
 	got.Err = c.exchange(r, got)

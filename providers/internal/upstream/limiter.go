@@ -4,10 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math"
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/imds-proxy/imds-proxy/internal/share"
 )
 
 var errBusy = errors.New("the node has used up its budget of calls to the metadata service")
@@ -22,10 +23,25 @@ type Limits struct {
 	// has had to wait for this long. The next call is delayed instead. So a rare burst can be one call
 	// longer, while the calls in any one second stay within the same bound.
 	BorrowAfter time.Duration
-	InFlight    int
+	// InFlight bounds the calls in flight. One tenant may have all of them but one.
+	InFlight int
 }
 
-type urgentKey struct{}
+type (
+	urgentKey struct{}
+	tenantKey struct{}
+)
+
+// ForTenant marks the calls that are made for a tenant. Tenants take turns at a service's limits.
+func ForTenant(ctx context.Context, tenant string) context.Context {
+	return context.WithValue(ctx, tenantKey{}, tenant)
+}
+
+// TenantOf returns the tenant that ForTenant has marked.
+func TenantOf(ctx context.Context) string {
+	tenant, _ := ctx.Value(tenantKey{}).(string)
+	return tenant
+}
 
 // Urgent marks the calls that a credential depends on. They go before all other calls.
 func Urgent(ctx context.Context) context.Context {
@@ -34,33 +50,48 @@ func Urgent(ctx context.Context) context.Context {
 
 type limiter struct {
 	rateLimit *rate.Limiter
-	next      Semaphore // held by the ordinary call that is next
-	inFlight  Semaphore
+	// A call in flight holds a slot of its tenant and a slot of the node.
+	tenantSlots *share.Table[string]
+	slots       *share.Table[struct{}]
+	// turns lets only one ordinary call of each tenant queue for next, which the call that is next holds.
+	turns *share.Table[string]
+	next  *share.Table[struct{}]
 
 	borrowAfter time.Duration
-	// lastWait is when an ordinary call last found the rate used up. The semaphore next protects it.
+	// lastWait is when an ordinary call last found the rate used up. Only the holder of next uses it.
 	lastWait time.Time
 }
 
 func newLimiter(limits Limits) *limiter {
 	return &limiter{
-		rateLimit: rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
-		next:      NewSemaphore(1), inFlight: NewSemaphore(limits.InFlight), borrowAfter: limits.BorrowAfter,
+		rateLimit:   rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
+		tenantSlots: share.NewTable[string](share.Limit{InFlight: max(limits.InFlight-1, 0)}),
+		turns:       share.NewTable[string](share.Limit{InFlight: 1}),
+		slots:       share.NewTable[struct{}](share.Limit{InFlight: limits.InFlight}),
+		next:        share.NewTable[struct{}](share.Limit{InFlight: 1}),
+		borrowAfter: limits.BorrowAfter,
 	}
 }
 
-// admit waits until the call may be sent. The caller releases inFlight when the call is over.
-func (l *limiter) admit(ctx context.Context) error {
+// admit waits until the call may be sent. The caller calls release when the call is over.
+func (l *limiter) admit(ctx context.Context) (release func(), err error) {
+	releaseTenant, err := l.tenantSlots.Take(ctx, TenantOf(ctx))
+	if err != nil {
+		return nil, errBusy
+	}
 	// The slot is taken before the rate limit is applied. In the other order, calls that then waited
 	// for a slot could all be sent at the same moment.
-	if l.inFlight.Acquire(ctx) != nil {
-		return errBusy
+	releaseSlot, err := l.slots.Take(ctx, struct{}{})
+	if err != nil {
+		releaseTenant()
+		return nil, errBusy
 	}
+	release = func() { releaseSlot(); releaseTenant() }
 	if l.wait(ctx) != nil {
-		l.inFlight.Release()
-		return errBusy
+		release()
+		return nil, errBusy
 	}
-	return nil
+	return release, nil
 }
 
 // wait applies the rate limit. Urgent calls reserve their turn in advance. Ordinary
@@ -69,10 +100,16 @@ func (l *limiter) wait(ctx context.Context) error {
 	if ctx.Value(urgentKey{}) != nil {
 		return l.rateLimit.Wait(ctx)
 	}
-	if err := l.next.Acquire(ctx); err != nil {
+	endTurn, err := l.turns.Take(ctx, TenantOf(ctx))
+	if err != nil {
 		return err
 	}
-	defer l.next.Release()
+	defer endTurn()
+	releaseNext, err := l.next.Take(ctx, struct{}{})
+	if err != nil {
+		return err
+	}
+	defer releaseNext()
 	for !l.rateLimit.Allow() {
 		idle := l.borrowAfter > 0 && time.Since(l.lastWait) >= l.borrowAfter
 		l.lastWait = time.Now()
@@ -89,22 +126,3 @@ func (l *limiter) wait(ctx context.Context) error {
 	}
 	return nil
 }
-
-// Semaphore bounds the calls in flight.
-type Semaphore chan struct{}
-
-// NewSemaphore makes a semaphore. Zero slots means no bound.
-func NewSemaphore(slots int) Semaphore { return make(Semaphore, cmp.Or(slots, math.MaxInt32)) }
-
-// Acquire waits for a slot.
-func (s Semaphore) Acquire(ctx context.Context) error {
-	select {
-	case s <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-// Release gives a slot back.
-func (s Semaphore) Release() { <-s }

@@ -28,7 +28,7 @@ func TestCredentialCallsGoBeforeWaitingMetadataCallsAndAllKeepThePace(t *testing
 		)
 		call := func(ctx context.Context, name string) {
 			calls.Go(func() {
-				if err := l.admit(ctx); err != nil {
+				if _, err := l.admit(ctx); err != nil {
 					t.Error(err)
 				}
 				mu.Lock()
@@ -55,17 +55,34 @@ func TestCredentialCallsGoBeforeWaitingMetadataCallsAndAllKeepThePace(t *testing
 func TestACallWithoutASlotGivesUpWithItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLimiter(Limits{InFlight: 1})
-		_ = l.admit(t.Context())
+		release, _ := l.admit(t.Context())
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		if err := l.admit(ctx); !errors.Is(err, errBusy) {
+		if _, err := l.admit(ctx); !errors.Is(err, errBusy) {
 			t.Fatalf("a second call in flight: %v", err)
 		}
-		l.inFlight.Release()
-		if err := l.admit(t.Context()); err != nil {
+		release()
+		if _, err := l.admit(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 	})
+}
+
+func TestATenantWaitsForOnlyOneCallOfAnotherAndAlwaysFindsASlot(t *testing.T) {
+	for limits, want := range map[Limits]time.Duration{{PerSecond: 4}: 500 * time.Millisecond, {InFlight: 4}: 0} {
+		synctest.Test(t, func(t *testing.T) {
+			l, start := newLimiter(limits), time.Now()
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			for range 60 {
+				go func() { _, _ = l.admit(ForTenant(ctx, "loud")) }()
+			}
+			synctest.Wait()
+			if _, err := l.admit(ForTenant(ctx, "quiet")); err != nil || time.Since(start).Round(10*time.Millisecond) != want {
+				t.Errorf("%+v: waited %v: %v", limits, time.Since(start), err)
+			}
+		})
+	}
 }
 
 type statuses []int
