@@ -44,9 +44,9 @@ type dependency struct {
 
 	// exists is whether the object exists now, and existed is whether it ever did.
 	exists, existed bool
-	// labels and annotations outlive the object. Pods share these maps, so they are replaced and never edited.
-	labels, annotations map[string]string
-	azure               map[objectName]AzureSpec
+	// metadata outlives the object. Pods share its maps, so they are replaced and never edited.
+	metadata
+	azure map[objectName]AzureSpec
 }
 
 // missing returns the reason why no decision can be made yet for a pod that has this dependency, or
@@ -57,6 +57,8 @@ func (d *dependency) missing(terminating bool) error {
 	switch {
 	case !d.listed:
 		return fmt.Errorf("its pod's %s is not loaded yet", d.key)
+	case d.tooLarge:
+		return errTooLarge("pod's " + d.key.String())
 	case !d.exists && (!terminating || !d.existed):
 		return fmt.Errorf("its pod's %s does not exist", d.key)
 	}
@@ -106,21 +108,20 @@ func (s *Store) watchDependency(ctx context.Context, d *dependency) {
 }
 
 func (s *Store) watchObject(ctx context.Context, d *dependency, path string, name objectName) {
-	w := watch[Object, Meta]{
+	w := watch[Object, metadata]{
 		client: s.client, tenant: d.key.namespace, path: path, field: "metadata.name", value: name.name,
-		keep: func(object Object) (Meta, bool) {
-			kept := Meta{Annotations: keptAnnotations(object.Metadata.Annotations)}
-			if d.key.resource == namespaces {
-				kept.Labels = object.Metadata.Labels
+		keep: func(object Object) (metadata, bool) {
+			if d.key.resource != namespaces {
+				object.Metadata.Labels = nil
 			}
-			return kept, true
+			return keptMetadata(object.Metadata.Labels, object.Metadata.Annotations), true
 		},
-		changed: func(objects map[objectName]Meta) {
+		changed: func(objects map[objectName]metadata) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			meta, exists := objects[name]
 			if exists {
-				d.existed, d.labels, d.annotations = true, meta.Labels, meta.Annotations
+				d.existed, d.metadata = true, meta
 			}
 			d.listed, d.exists = true, exists
 			s.updateUsers(d)
@@ -172,7 +173,7 @@ func (s *Store) Snapshot() (all []Remembered) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for key, d := range s.dependencies {
-		if d.existed {
+		if d.existed && !d.tooLarge {
 			all = append(all, Remembered{string(key.resource), key.namespace, key.name, d.labels, d.annotations})
 		}
 	}

@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"fmt"
 	"reflect"
 	"slices"
 	"strings"
@@ -13,6 +14,10 @@ const (
 	// maxAnnotation is one byte more than a policy accepts, so that a value that
 	// was cut is refused, and never read as a shorter value.
 	maxAnnotation = 16<<10 + 1
+	// maxMetadata bounds the labels and annotations that are kept of one object, since its author chooses
+	// them. Each counts for its text and for entryBytes, which is what it takes in a map.
+	maxMetadata = 64 << 10
+	entryBytes  = 64
 
 	mirrorAnnotation = "kubernetes.io/config.mirror"
 )
@@ -43,6 +48,7 @@ type storedPod struct {
 	// sandboxUID is the UID by which the container runtime knows the pod.
 	sandboxUID   string
 	terminating  bool
+	tooLarge     bool
 	dependencies []*dependency
 }
 
@@ -53,15 +59,16 @@ func keptPod(wire wirePod) (*storedPod, bool) {
 		return nil, false
 	}
 	meta := wire.Metadata
+	kept := keptMetadata(meta.Labels, meta.Annotations)
 	p := &storedPod{
 		Entry: Entry{Running: wire.Status.Phase == "Running"},
 		own: policy.Pod{
 			Namespace: meta.Namespace, Name: meta.Name, UID: meta.UID,
 			ServiceAccount: wire.Spec.ServiceAccountName,
-			Labels:         meta.Labels, Annotations: keptAnnotations(meta.Annotations),
+			Labels:         kept.labels, Annotations: kept.annotations,
 			HostNetwork: wire.Spec.HostNetwork, RuntimeClass: wire.Spec.RuntimeClassName,
 		},
-		sandboxUID:  meta.UID,
+		sandboxUID: meta.UID, tooLarge: kept.tooLarge,
 		terminating: meta.DeletionTimestamp != "",
 	}
 	for _, container := range wire.Spec.Containers {
@@ -79,18 +86,36 @@ func keptPod(wire wirePod) (*storedPod, bool) {
 	return p, true
 }
 
-// keptAnnotations drops all but the annotations that name or allow an identity.
-func keptAnnotations(all map[string]string) map[string]string {
-	var kept map[string]string
-	for key, value := range all {
+// metadata is the part of an object's metadata on which a decision may depend. If it is too large, none
+// of it is kept, and no decision is made: a label that was left out could change which rule matches.
+type metadata struct {
+	labels, annotations map[string]string
+	tooLarge            bool
+}
+
+// keptMetadata keeps the labels, and the annotations that name or allow an identity.
+func keptMetadata(labels, annotations map[string]string) metadata {
+	kept, size := metadata{labels: labels}, 0
+	for key, value := range annotations {
 		if policy.ReadsAnnotation(key) {
-			if kept == nil {
-				kept = map[string]string{}
+			if kept.annotations == nil {
+				kept.annotations = map[string]string{}
 			}
-			kept[key] = strings.Clone(value[:min(len(value), maxAnnotation)])
+			kept.annotations[key] = strings.Clone(value[:min(len(value), maxAnnotation)])
+			size += entryBytes + len(key) + len(kept.annotations[key])
 		}
 	}
+	for key, value := range labels {
+		size += entryBytes + len(key) + len(value)
+	}
+	if size > maxMetadata {
+		return metadata{tooLarge: true}
+	}
 	return kept
+}
+
+func errTooLarge(object string) error {
+	return fmt.Errorf("the labels and identity annotations of its %s are over the limit of %d bytes; remove some", object, maxMetadata)
 }
 
 // setPods makes the store hold exactly these pods. Any watch that it starts lasts until ctx ends.
@@ -133,6 +158,10 @@ func (s *Store) setPods(ctx context.Context, pods map[objectName]*storedPod) {
 // changed. An unchanged Pod keeps its pointer, under which the broker caches its decisions.
 func (p *storedPod) update() bool {
 	pod, before := p.own, p.Pod
+	if p.tooLarge {
+		p.Pod, p.Missing = nil, errTooLarge("pod")
+		return before != nil
+	}
 	var bindings, identities map[objectName]AzureSpec
 	for _, d := range p.dependencies {
 		if p.Missing = d.missing(p.terminating); p.Missing != nil {

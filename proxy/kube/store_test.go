@@ -227,3 +227,27 @@ func TestANamespacesCallsDelayNeitherTheRecognitionNorTheTokensOfAnother(t *test
 		}
 	})
 }
+
+func TestAnObjectWithTooMuchMetadataIsNotKeptAndItsPodsGetNoDecision(t *testing.T) {
+	many := map[string]string{}
+	for i := range 1000 {
+		many[roleKey+strconv.Itoa(i)] = "x"
+	}
+	withRig(t, nil, func(t *testing.T, r *rig) {
+		r.api.PutServiceAccount("loud", "large", many)
+		for _, pod := range []apiserver.Pod{
+			{Name: "labels", ServiceAccount: "default", Labels: many},
+			{Name: "annotations", ServiceAccount: "default", Annotations: many},
+			{Name: "account", ServiceAccount: "large"},
+		} {
+			pod.Namespace = "loud"
+			pod = r.api.PutPod(pod)
+			synctest.Wait()
+			if entry, _ := r.Find(pod.Namespace, pod.Name, pod.UID); entry.Pod != nil || !strings.Contains(entry.Missing.Error(), "over the limit of 65536 bytes") {
+				t.Errorf("%s: got %+v", pod.Name, entry)
+			}
+			pod.ServiceAccount, pod.Labels, pod.Annotations = "default", nil, nil
+			r.wantPod(r.api.PutPod(pod))
+		}
+	})
+}
