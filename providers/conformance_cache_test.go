@@ -25,6 +25,17 @@ var cacheChecks = []check{
 		requests.Wait()
 		n.wantCalls(1)
 	}},
+	{"a full node of one namespace is served at once, with nothing prefetched", func(n *node) {
+		n.Issuer.Inject(emulator.Fault{Path: n.CallPath, Delay: 100 * time.Millisecond})
+		var requests sync.WaitGroup
+		for i := range 250 {
+			name := fmt.Sprint("api", i)
+			pod := n.Pod(name)
+			requests.Go(func() { n.served(pod, name) })
+		}
+		requests.Wait()
+		n.wantCalls(250)
+	}},
 	{"a declared pod never waits for the cloud", func(n *node) {
 		n.Issuer.Inject(emulator.Fault{Path: n.CallPath, Delay: 2 * time.Second})
 		pod := n.Pod("api")
@@ -102,7 +113,7 @@ var cacheChecks = []check{
 	}},
 	{"a namespace whose calls hang delays no other", func(n *node) {
 		var loud []*providertest.Pod
-		for i := range 200 {
+		for i := range 300 {
 			pod := n.Pod(fmt.Sprint("stuck", i))
 			pod.Caller.Namespace = "loud"
 			loud = append(loud, pod)
@@ -110,7 +121,7 @@ var cacheChecks = []check{
 		n.Issuer.Inject(emulator.Fault{Delay: time.Hour})
 		n.retain(loud...)
 		n.Issuer.Heal()
-		if calls := len(n.Issuer.Calls()); calls > 128 {
+		if calls := len(n.Issuer.Calls()); calls > 256 {
 			n.Errorf("%d calls are in flight", calls)
 		}
 		start := time.Now()

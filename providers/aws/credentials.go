@@ -44,23 +44,29 @@ type credential struct {
 // or by the node's role if that is empty.
 func (p *provider) source(name, signerRole string) cache.Source[session, *credential] {
 	aws := p.cfg.AWS
+	settings := []string{
+		name, "v1", fmt.Sprint(p.cfg.Upstream), fmt.Sprint(aws.STSEndpoint), aws.Region,
+		aws.BaseRoleARN, aws.IntermediateRole, aws.TokenAudience, aws.ClusterARN,
+	}
 	return cache.Source[session, *credential]{
 		Granted: granted,
 		Fetch: func(ctx context.Context, s session) (*credential, error) {
 			return p.fetchCredential(ctx, s, signerRole)
 		},
-		Settings: []string{
-			name, "v1", fmt.Sprint(p.cfg.Upstream), fmt.Sprint(aws.STSEndpoint), aws.Region,
-			aws.BaseRoleARN, aws.IntermediateRole, aws.TokenAudience, aws.ClusterARN,
+		Settings: settings,
+		Inputs: func(s session) []string {
+			if n := p.node.Load(); n != nil {
+				return p.inputsOf(n, s, signerRole)
+			}
+			return settings // until they are resolved, any of them may matter
 		},
-		Inputs: func(s session) []string { return p.inputsOf(s, signerRole) },
 	}
 }
 
 // inputsOf returns the settings that a session's credential depends on. It takes them as they were
 // resolved for this node, so that a flag which only spells out its default changes nothing.
-func (p *provider) inputsOf(s session, signerRole string) []string {
-	n, imds := cmp.Or(p.node.Load(), &node{}), fmt.Sprint(p.cfg.Upstream)
+func (p *provider) inputsOf(n *node, s session, signerRole string) []string {
+	imds := fmt.Sprint(p.cfg.Upstream)
 	switch s.Via {
 	case providers.ViaNode:
 		return []string{imds}

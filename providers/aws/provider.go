@@ -80,7 +80,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 	p.Store = cache.NewStore(cfg, p.source("aws sessions", cfg.AWS.IntermediateRole), cache.Config{
 		Wait: requestTimeout, FailureTTL: time.Second,
 		// A full node of one namespace can ask at once, and get its answers within requestTimeout.
-		Tenant: share.Limit{PerSecond: 20, Burst: 256, InFlight: 128},
+		Tenant: share.Limit{PerSecond: 50, Burst: 256, InFlight: 256},
 	})
 	p.signers = cache.NewStore(cfg, p.source("aws signers", ""), cache.Config{FailureTTL: 500 * time.Millisecond})
 	return p, nil

@@ -34,14 +34,12 @@ func (p *provider) managedToken(ctx context.Context, key tokenKey) (*token, erro
 	if key.Selector.Kind != byDefault {
 		params.Set(key.Selector.Kind.String(), key.Selector.ID)
 	}
-	for _, holder := range [...][2]string{{key.name(), "/" + upstream.TenantOf(ctx)}, {key.name()}} {
-		release, err := p.identityCalls.Take(ctx, holder)
-		if err != nil {
-			return nil, fmt.Errorf("waiting for the identity's earlier calls to the metadata service: %w", err)
-		}
-		defer release()
+	release, err := p.identityCalls.Take(ctx, key.name())
+	if err != nil {
+		return nil, fmt.Errorf("waiting for the identity's earlier calls to the metadata service: %w", err)
 	}
 	got := p.managed.Call(ctx, tokenPath, params.Encode(), metadataHeader(), "")
+	release()
 
 	var reply struct {
 		AccessToken cache.Secret `json:"access_token"`

@@ -49,9 +49,8 @@ type provider struct {
 	// managed calls the metadata service for tokens. The service has a separate limit for those calls,
 	// and a separate client means that no token call waits behind a metadata call.
 	managed *upstream.Client
-	// identityCalls bounds the calls in flight for each managed identity, by its name. It first
-	// bounds them for each tenant of the identity, so that tenants take turns.
-	identityCalls *share.Table[[2]string]
+	// identityCalls bounds the calls in flight for each managed identity, by its name.
+	identityCalls *share.Table[string]
 	// reservations caches the results of reservationIn, so that a request's time does not grow with
 	// the identities in the policy.
 	reservations *lru.Cache[reservationKey, reservation]
@@ -73,7 +72,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 		cfg:           cfg,
 		metadata:      newMetadata(cfg),
 		managed:       upstream.Metadata(cfg, identityLimits),
-		identityCalls: share.NewTable[[2]string](share.Limit{InFlight: callsPerIdentity}),
+		identityCalls: share.NewTable[string](share.Limit{InFlight: callsPerIdentity}),
 		entra:         upstream.TokenService(cfg, providers.ServiceEntra, "Entra", nil),
 		defaultTenant: strings.ToLower(cfg.Azure.TenantID),
 	}
@@ -82,6 +81,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 	p.openIDConfigs, _ = lru.New[string, *upstream.Result](64)
 	p.Store = cache.NewStore(cfg, cache.Source[tokenKey, *token]{
 		Granted: p.granted, Fetch: p.fetchToken, ResourceFix: resourceFix, Inputs: p.inputsOf,
+		Scarce: func(key tokenKey) bool { return key.Via != providers.ViaFederated },
 		Settings: []string{
 			"azure", "v1", fmt.Sprint(cfg.Upstream), fmt.Sprint(cfg.Azure.AuthorityHost), cfg.Azure.TenantID,
 			cfg.Azure.ClientSecretFile, cfg.Azure.ClientCertificateFile,
@@ -92,7 +92,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 		TransientTTL: transientTTL,
 		PerCaller:    tokensPerCaller,
 		Caller:       share.Limit{PerSecond: 2, Burst: 10, InFlight: 2 * callsPerIdentity},
-		Tenant:       share.Limit{PerSecond: 10, Burst: 256, InFlight: 32},
+		Tenant:       share.Limit{PerSecond: 10, Burst: 256, InFlight: 64},
 	})
 	return p, nil
 }

@@ -82,7 +82,7 @@ func newProvider(cfg providers.Config) (providers.Provider, error) {
 		Size:      1024,
 		PerCaller: tokensPerCaller,
 		Caller:    share.Limit{PerSecond: 2, Burst: 10, InFlight: 4},
-		Tenant:    share.Limit{PerSecond: 10, Burst: 256, InFlight: 32},
+		Tenant:    share.Limit{PerSecond: 20, Burst: 256, InFlight: 128},
 	})
 	return p, nil
 }

@@ -185,10 +185,7 @@ func (b *Broker) restore() {
 		if !c.tried.Reached() || len(part) == 0 {
 			continue
 		}
-		// Some settings are resolved by discovery, so the part is offered again until that has succeeded.
-		if c.discovered.Reached() {
-			delete(b.snapshot, c.snapshotPart())
-		}
+		delete(b.snapshot, c.snapshotPart())
 		if count, err := c.Restore(part); err != nil {
 			b.cfg.Logger.Warn("cannot read all of the old process's credentials; fetching the rest", zap.String("cloud", string(c.name)), zap.Error(err))
 		} else if count > 0 {

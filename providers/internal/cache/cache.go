@@ -166,7 +166,7 @@ func (c *Cache[K, V]) use(key K, caller *providers.Caller) *entry[K, V] {
 			return nil // the value had just expired
 		}
 	}
-	if caller != nil && caller != e.lastCaller {
+	if caller != nil {
 		c.hold(e, caller.Tenant())
 	}
 	if e.owner != nil && *e.owner != idOf(caller) {
@@ -228,16 +228,18 @@ func (c *Cache[K, V]) joinOrStart(ctx context.Context, key K, caller *providers.
 	defer c.mu.Unlock()
 	// Another caller may have started the fetch while this one waited for its share.
 	f, mustStart, err = c.join(key, caller)
+	e := c.entries[key]
 	switch {
 	case overShare == nil && !mustStart:
 		release()
 		return f, err
 	case !mustStart:
 		return f, err
+	case overShare != nil && e != nil && e.err != nil:
+		return nil, e.err // in an outage, retries use up the shares, but the outage is the cause
 	case overShare != nil:
 		return nil, overShare
 	}
-	e := c.entries[key]
 	if e == nil {
 		e = c.add(key, caller)
 	}
@@ -326,6 +328,8 @@ type State struct {
 	Err error
 	// LastCaller is the latest caller to ask for the key, if any has.
 	LastCaller *providers.Caller
+	// Tenants lists the tenants that hold the entry.
+	Tenants []string
 }
 
 // State describes a key's entry, and is zero for an unknown key. It fetches
@@ -337,7 +341,9 @@ func (c *Cache[K, V]) State(key K) State {
 	if e == nil {
 		return State{}
 	}
-	return e.describe(time.Now())
+	state := e.describe(time.Now())
+	state.Tenants = e.tenants()
+	return state
 }
 
 func (e *entry[K, V]) describe(now time.Time) State {

@@ -150,10 +150,10 @@ func (c *Cache[K, V]) Drop(match func(K) bool) (dropped int) {
 			dropped++
 		}
 		// A new entry is made, so that a fetch that began before now cannot fill it.
-		again, holders, wasRetained := &entry[K, V]{key: e.key, needed: true}, slices.Clone(e.holders), e.state == retained
+		again, tenants, wasRetained := &entry[K, V]{key: e.key, needed: true}, e.tenants(), e.state == retained
 		if c.remove(e); wasRetained {
-			for _, h := range holders {
-				c.hold(again, h.tenant)
+			for _, tenant := range tenants {
+				c.hold(again, tenant)
 			}
 			c.move(again, retained, now)
 		}

@@ -25,7 +25,8 @@ type holding[K comparable, V any] struct {
 	tenant string
 	// byIdentity lists each identity's entries, oldest first.
 	byIdentity map[K][]*entry[K, V]
-	cost       int
+	// count is the number of its entries, and cost their sum.
+	count, cost int
 }
 
 // The methods below need c.mu to be held.
@@ -65,12 +66,15 @@ func (c *Cache[K, V]) disown(e *entry[K, V]) {
 	}
 }
 
-func (e *entry[K, V]) heldBy(tenant string) bool {
-	return slices.ContainsFunc(e.holders, func(h *holding[K, V]) bool { return h.tenant == tenant })
+func (e *entry[K, V]) tenants() (names []string) {
+	for _, h := range e.holders {
+		names = append(names, h.tenant)
+	}
+	return names
 }
 
 func (c *Cache[K, V]) hold(e *entry[K, V], tenant string) {
-	if e.heldBy(tenant) {
+	if slices.ContainsFunc(e.holders, func(h *holding[K, V]) bool { return h.tenant == tenant }) {
 		return
 	}
 	if len(e.holders) == maxHolders {
@@ -84,7 +88,7 @@ func (c *Cache[K, V]) hold(e *entry[K, V], tenant string) {
 	for _, identity := range c.identitiesOf(e.key) {
 		h.byIdentity[identity] = append(h.byIdentity[identity], e)
 	}
-	h.cost += e.cost
+	h.count, h.cost = h.count+1, h.cost+e.cost
 	e.holders = append(e.holders, h)
 }
 
@@ -92,9 +96,9 @@ func (c *Cache[K, V]) release(e *entry[K, V], h *holding[K, V]) {
 	for _, identity := range c.identitiesOf(e.key) {
 		unlist(h.byIdentity, identity, e)
 	}
-	h.cost -= e.cost
+	h.count, h.cost = h.count-1, h.cost-e.cost
 	e.holders = without(e.holders, h)
-	if len(h.byIdentity) == 0 {
+	if h.count == 0 {
 		delete(c.holdings, h.tenant)
 	}
 }

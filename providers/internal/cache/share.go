@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -55,21 +56,14 @@ func (c *Cache[K, V]) charge(ctx context.Context, key K, caller *providers.Calle
 	if caller == nil {
 		return func() {}, nil
 	}
-	// The other half of the wait is left for the fetch.
-	ctx, cancel := context.WithTimeout(ctx, c.cfg.Wait/2)
-	defer cancel()
-	briefly, cancel := context.WithTimeout(ctx, time.Second)
+	briefly, cancel := context.WithTimeout(ctx, min(c.cfg.Wait/2, time.Second))
 	defer cancel()
 	releaseCaller, err := c.callerShares.Take(briefly, idOf(caller))
 	if err != nil {
 		return nil, ErrOverShare
 	}
-	releaseTenant, err := c.chargeTenant(ctx, key, account{tenant: caller.Tenant()})
-	if err != nil {
-		releaseCaller()
-		return nil, err
-	}
-	return func() { releaseTenant(); releaseCaller() }, nil
+	release, err = c.chargeTenant(ctx, key, account{tenant: caller.Tenant()})
+	return both(releaseCaller, release, err)
 }
 
 func (c *Cache[K, V]) chargeTenant(ctx context.Context, key K, from account) (release func(), err error) {
@@ -77,21 +71,27 @@ func (c *Cache[K, V]) chargeTenant(ctx context.Context, key K, from account) (re
 	if err != nil {
 		return nil, err
 	}
-	releaseTenant, err := c.tenantShares.Take(ctx, from)
-	if err != nil {
-		releaseKey()
-		return nil, ErrTenantOverShare
+	if release, err = c.tenantShares.Take(ctx, from); err != nil {
+		err = ErrTenantOverShare
 	}
-	return func() { releaseTenant(); releaseKey() }, nil
+	return both(releaseKey, release, err)
+}
+
+// both joins the releases of two shares. If the second could not be taken, it releases the first.
+func both(first, second func(), err error) (release func(), _ error) {
+	if err != nil {
+		first()
+		return nil, err
+	}
+	return func() { second(); first() }, nil
 }
 
 // queue starts a prefetch or a renewal once its tenant's share allows that. Until then the entry has
 // no flight, so a caller that asks for it starts a fetch of its own. c.mu must be held.
 func (c *Cache[K, V]) queue(e *entry[K, V]) {
-	from := account{tenant: proxy, background: true}
-	if len(e.holders) == 1 { // what several tenants use waits for none of them
-		from.tenant = e.holders[0].tenant
-	}
+	// The tenant with the fewest entries pays, so that what it shares never waits behind a larger tenant's backlog.
+	payer := slices.MinFunc(e.holders, func(a, b *holding[K, V]) int { return a.count - b.count })
+	from := account{tenant: payer.tenant, background: true}
 	ctx, cancel := context.WithCancel(c.ctx)
 	e.dequeue = cancel
 	c.flights.Go(func() {

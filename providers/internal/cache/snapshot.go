@@ -66,10 +66,7 @@ func (s *Store[K, V]) Snapshot() []byte {
 		}
 		saved := savedEntry{
 			Fetched: e.fetched, Expires: e.expires.wall, Renews: e.renews.wall, Left: e.expires.left(now),
-			Used: e.used, Needed: e.needed, Failures: e.failures, TryAgain: e.timerRetryAt,
-		}
-		for _, h := range e.holders {
-			saved.Tenants = append(saved.Tenants, h.tenant)
+			Used: e.used, Needed: e.needed, Failures: e.failures, TryAgain: e.timerRetryAt, Tenants: e.tenants(),
 		}
 		if e.state == orphaned {
 			saved.EvictIn = max(e.evictAt.left(now), 1)
@@ -137,10 +134,7 @@ func (c *Cache[K, V]) load(key K, saved savedEntry, value V) bool {
 	}
 	state := onDemand
 	if old != nil {
-		state, e.needed = old.state, old.needed
-		for _, h := range old.holders {
-			saved.Tenants = append(saved.Tenants, h.tenant)
-		}
+		state, e.needed, saved.Tenants = old.state, old.needed, append(saved.Tenants, old.tenants()...)
 		c.remove(old)
 	} else if saved.EvictIn > 0 {
 		state = orphaned

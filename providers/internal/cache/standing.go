@@ -17,6 +17,9 @@ var (
 	retryLimit = share.Limit{PerSecond: 1}
 )
 
+// scarceLimit bounds a tenant's fetches of scarce keys, of which one identity may have all but one.
+var scarceLimit = share.Limit{InFlight: trialLimit.InFlight + 1}
+
 // maxStandings is above the number of identities on any node.
 const maxStandings = 1024
 
@@ -40,19 +43,28 @@ type standing[K comparable] struct {
 // to try a refused identity again, other requests get the latest refusal.
 func (s *Store[K, V]) admit(ctx context.Context, key K, from account) (release func(), err error) {
 	who := user[K]{account{tenant: from.tenant}, key.Identities()[0]}
-	if known, _ := s.standings.Get(who); known.accepted || who.identity == key {
+	scarce := s.source.Scarce != nil && s.source.Scarce(key)
+	if known, _ := s.standings.Get(who); known.accepted && !scarce || who.identity == key {
 		return func() {}, nil
 	}
 	if release, err = s.trials.Take(ctx, user[K]{from, who.identity}); err != nil {
 		return nil, ErrPending
 	}
 	if known, _ := s.standings.Get(who); known.refusal != nil {
-		if retry := s.retries.Rate(who); !from.background && retry.Tokens() < 0 || retry.Wait(ctx) != nil {
-			release()
-			return nil, known.refusal
+		// The rate is for the identity's name, so that it covers all the service accounts that are refused.
+		name, _ := key.Names()
+		if retry := s.retries.Rate(user[string]{who.account, name}); !from.background && retry.Tokens() < 0 || retry.Wait(ctx) != nil {
+			return both(release, nil, known.refusal)
 		}
 	}
-	return release, nil
+	if !scarce {
+		return release, nil
+	}
+	releaseScarce, err := s.scarce.Take(ctx, from)
+	if err != nil {
+		err = ErrTenantOverShare
+	}
+	return both(release, releaseScarce, err)
 }
 
 // noteStanding records what the outcome of a fetch says of the key's identity.

@@ -8,7 +8,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// Credentials implements providers.Provider. Its time does not grow with what other pods have asked for.
+// Credentials implements providers.Provider.
 func (s *Store[K, V]) Credentials(access *providers.Access, limit int) (statuses []providers.CredentialStatus, truncated bool) {
 	identities, keys := s.source.Granted(access)
 	tenant, now := access.Caller.Tenant(), time.Now()
@@ -29,20 +29,25 @@ func (s *Store[K, V]) Credentials(access *providers.Access, limit int) (statuses
 	for _, key := range keys {
 		list(key)
 	}
-	// Failures come first, since they are what a short list must not leave out.
-	slices.SortStableFunc(entries, func(a, b *entry[K, V]) int { return b.failures - a.failures })
+	failures := 0
 	for _, identity := range identities {
 		// An earlier release's snapshot does not say who asked, so the proxy holds its entries.
 		for _, h := range [...]*holding[K, V]{s.holdings[tenant], s.holdings[proxy]} {
-			if h != nil {
-				for held := h.byIdentity[identity]; len(held) > 0 && len(entries) <= limit; held = held[:len(held)-1] {
-					list(held[len(held)-1].key)
+			if h == nil {
+				continue
+			}
+			for _, e := range slices.Backward(h.byIdentity[identity]) {
+				if len(entries) <= limit || e.err != nil && failures < limit {
+					list(e.key)
+					failures += min(e.failures, 1)
 				}
 			}
 		}
 		list(identity) // an identity with no credential is listed too
 	}
 
+	// Failures come first, since they are what a short list must not leave out.
+	slices.SortStableFunc(entries, func(a, b *entry[K, V]) int { return b.failures - a.failures })
 	for _, e := range entries[:min(len(entries), limit)] {
 		statuses = append(statuses, statusOf(e.key, e.describe(now)))
 	}

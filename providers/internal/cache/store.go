@@ -43,6 +43,9 @@ type Source[K, V any] struct {
 	// is a key without the parts that a request chooses, such as Azure's resource.
 	Granted func(access *providers.Access) (identities, prefetch []K)
 	Fetch   func(ctx context.Context, key K) (V, error)
+	// Scarce, if set, picks the keys whose service takes only a few calls at a time. Their fetches queue
+	// before they start, where no other tenant can join them.
+	Scarce func(key K) bool
 	// ResourceFix is the fix of the refusals that are about what a request chose, and not about the identity.
 	ResourceFix string
 	// Settings starts with the store's name and the version of its credentials' JSON. The rest is every
@@ -59,14 +62,15 @@ type Store[K Key[K], V Credential[K]] struct {
 	source    Source[K, V]
 	onFailure func(providers.Caller, providers.CredentialStatus)
 
-	standingsMu     sync.Mutex // held to change a standing
-	standings       *lru.Cache[user[K], standing[K]]
-	trials, retries *share.Table[user[K]]
+	standingsMu sync.Mutex // held to change a standing
+	standings   *lru.Cache[user[K], standing[K]]
+	trials      *share.Table[user[K]]
+	retries     *share.Table[user[string]]
+	scarce      *share.Table[account]
 
 	podsMu sync.Mutex // protects the fields below, and is taken before the cache's lock
-	// pods lists each identity's pods, and prefetched the pods for which each key is prefetched. They are
-	// nil on a node with static callers.
-	pods, prefetched map[K][]*providers.Caller
+	// pods lists each identity's pods. It is nil on a node with static callers.
+	pods map[K][]*providers.Caller
 	// reported holds the latest report of each key whose latest fetch failed.
 	reported map[K]report
 }
@@ -82,7 +86,7 @@ type report struct {
 func NewStore[K Key[K], V Credential[K]](cfg providers.Config, source Source[K, V], limits Config) *Store[K, V] {
 	s := &Store[K, V]{source: source, onFailure: cfg.OnFailure, reported: map[K]report{}}
 	s.standings, _ = lru.New[user[K], standing[K]](maxStandings) // fails only on a size under one
-	s.trials, s.retries = share.NewTable[user[K]](trialLimit), share.NewTable[user[K]](retryLimit)
+	s.trials, s.retries, s.scarce = share.NewTable[user[K]](trialLimit), share.NewTable[user[string]](retryLimit), share.NewTable[account](scarceLimit)
 	limits.prefetchSpread = cfg.PrefetchSpread
 	s.Cache = New(s.fetchCredential, limits)
 	s.identitiesOf, s.Cache.admit, s.onHealth = K.Identities, s.admit, s.healthChanged
@@ -137,7 +141,7 @@ func (s *Store[K, V]) Retain(pods []*providers.Access) {
 	}
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
-	s.pods, s.prefetched = byIdentity, keys
+	s.pods = byIdentity
 	s.Cache.Retain(keys, func(key K) bool {
 		return slices.ContainsFunc(key.Identities(), func(identity K) bool { return byIdentity[identity] != nil })
 	})
@@ -188,15 +192,12 @@ func (s *Store[K, V]) reportFailure(key K) {
 // callersOf lists the pods to tell of a key's failure. A tenant's pods are not told of what another
 // tenant asked for. Static callers are never declared, so the last static caller to ask stands for all of them.
 func (s *Store[K, V]) callersOf(key K, state State) (callers []*providers.Caller) {
-	switch {
-	case s.pods == nil && state.LastCaller != nil:
+	if s.pods == nil && state.LastCaller != nil {
 		return []*providers.Caller{state.LastCaller}
-	case state.Retained:
-		return s.prefetched[key]
 	}
 	for _, identity := range key.Identities() {
 		for _, pod := range s.pods[identity] {
-			if state.LastCaller == nil || pod.Tenant() == state.LastCaller.Tenant() {
+			if slices.Contains(state.Tenants, pod.Tenant()) || slices.Equal(state.Tenants, []string{proxy}) {
 				callers = append(callers, pod)
 			}
 		}

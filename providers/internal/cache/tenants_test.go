@@ -237,6 +237,7 @@ func (c *cloud) open(limits Config) {
 			}
 			return "token", nil
 		},
+		Scarce:      func(key tokenKey) bool { return key.Identity == "scarce" },
 		ResourceFix: "check the resource", Settings: []string{"test", "v1"}, Inputs: func(tokenKey) []string { return nil },
 	}, limits)
 }
@@ -377,6 +378,13 @@ func TestANamespaceSeesAndHearsNothingOfWhatAnotherAsksOfTheSameIdentity(t *test
 		want(loud, 1, "bad true")
 		want(loud, 3, "bad good theirs99 true")
 		want(quiet, 1, "mine false")
+		for _, resource := range []string{"bad", "a", "b", "c"} {
+			_, _ = c.Get(t.Context(), tokenKey{"api", resource}, &quiet.Caller)
+		}
+		want(quiet, 1, "bad true")
+		if c.Retain([]*providers.Access{loud, quiet}); !slices.Equal(c.told, []string{"loud-0 bad", "quiet-0 bad"}) {
+			t.Errorf("once both have asked for it, told %q", c.told)
+		}
 
 		snapshot := c.Snapshot()
 		c.Close()
@@ -384,6 +392,39 @@ func TestANamespaceSeesAndHearsNothingOfWhatAnotherAsksOfTheSameIdentity(t *test
 		if _, err := c.Restore(snapshot); err != nil {
 			t.Fatal(err)
 		}
-		want(quiet, 1, "mine false")
+		want(quiet, 4, "a b c mine false")
+	})
+}
+
+func TestNobodyJoinsAScarceFetchThatWaitsInAnotherNamespacesQueue(t *testing.T) {
+	withStore(t, Config{}, func(t *testing.T, c *cloud) {
+		service, fetch := share.NewTable[bool](share.Limit{InFlight: 2}), c.source.Fetch
+		c.source.Fetch = func(ctx context.Context, key tokenKey) (token, error) {
+			release, _ := service.Take(ctx, true)
+			defer release()
+			return fetch(ctx, key)
+		}
+		_, _ = c.Get(t.Context(), tokenKey{"scarce", "first"}, podOf("loud", 0))
+		var flood sync.WaitGroup
+		defer flood.Wait()
+		for n, resource := range append(numbered("theirs", 60), "vault") {
+			flood.Go(func() { _, _ = c.Get(t.Context(), tokenKey{"scarce", resource}, podOf("loud", n)) })
+			synctest.Wait()
+		}
+		start := time.Now()
+		if _, refusal := c.Get(t.Context(), tokenKey{"scarce", "vault"}, pod); refusal != nil || time.Since(start) > 100*time.Millisecond {
+			t.Errorf("waited %v: %v", time.Since(start), refusal)
+		}
+	})
+}
+
+func TestAnOutageIsNamedAsTheCauseEvenWhenRetriesUseUpAShare(t *testing.T) {
+	withCache(t, config{Wait: time.Second, Tenant: share.Limit{PerSecond: 0.01}}, func(_ *testing.T, f fixture) {
+		f.set("", errDown, 0)
+		f.fails("role", errDown)
+		time.Sleep(10 * time.Second)
+		f.fails("role", errDown)
+		f.wantCalls("role", 1)
+		f.fails("other", ErrTenantOverShare)
 	})
 }
