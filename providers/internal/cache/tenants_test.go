@@ -68,7 +68,7 @@ func TestFailuresEvictNoValueEvenOfTheirOwnPodAndSoonGo(t *testing.T) {
 }
 
 func TestLargeValuesCountByTheirSize(t *testing.T) {
-	withCache(t, config{Size: 1024}, func(t *testing.T, f fixture) {
+	withCache(t, config{Size: 1024}, func(_ *testing.T, f fixture) {
 		f.left("small", pod)
 		f.Cache.fetch = func(context.Context, string) (Item[time.Time], error) { return Item[time.Time]{Bytes: 1 << 20}, nil }
 		for i := range 50 {
