@@ -289,3 +289,25 @@ func TestASuccessorThatFindsRunningPodsAndCanServeNoneDoesNotTakeOver(t *testing
 		})
 	}
 }
+
+func TestASuccessorGetsTheSnapshotOfAnOldProxyThatWasPausedAsItStarted(t *testing.T) {
+	t.Parallel()
+	k := newKubeLab(t)
+	pod := k.StartPod(runningPod("red", "api")).Pod
+	old := k.start().proxy
+	k.wantRole(pod, "red")
+	k.STS.Inject(emulator.Fault{Down: true})
+
+	old.Pause()
+	successor := k.LaunchProxy(lab.ProxyConfig{Flags: k.Flags})
+	successor.WaitLog("cannot fetch a credential") // it has stopped waiting for the snapshot
+	old.Signal(syscall.SIGCONT)
+	// A rollout may stop the old proxy long before the successor has given up on STS.
+	for end := time.Now().Add(5 * time.Second); time.Now().Before(end) && !strings.Contains(old.Log(), "handed over"); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	old.Stop()
+
+	successor.WaitReady()
+	k.wantRole(pod, "red")
+}

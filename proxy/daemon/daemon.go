@@ -89,6 +89,11 @@ type Daemon struct {
 	// take seconds. It is nil for a ConfigMap.
 	firstPolicy *policy.Policy
 
+	// inherited is reached when the old process has answered the first request for its snapshot, or
+	// when there turns out to be no old process.
+	inherited *lifecycle.Milestone
+	// remembered holds a snapshot's namespaces and service accounts until the store can take them in.
+	remembered atomic.Pointer[[]kube.Remembered]
 	// mayTakeOver is reached when this process could take over without harm to any pod. If no other
 	// process is active, this process serves without waiting for the milestone.
 	mayTakeOver *lifecycle.Milestone
@@ -112,7 +117,7 @@ type Daemon struct {
 // New validates the settings and the policy. It changes nothing on the node.
 func New(cfg Config) (*Daemon, error) {
 	d := &Daemon{
-		cfg: cfg, startTime: time.Now(), mayTakeOver: lifecycle.NewMilestone(),
+		cfg: cfg, startTime: time.Now(), inherited: lifecycle.NewMilestone(), mayTakeOver: lifecycle.NewMilestone(),
 		serving: lifecycle.NewMilestone(), started: lifecycle.NewMilestone(), retired: lifecycle.NewMilestone(),
 	}
 	brokerConfig := broker.Config{
@@ -181,13 +186,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 		settings.Tokens = d.pods
 	}
 	d.log.Info("starting", zap.String("version", d.cfg.Version), zap.Stringer("admin", d.cfg.AdminListen))
-	var remembered []kube.Remembered
-	if d.upgrading = dir.InUse(ctx); d.upgrading {
-		// The snapshot comes before the providers start, so that nothing is fetched twice.
-		if remembered, err = d.restoreSnapshot(ctx); err != nil {
-			d.log.Warn("got no snapshot from the running proxy; fetching credentials anew", zap.Error(err))
-		}
-	} else if !isNewKey {
+	if d.upgrading = dir.InUse(ctx); !d.upgrading && !isNewKey {
 		settings.PrefetchSpread = restartPrefetchTime
 	}
 
@@ -196,7 +195,8 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	defer stop()
 	var cloudErr error
 	loops := []func(context.Context){d.watchPolicy, d.becomeReady, func(ctx context.Context) {
-		cloudErr = d.runClouds(ctx, settings, remembered)
+		d.inherited.AwaitFor(ctx, snapshotWait) // so that nothing is fetched twice
+		cloudErr = d.runClouds(ctx, settings)
 		stop()
 	}}
 	if d.pods != nil {
@@ -221,6 +221,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 		Serve:        d.serve,
 		ServeControl: d.serveControl,
 		Snapshot:     d.snapshot,
+		Restore:      d.restore,
 		OnStandBy:    d.standBy,
 		Logger:       d.log,
 	})

@@ -16,6 +16,9 @@ import (
 )
 
 const (
+	// snapshotWait is how long a new process waits for a snapshot before it starts to fetch credentials
+	// itself. A snapshot that comes later is still taken in.
+	snapshotWait = 5 * time.Second
 	// prefetchTimeout is how long a new process waits for credentials that it lacks, before
 	// it takes over without them.
 	prefetchTimeout  = 30 * time.Second
@@ -41,33 +44,39 @@ func (d *Daemon) snapshot() upgrade.Snapshot {
 	return parts
 }
 
-// restoreSnapshot gives the broker the old process's credentials. It returns the
-// namespaces and service accounts that the old process remembers.
-func (d *Daemon) restoreSnapshot(ctx context.Context) (remembered []kube.Remembered, err error) {
-	parts, err := upgrade.FetchSnapshot(ctx, d.cfg.StateDir)
-	if err != nil {
-		return nil, err
+// restore takes in the old process's credentials, and the namespaces and service accounts that it remembers.
+func (d *Daemon) restore(parts upgrade.Snapshot) {
+	defer d.inherited.Reach()
+	if parts == nil {
+		return
 	}
-	if data, ok := parts[podsPart]; ok {
-		err = json.Unmarshal(data, &remembered)
+	if data, ok := parts[podsPart]; ok && d.pods != nil {
+		var remembered []kube.Remembered
+		if err := json.Unmarshal(data, &remembered); err != nil {
+			d.log.Warn("cannot read the old process's namespaces and service accounts", zap.Error(err))
+		}
+		d.remembered.Store(&remembered)
+		d.restorePods()
 	}
 	d.broker.Restore(parts)
-	return remembered, err
+}
+
+// restorePods passes on what the old process remembers, once there is both a snapshot and a first
+// attempt to list the pods. Either may come first.
+func (d *Daemon) restorePods() {
+	if d.pods.Tried.Reached() {
+		if remembered := d.remembered.Swap(nil); remembered != nil {
+			d.pods.Restore(*remembered)
+		}
+	}
 }
 
 // prepareHandover waits until this process has every pod's credentials, or prefetchTimeout
-// has passed. It then takes a second snapshot, and loads its guard.
+// has passed. It then loads its guard.
 func (d *Daemon) prepareHandover(ctx context.Context) {
 	for deadline := time.Now().Add(prefetchTimeout); d.pods != nil && !d.broker.Prefetched() && time.Now().Before(deadline); {
 		if d.serving.AwaitFor(ctx, prefetchInterval) || ctx.Err() != nil {
 			return // there is no old process to take over from any more
-		}
-	}
-	// The old process has gone on serving, and may have fetched more credentials. If it has ended, the
-	// first snapshot is all that there is.
-	if !d.serving.Reached() {
-		if remembered, err := d.restoreSnapshot(ctx); err == nil && d.pods != nil {
-			d.pods.Restore(remembered)
 		}
 	}
 	if d.fence != nil {
@@ -88,6 +97,7 @@ func (d *Daemon) claimEarlierGuard() []netip.AddrPort {
 // serve runs while this process is active. Only the active process writes rules, so two
 // processes never fight over them. The first listener is the admin port's.
 func (d *Daemon) serve(ctx context.Context, listeners []net.Listener, tookOver func()) error {
+	d.inherited.Reach()
 	d.server.SetDraining(false)
 	defer d.server.SetDraining(true)
 	defer d.active.Store(false)

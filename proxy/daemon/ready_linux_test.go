@@ -53,7 +53,7 @@ func followPods(t *testing.T, d *Daemon) {
 	t.Cleanup(group.Wait)
 	group.Go(func() { d.pods.Run(t.Context()) })
 	group.Go(func() { d.prefetchForPods(t.Context()) })
-	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}, nil) })
+	group.Go(func() { _ = d.runClouds(t.Context(), providers.Config{}) })
 	group.Go(func() { d.prepareToServe(t.Context()) })
 }
 

@@ -10,7 +10,6 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/providers"
-	"github.com/imds-proxy/imds-proxy/proxy/kube"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -26,7 +25,7 @@ const (
 
 // runClouds finds out which cloud the node is in, and runs the providers. It lets the broker
 // decide on requests as soon as it can, even before the node's description has been read.
-func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remembered []kube.Remembered) error {
+func (d *Daemon) runClouds(ctx context.Context, settings providers.Config) error {
 	var home providers.Cloud
 	if !lifecycle.Retry(ctx, maxDetectDelay, func() (err error) {
 		home, err = d.cfg.Clouds.Detect(ctx, settings.Upstream)
@@ -48,7 +47,7 @@ func (d *Daemon) runClouds(ctx context.Context, settings providers.Config, remem
 	case d.pods == nil:
 		d.decidable.Reach()
 	case d.pods.Tried.Await(ctx):
-		d.pods.Restore(remembered)
+		d.restorePods()
 		d.decidable.Reach()
 		d.warnOfAudiences(ctx, append(providers.Clouds{home}, federated...).Audiences(settings))
 	}

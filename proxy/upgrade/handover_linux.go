@@ -95,7 +95,7 @@ func (p *process) awaitLock(ctx context.Context) error {
 	return nil
 }
 
-// standBy copies the active process's listeners, and asks to take over once this process is ready.
+// standBy copies the active process's listeners and state, and asks to take over once this process is ready.
 // It returns when the lock may be free: either the active process has freed it for this process, or
 // the connection has ended.
 func (p *process) standBy(ctx context.Context, active *connection) {
@@ -112,14 +112,42 @@ func (p *process) standBy(ctx context.Context, active *connection) {
 			zap.Ints("itsVersions", offer.Versions), zap.Int("ourVersion", version))
 	}
 	offer.closeFiles()
+	var preparing sync.WaitGroup
+	defer preparing.Wait() // a snapshot that is on its way is still worth having
+	connected, disconnect := context.WithCancel(ctx)
+	defer disconnect()
 	if p.wasActive {
 		p.OnStandBy()
-	} else if compatible {
-		p.Logger.Info("another proxy is running; taking over from it once ready")
-		// An error of send is ignored, because expect fails too if the active process has died.
-		defer p.Ready.AfterFunc(func() { _ = active.send(message{Step: stepClaim, Addrs: slices.Concat(p.Addrs, p.AlsoClaimed)}) })()
+	} else {
+		preparing.Go(func() {
+			wasReady := p.Ready.Reached()
+			p.restore(ctx)
+			if !compatible {
+				return
+			}
+			p.Logger.Info("another proxy is running; taking over from it once ready")
+			if !p.Ready.Await(connected) {
+				return
+			}
+			if !wasReady { // the active process has gone on serving, and may have fetched more credentials
+				p.restore(ctx)
+			}
+			// An error is ignored, because expect fails too if the active process has died.
+			_ = active.send(message{Step: stepClaim, Addrs: slices.Concat(p.Addrs, p.AlsoClaimed)})
+		})
 	}
 	_, _ = active.expect(stepUnlocked)
+}
+
+func (p *process) restore(ctx context.Context) {
+	if p.Restore == nil {
+		return
+	}
+	snapshot, err := fetchSnapshot(ctx, p.Dir)
+	if err != nil && ctx.Err() == nil {
+		p.Logger.Warn("got no snapshot from the running proxy; fetching credentials anew", zap.Error(err))
+	}
+	p.Restore(snapshot)
 }
 
 // beActive serves until ctx ends or a new process takes over. After a takeover, it waits for as

@@ -30,9 +30,10 @@ type node struct {
 	dir     Dir
 	addr    netip.AddrPort
 	serving atomic.Int32
-	// key and snapshot are given to the processes that are launched next.
+	// key, snapshot and restore are given to the processes that are launched next.
 	key      []byte
 	snapshot func() Snapshot
+	restore  func(Snapshot)
 }
 
 type runner struct {
@@ -62,7 +63,7 @@ func (n *node) launch(name string, addr netip.AddrPort) *runner {
 	})}
 	n.t.Cleanup(r.stop)
 	cfg := Config{
-		Dir: n.dir, Key: n.key, Snapshot: n.snapshot, Addrs: []netip.AddrPort{addr}, Ready: r.ready, Logger: zap.New(core),
+		Dir: n.dir, Key: n.key, Snapshot: n.snapshot, Restore: n.restore, Addrs: []netip.AddrPort{addr}, Ready: r.ready, Logger: zap.New(core),
 		Serve: func(ctx context.Context, listeners []net.Listener, tookOver func()) error {
 			tookOver()
 			return n.serve(ctx, name, listeners[0])
@@ -249,5 +250,28 @@ func TestWithNoVersionInCommonTheNewProcessSaysSoAndWaits(t *testing.T) {
 	n.awaitLog(newer, "cannot hand over")
 	_ = unlock()
 	_ = conn.Close()
+	n.awaitServer("new")
+}
+
+func TestANewProcessTakesASnapshotAtOnceAndAnotherBeforeItTakesOver(t *testing.T) {
+	n := newNode(t)
+	asked, answers, restored := make(chan struct{}), make(chan string), make(chan string, 2)
+	n.snapshot = func() Snapshot {
+		asked <- struct{}{}
+		return Snapshot{"part": []byte(<-answers)}
+	}
+	n.start("old")
+	n.restore = func(s Snapshot) { restored <- string(s["part"]) }
+	newer := n.launch("new", n.addr)
+
+	for _, want := range []string{"first", "second"} {
+		<-asked
+		newer.ready.Reach()
+		n.wantServer("old")
+		answers <- want
+		if got := <-restored; got != want {
+			t.Errorf("the %s snapshot is %q", want, got)
+		}
+	}
 	n.awaitServer("new")
 }

@@ -3,6 +3,7 @@ package upgrade
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -43,8 +44,10 @@ const (
 	maxSockets = 253 // the kernel's limit for one message
 	// maxSnapshot is far above the size of a full cache, and below the chart's memory limit.
 	maxSnapshot = 64 << 20
-	// snapshotTimeout keeps a frozen process from holding up its replacement.
-	snapshotTimeout = 5 * time.Second
+	// A process that has made its offer is awake, and gets snapshotAttempts of snapshotTimeout each to
+	// send its snapshot. After that it is taken to be stuck, and must not hold up its replacement.
+	snapshotTimeout  = 5 * time.Second
+	snapshotAttempts = 3
 )
 
 type message struct {
@@ -144,22 +147,31 @@ func (c *connection) expect(steps ...string) (message, error) {
 	return m, err
 }
 
-// FetchSnapshot asks the active process for its snapshot. That process goes on serving.
-func FetchSnapshot(ctx context.Context, dir Dir) (Snapshot, error) {
-	ctx, cancel := context.WithTimeout(ctx, snapshotTimeout)
-	defer cancel()
+// fetchSnapshot asks the active process for its snapshot. That process goes on serving. A paused
+// process is waited for without limit, since it could not hand over either.
+func fetchSnapshot(ctx context.Context, dir Dir) (Snapshot, error) {
+	for attempt := 1; ; attempt++ {
+		snapshot, err := requestSnapshot(ctx, dir)
+		if !errors.Is(err, os.ErrDeadlineExceeded) || attempt == snapshotAttempts {
+			return snapshot, err
+		}
+	}
+}
+
+func requestSnapshot(ctx context.Context, dir Dir) (Snapshot, error) {
 	active, err := dialActive(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
 	defer active.close()
-	defer context.AfterFunc(ctx, func() { _ = active.conn.SetDeadline(time.Now()) })()
+	defer context.AfterFunc(ctx, active.close)()
 
 	offer, err := active.expect(stepOffer)
 	if err != nil {
 		return nil, err
 	}
 	offer.closeFiles()
+	_ = active.conn.SetDeadline(time.Now().Add(snapshotTimeout)) // if this fails, so does sending
 	if err := active.send(message{Step: stepSnapshot}); err != nil {
 		return nil, err
 	}

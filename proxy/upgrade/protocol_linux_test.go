@@ -18,7 +18,7 @@ func TestASnapshotArrivesWholeAndLeavesItsSenderServing(t *testing.T) {
 	n.snapshot = func() Snapshot { return want }
 	n.start("old")
 
-	if got, err := FetchSnapshot(t.Context(), n.dir); err != nil || !maps.EqualFunc(got, want, bytes.Equal) {
+	if got, err := fetchSnapshot(t.Context(), n.dir); err != nil || !maps.EqualFunc(got, want, bytes.Equal) {
 		t.Errorf("got %d parts, %v", len(got), err)
 	}
 	n.wantServer("old")
@@ -37,7 +37,7 @@ func TestASnapshotThatIsCutOrTooLargeIsAnError(t *testing.T) {
 		}
 		fetched := make(chan error)
 		go func() {
-			_, err := FetchSnapshot(t.Context(), dir)
+			_, err := fetchSnapshot(t.Context(), dir)
 			fetched <- err
 		}()
 		conn, err := listener.AcceptUnix()

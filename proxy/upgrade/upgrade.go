@@ -46,8 +46,11 @@ type Config struct {
 	Serve func(ctx context.Context, listeners []net.Listener, tookOver func()) error
 	// ServeControl answers on the control socket until the listener is closed.
 	ServeControl func(net.Listener)
-	// Snapshot makes the answer to a new process's FetchSnapshot.
+	// Snapshot makes the state that is handed to a new process.
 	Snapshot func() Snapshot
+	// Restore, if set, is given the active process's snapshot as soon as that process answers, and
+	// again just before this process takes over. The snapshot is nil if it could not be had.
+	Restore func(Snapshot)
 	// OnStandBy runs when pods' requests have stopped coming to this process, because
 	// another process has taken over.
 	OnStandBy func()
