@@ -15,6 +15,7 @@ import (
 	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
@@ -30,12 +31,14 @@ const (
 	podInterval  = time.Minute
 	podBurst     = 5
 	nodeInterval = 10 * time.Second
-	nodeBurst    = 25
+	nodeBurst    = 35
+	// Each namespace has a share of the same size as a pod's limit. Beyond that, it gets Events only
+	// while the node has more than nodeReserve left, so that it cannot silence other namespaces.
+	nodeReserve = 10
 
 	// rememberedEvents is about as many Events as the node's limit allows in an hour, which is how
 	// long the API server keeps an Event.
 	rememberedEvents = 384
-	rememberedPods   = 256
 )
 
 type eventKey struct {
@@ -53,22 +56,39 @@ type series struct {
 type eventQueue struct {
 	mu     sync.Mutex
 	series *simplelru.LRU[eventKey, *series]
-	// podLimits holds each pod's rate limit, by UID. The node and the ConfigMap each count as a pod.
-	podLimits *simplelru.LRU[string, *rate.Limiter]
-	nodeLimit *rate.Limiter
-	pending   chan event
+	// pods is keyed by UID. The node and the ConfigMap each count as a pod.
+	pods, namespaces *share.Table[string]
+	nodeLimit        *rate.Limiter
+	pending          chan event
 }
 
 func newEventQueue() *eventQueue {
-	q := &eventQueue{nodeLimit: rate.NewLimiter(rate.Every(nodeInterval), nodeBurst), pending: make(chan event, nodeBurst)}
-	// NewLRU fails only for a size of zero.
-	q.series, _ = simplelru.NewLRU[eventKey, *series](rememberedEvents, nil)
-	q.podLimits, _ = simplelru.NewLRU[string, *rate.Limiter](rememberedPods, nil)
+	limit := share.Limit{PerSecond: rate.Every(podInterval), Burst: podBurst}
+	q := &eventQueue{
+		pods: share.NewTable[string](limit), namespaces: share.NewTable[string](limit),
+		nodeLimit: rate.NewLimiter(rate.Every(nodeInterval), nodeBurst), pending: make(chan event, nodeBurst),
+	}
+	q.series, _ = simplelru.NewLRU[eventKey, *series](rememberedEvents, nil) // fails only for a size of zero
 	return q
 }
 
+// allow reports whether one more Event about an object is within the limits. Only an Event that is
+// allowed counts against any of them.
+func (q *eventQueue) allow(about objectReference, now time.Time) bool {
+	pod, namespace := q.pods.Rate(about.UID), q.namespaces.Rate(about.Namespace)
+	left := q.nodeLimit.TokensAt(now)
+	if namespace.TokensAt(now) < 1 {
+		left -= nodeReserve
+	}
+	if left < 1 || !pod.AllowN(now, 1) {
+		return false
+	}
+	namespace.AllowN(now, 1)
+	return q.nodeLimit.AllowN(now, 1)
+}
+
 // Event queues a warning on a pod, for SendEvents to send. It never blocks. Repeats
-// are counted on one Event. Events over the pod's or the node's rate limit are dropped.
+// are counted on one Event. Events over a limit are dropped.
 func (c *Client) Event(pod providers.Caller, reason, message string) {
 	if pod.UID != "" {
 		c.queueEvent(objectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Pod, UID: pod.UID}, reason, message)
@@ -97,16 +117,9 @@ func (c *Client) queueEvent(about objectReference, reason, message string) {
 			return
 		}
 	}
-	podLimit, ok := q.podLimits.Get(about.UID)
-	if !ok {
-		podLimit = rate.NewLimiter(rate.Every(podInterval), podBurst)
-		q.podLimits.Add(about.UID, podLimit)
-	}
-	// The pod's limit is checked first, so that one pod's flood uses up little of the node's limit.
-	if podLimit.TokensAt(now) < 1 || !q.nodeLimit.AllowN(now, 1) {
+	if !q.allow(about, now) {
 		return
 	}
-	podLimit.AllowN(now, 1)
 	if !repeated {
 		s = &series{event: c.newEvent(key, now)}
 		q.series.Add(key, s)

@@ -65,12 +65,36 @@ func TestAPodThatVariesItsRefusalsDoesNotSilenceItsNeighbour(t *testing.T) {
 func TestANodesEventsAreLimitedAndADroppedOneComesLater(t *testing.T) {
 	withEvents(t, func(t *testing.T, api *apiserver.Server, client *Client) {
 		for i := range 1000 {
-			client.Event(podCalled(fmt.Sprint("pod-", i)), "NoIdentity", "no rule matches")
+			pod := podCalled(fmt.Sprint("pod-", i))
+			pod.Namespace = pod.Pod
+			client.Event(pod, "NoIdentity", "no rule matches")
 		}
 		time.Sleep(nodeInterval)
 		client.Event(podCalled("pod-999"), "NoIdentity", "no rule matches")
 		if synctest.Wait(); len(api.Events()) != nodeBurst+1 {
 			t.Errorf("got %d Events", len(api.Events()))
+		}
+	})
+}
+
+func TestANamespaceOfManyPodsDoesNotUseUpTheNodesEvents(t *testing.T) {
+	withEvents(t, func(t *testing.T, api *apiserver.Server, client *Client) {
+		const seconds = 600
+		for second := range seconds {
+			for i := range 80 {
+				client.Event(podCalled(fmt.Sprint("pod-", i)), "OtherIdentity", fmt.Sprint("asked for ", second))
+			}
+			time.Sleep(time.Second)
+		}
+		flood := len(api.Events())
+		if least := nodeBurst - nodeReserve + int(seconds*time.Second/nodeInterval) - 1; flood < least {
+			t.Errorf("alone on the node, the namespace got %d Events, and not %d", flood, least)
+		}
+		for i := range podBurst {
+			client.Event(providers.Caller{Namespace: "quiet", Pod: "api", UID: "api"}, "NoIdentity", fmt.Sprint("cause ", i))
+		}
+		if synctest.Wait(); len(api.Events()) != flood+podBurst {
+			t.Errorf("another namespace got %d of its %d Events", len(api.Events())-flood, podBurst)
 		}
 	})
 }
