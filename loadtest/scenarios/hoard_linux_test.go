@@ -64,3 +64,46 @@ func TestAPodThatNeverReadsItsRepliesIsCutOff(t *testing.T) {
 		t.Errorf("one connection made the kernel hold %d KiB of replies", queued>>10)
 	}
 }
+
+// startNamespace starts the pods of one namespace.
+func startNamespace(k *kubeLab, namespace string, count int) (pods []*lab.Pod) {
+	for i := range count {
+		pods = append(pods, k.StartPod(runningPod(namespace, fmt.Sprint("pod-", i))).Pod)
+	}
+	return pods
+}
+
+// Each hoarding pod holds less than the quiet pod does.
+func TestANamespaceThatHoardsConnectionsTakesNoneFromAnother(t *testing.T) {
+	t.Parallel()
+	k := newKubeLab(t)
+	hogs, quiet := startNamespace(k, "blue", 80), startNamespace(k, "red", 1)[0]
+	k.start()
+	request := traffic.Request{Path: lab.InstanceIDPath}.Wire()
+	quiet.Read(lab.InstanceIDPath)
+	var held []net.Conn
+	useQuietConnections := func(further int) {
+		for range further {
+			held = append(held, quiet.Dial(lab.MetadataIPv4+":80"))
+		}
+		for i, conn := range held {
+			_, _ = conn.Write(request)
+			if reply, err := replyOn(conn); reply.Status != http.StatusOK {
+				t.Fatalf("connection %d of the quiet pod got %v, %v", i, reply, err)
+			}
+		}
+	}
+
+	useQuietConnections(60)
+	for _, hog := range hogs {
+		for range 40 {
+			// The proxy may reset a connection so soon that the dial itself fails.
+			if conn, err := hog.DialContext(t.Context(), "tcp", lab.MetadataIPv4+":80"); err == nil {
+				t.Cleanup(func() { _ = conn.Close() })
+				_, _ = conn.Write(request)
+			}
+		}
+	}
+	awaitMetric(t, k.proxy, 1, "imds_proxy_refusals_total", `reason="limit"`)
+	useQuietConnections(60)
+}

@@ -3,6 +3,7 @@ package scenarios
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -120,4 +121,40 @@ func TestLostLogLinesAreCountedAndStatedOnceTheLogFlows(t *testing.T) {
 	if lost := proxy.Metric("imds_proxy_log_lines_lost_total"); line.Logger != "audit" || line.Msg != "log lines lost" || line.Count != lost {
 		t.Errorf("%v lines were lost, and the log goes on with %+v", lost, line)
 	}
+}
+
+func TestAPodThatAsksInTurnForManyTokensCannotFillTheLogOrHideAnIdentity(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAzure(t, "first", "second")
+	// Tokens that other pods of the same identity fetched are cached for the noisy pod too.
+	var pods []*lab.Pod
+	var rules []string
+	for i := range 14 {
+		pods = append(pods, l.AddPod(fmt.Sprint("pod-", i)))
+		rules = append(rules, pods[i].Rule(fmt.Sprintf("azure: [{clientId: %s}, {clientId: %s}]", lab.ClientID("first"), lab.ClientID("second"))))
+	}
+	proxy := l.StartProxy(lab.ProxyConfig{Policy: lab.Policy(rules...)})
+	const tokens, rounds = 65, 5 // a pod's journal remembers 64
+	path := func(i int) string {
+		return fmt.Sprint(lab.AzureTokenPath, "/", i%tokens, "&client_id=", lab.ClientID("first"))
+	}
+	pod, others := pods[0], pods[1:]
+	for i := range tokens {
+		others[i%len(others)].Read(path(i), lab.AzureHeader)
+	}
+
+	began := time.Now()
+	for i := range tokens * rounds {
+		pod.Read(path(i), lab.AzureHeader)
+	}
+	pod.Read(lab.AzureTokenPath+"&client_id="+lab.ClientID("second"), lab.AzureHeader)
+	leftOut := proxy.Metric("imds_proxy_log_lines_left_out_total")
+	proxy.Stop()
+
+	proxy.WaitLog("credential served", lab.ClientID("second"))
+	took, lines := time.Since(began), strings.Count(proxy.Log(), `"address":"`+pod.IPv4.String()+`"`)
+	if float64(lines) >= 2*max(took.Seconds(), 5) || leftOut+float64(lines) < tokens*rounds {
+		t.Fatalf("in %v, the pod caused %d lines, and %v were left out", took, lines, leftOut)
+	}
+	proxy.WaitLog("log lines left out", `"`+pod.IPv4.String()+`"`)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -167,5 +168,42 @@ func TestTheCostliestPoliciesLeaveRoomForPodsUnderTheChartsLimit(t *testing.T) {
 	t.Logf("the proxy grew to %d MiB", peak>>20)
 	if limit := chartMemoryLimit(t); peak+podsMayAdd > limit {
 		t.Errorf("that leaves no room for pods under the chart's limit of %d MiB", limit>>20)
+	}
+}
+
+func TestPodsThatReadLargeRepliesGetThemInsideTheBudget(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	body := strings.Repeat("a", 1<<20)
+	l.ServeMetadata(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, body) }))
+	var pods []*lab.Pod
+	var rules []string
+	for i := range 12 {
+		pods = append(pods, l.AddPod(fmt.Sprint("reader-", i)))
+		rules = append(rules, pods[i].Rule("relayPaths: [/large]"))
+	}
+	proxy := l.StartProxy(lab.ProxyConfig{Policy: lab.Policy(rules...), Flags: []string{"--provider=none", "--upstream=http://" + lab.MetadataIPv4}})
+	before := proxy.PeakMemory()
+
+	// Each pod keeps its connections, and has a reply on its way on one of them at a time.
+	var conns [12][6]net.Conn
+	for round := range 12 {
+		turn := round % len(conns[0])
+		for i, pod := range pods {
+			if conns[i][turn] == nil {
+				conns[i][turn] = pod.Dial(lab.MetadataIPv4 + ":80")
+			}
+			_, _ = conns[i][turn].Write(traffic.Request{Path: "/large"}.Wire())
+		}
+		for i := range pods {
+			if reply, err := replyOn(conns[i][turn]); reply.Body != body {
+				t.Fatalf("in round %d, pod %d got %d %.200q, %v", round, i, reply.Status, reply.Body, err)
+			}
+		}
+	}
+	added := proxy.PeakMemory() - before
+	t.Logf("the replies add %d MiB", added>>20)
+	if added > podsMayAdd {
+		t.Errorf("that is over %d MiB", podsMayAdd>>20)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/imds-proxy/imds-proxy/providers"
+	"github.com/imds-proxy/imds-proxy/proxy/podlog"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 )
 
@@ -46,7 +47,7 @@ func (b *Broker) event(caller providers.Caller, reason, message string) {
 func (b *Broker) prefetchFailed(caller providers.Caller, credential providers.CredentialStatus) {
 	b.cfg.Logger.Warn("cannot fetch a credential", zap.Stringer("caller", caller),
 		zap.String("identity", credential.Identity), zap.Bool("stillServed", credential.Cached),
-		zap.String("reason", string(credential.Failure.Reason)), zap.Error(credential.Failure))
+		zap.String("reason", string(credential.Failure.Reason)), zap.String("error", credential.Failure.Error()), podlog.CausedBy(caller))
 	if !credential.Cached {
 		b.Raise(caller, credential.Failure)
 	}
@@ -68,7 +69,7 @@ func (b *Broker) warnOfIgnoredIdentities(pod *policy.Pod, decisions []Decision) 
 	}
 	if len(ignored) > 0 {
 		b.cfg.Logger.Warn("a hostNetwork pod names an identity, but its requests are not intercepted: it gets the node's",
-			zap.String("namespace", caller.Namespace), zap.String("pod", caller.Pod), zap.Strings("identities", ignored))
+			zap.String("namespace", caller.Namespace), zap.String("pod", caller.Pod), zap.Strings("identities", ignored), podlog.CausedBy(caller))
 		b.event(caller, eventHostNetwork, "the pod uses the host's network, so the metadata service gives it the node's identity, not "+
 			strings.Join(ignored, ", ")+"; turn hostNetwork off, or have the pod exchange its own service account token")
 	}

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -21,6 +22,7 @@ import (
 	"github.com/imds-proxy/imds-proxy/proxy/bootunit"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/kube"
+	"github.com/imds-proxy/imds-proxy/proxy/podlog"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 	"github.com/imds-proxy/imds-proxy/proxy/server"
@@ -116,6 +118,11 @@ type Daemon struct {
 
 // New validates the settings and the policy. It changes nothing on the node.
 func New(cfg Config) (*Daemon, error) {
+	leftOut := prometheus.NewCounter(prometheus.CounterOpts{
+		Name: "imds_proxy_log_lines_left_out_total",
+		Help: "Log lines, including audit lines, that were left out because a pod or its namespace was over its share of the log.",
+	})
+	cfg.Logger = podlog.Limit(cfg.Logger, leftOut)
 	d := &Daemon{
 		cfg: cfg, startTime: time.Now(), inherited: lifecycle.NewMilestone(), mayTakeOver: lifecycle.NewMilestone(),
 		serving: lifecycle.NewMilestone(), started: lifecycle.NewMilestone(), retired: lifecycle.NewMilestone(),
@@ -130,6 +137,7 @@ func New(cfg Config) (*Daemon, error) {
 		brokerConfig.Event = func(pod providers.Caller, reason, message string) { d.kube.Event(pod, reason, message) }
 	}
 	d.core = newCore(brokerConfig, func(p *policy.Policy) error { return p.Fits(cfg.Kubernetes == nil) })
+	d.registry.MustRegister(leftOut)
 	d.fence = d.newFence()
 
 	// This check needs a token key, and only Run reads the real key. So it gets a random key.
@@ -231,6 +239,7 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	}
 	d.server.Drain()
 	stopLoops()
+	_ = d.log.Sync() // counts the lines that were left out; the log's queue never fails
 	return cmp.Or(cloudErr, err)
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/internal/lifecycle"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
+	"github.com/imds-proxy/imds-proxy/proxy/podlog"
 	"github.com/imds-proxy/imds-proxy/proxy/podnet"
 	"github.com/imds-proxy/imds-proxy/proxy/policy"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -188,7 +189,7 @@ func (d *Daemon) reportUnserved(residents []podnet.Resident, before map[string]t
 		unserved := report.UnservedPod{Pod: name, Reason: reason}
 		list = append(list, unserved)
 		if !slices.Contains(*d.network.unserved.Load(), unserved) {
-			d.log.Error("cannot serve a pod", zap.String("pod", name), zap.String("reason", reason))
+			d.log.Error("cannot serve a pod", zap.String("pod", name), zap.String("reason", reason), podlog.CausedBy(caller.Identity()))
 			d.broker.RaiseUnserved(caller.Identity(), reason)
 		}
 	}

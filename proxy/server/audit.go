@@ -12,6 +12,7 @@ import (
 
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
+	"github.com/imds-proxy/imds-proxy/proxy/podlog"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
 )
 
@@ -28,10 +29,15 @@ const (
 
 // recordDisclosure logs the first time that a peer gets a credential or a sensitive path.
 func (s *Server) recordDisclosure(state *peerState, access *providers.Access, disclosure *providers.Disclosure) {
-	if !state.journal.addDisclosure(access.Grant.Rule, *disclosure) {
+	isNew, isFirst := state.journal.addDisclosure(access.Grant.Rule, *disclosure)
+	if !isNew {
 		return
 	}
-	fields := callerFields(access)
+	mark := podlog.CausedBy
+	if isFirst { // no flood may hide which identities a pod was given
+		mark = podlog.KeptFor
+	}
+	fields := append(callerFields(access), mark(access.Caller))
 	if disclosure.Path != "" {
 		s.audit.Info("sensitive path served", append(fields, zap.String("path", report.Truncate(disclosure.Path, maxLoggedPath)))...)
 		return
@@ -42,8 +48,8 @@ func (s *Server) recordDisclosure(state *peerState, access *providers.Access, di
 	}
 	s.audit.Info("credential served", append(fields,
 		zap.String("identity", disclosure.Identity),
-		optional("resource", disclosure.Resource),
-		optional(idKey, disclosure.CredentialID),
+		podlog.Optional("resource", disclosure.Resource),
+		podlog.Optional(idKey, disclosure.CredentialID),
 	)...)
 }
 
@@ -73,12 +79,13 @@ func (s *Server) logRefusals(entries []refusalEntry) {
 			level = zap.InfoLevel
 		}
 		s.audit.Log(level, "refused", append(callerFields(entry.access),
-			optional("identity", entry.Identity),
-			optional("request", entry.Request),
+			podlog.Optional("identity", entry.Identity),
+			podlog.Optional("request", entry.Request),
 			zap.String("reason", string(entry.Reason)),
 			zap.String("cause", entry.Message),
-			optional("fix", entry.Fix),
+			podlog.Optional("fix", entry.Fix),
 			zap.Int("count", entry.unlogged),
+			podlog.CausedBy(entry.access.Caller),
 		)...)
 		if s.cfg.OnRefusal != nil {
 			s.cfg.OnRefusal(entry.access.Caller, &entry.Refusal)
@@ -87,31 +94,20 @@ func (s *Server) logRefusals(entries []refusalEntry) {
 }
 
 func callerFields(access *providers.Access) []zap.Field {
-	address, _ := access.Caller.Addr.MarshalText() // empty while the caller is unknown
-	return []zap.Field{
-		optional("address", string(address)),
-		optional("namespace", access.Caller.Namespace),
-		optional("pod", access.Caller.Pod),
-		optional("uid", access.Caller.UID),
-		optional("serviceAccount", access.Caller.ServiceAccount),
-		optional("rule", access.Grant.Rule),
-	}
-}
-
-func optional(key, value string) zap.Field {
-	if value == "" {
-		return zap.Skip()
-	}
-	return zap.String(key, value)
+	return append(podlog.Name(access.Caller), podlog.Optional("rule", access.Grant.Rule))
 }
 
 // journal remembers what has already been logged about a peer. Repeats are then counted instead of
-// logged, so that no peer can fill the log and nothing is left out of it.
+// logged, so that they do not use up the peer's share of the log.
 type journal struct {
 	mu sync.Mutex
 	// Both lists have the oldest entry first.
 	disclosures []disclosureEntry
 	refusals    []refusalEntry
+	// identities has every identity that the peer was given. Where a request chooses nothing about
+	// the credential, as on AWS, the value is the latest credential's ID. Only the policy and the cloud
+	// can add to it, so it needs no bound.
+	identities map[string]string
 	// variants limits the log lines for refusals that differ only in their message.
 	variants    *rate.Limiter
 	repeatTimer *time.Timer
@@ -129,15 +125,23 @@ type refusalEntry struct {
 	unlogged int
 }
 
-// addDisclosure reports whether the disclosure is new.
-func (j *journal) addDisclosure(rule string, disclosure providers.Disclosure) bool {
+// addDisclosure reports whether the disclosure is new, and whether it is also new in identities.
+func (j *journal) addDisclosure(rule string, disclosure providers.Disclosure) (isNew, isFirst bool) {
 	entry := disclosureEntry{disclosure, rule}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for _, earlier := range slices.Backward(j.disclosures) {
 		if earlier == entry {
-			return false
+			return false, false
 		}
+	}
+	if entry.Path == "" {
+		id := entry.CredentialID
+		if entry.Resource != "" {
+			id = ""
+		}
+		latest, known := j.identities[entry.Identity]
+		isFirst, j.identities[entry.Identity] = !known || latest != id, id
 	}
 	if len(j.disclosures) == maxDisclosures {
 		j.disclosures = slices.Delete(j.disclosures, 0, 1)
@@ -145,7 +149,7 @@ func (j *journal) addDisclosure(rule string, disclosure providers.Disclosure) bo
 	// These strings may be slices of the request's first line, and would keep all of it in memory.
 	entry.Path, entry.Resource = strings.Clone(entry.Path), strings.Clone(entry.Resource)
 	j.disclosures = append(j.disclosures, entry)
-	return true
+	return true, isFirst
 }
 
 // addRefusal returns the entries to log now. A repeat is only counted, and onRepeats

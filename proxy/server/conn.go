@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"runtime"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -40,7 +39,7 @@ type conn struct {
 	// excess is set if the connection is over the limit on connections. It is the refusal that the
 	// connection gets.
 	excess *providers.Refusal
-	// takesTurns is set if the peer already had promptConnections open when it made this one.
+	// takesTurns is set if the tenant already had promptConnections open when this one came.
 	takesTurns bool
 	// reserved is the connection's share of the memory budget, and evicted is set once
 	// that share was taken away. The lock of the peerTable protects both.
@@ -105,7 +104,7 @@ func (c *conn) serve() {
 	for c.serveRequest() {
 		// A goroutine keeps the stack that a request grew, and thousands of grown stacks would fill the
 		// budget. So a new goroutine, whose stack is small, waits for the next request.
-		if moved = c.server.peers.isMemoryScarce(); moved {
+		if moved = c.server.peers.isMemoryScarce.Load(); moved {
 			c.memory.dropStack()
 			go c.serve()
 			return
@@ -129,14 +128,14 @@ func (c *conn) serveRequest() bool {
 
 	started := time.Now()
 	var outcome broker.Outcome
-	if refusal != nil {
-		outcome = c.refuseSlowly(r, refusal)
-	} else {
+	if refusal == nil {
 		*r = *r.WithContext(c.ctx)
 		outcome = c.answer(r, started)
-		if refusal = c.memory.addReply(len(outcome.Reply.Body), c.socket); refusal != nil {
-			outcome = c.refuseSlowly(r, refusal)
-		}
+		refusal = c.memory.addReply(len(outcome.Reply.Body), c.socket)
+	}
+	c.chargeWork(started)
+	if refusal != nil {
+		outcome = c.refuseSlowly(r, refusal) // a reply that has no room in the budget is garbage meanwhile
 	}
 	if c.ctx.Err() != nil {
 		return false // the abort is already logged, and the provider would blame the cloud for it
@@ -156,18 +155,6 @@ func (c *conn) serveRequest() bool {
 	return !last
 }
 
-// awaitTurn lets more urgent work go first. Go runs goroutines in the order in which they became
-// ready. So on a busy node, each step of a neighbour's request would wait for hundreds of a flood's
-// requests, and its SDK would time out. The flood's goroutines therefore join that queue one at a time.
-func (c *conn) awaitTurn() {
-	c.server.cfg.Yield()
-	if c.takesTurns {
-		c.state.turn.Lock()
-		runtime.Gosched()
-		c.state.turn.Unlock()
-	}
-}
-
 // answer checks the peer's limits, and then hands the request to the broker. The
 // clouds read paths more loosely than any router does, so each provider routes its own.
 func (c *conn) answer(r *http.Request, now time.Time) broker.Outcome {
@@ -185,9 +172,7 @@ func (c *conn) answer(r *http.Request, now time.Time) broker.Outcome {
 func (c *conn) answerOwnPath(r *http.Request) broker.Outcome {
 	switch r.Method + " " + r.URL.Path {
 	case "GET " + report.WhoAmIPath, "GET " + report.WhoAmIPath + "/":
-		outcome := c.server.cfg.Broker.WhoAmI(r, c.peer, &c.state.journal)
-		outcome.Reply = withHeader(outcome.Reply, report.VersionHeader, c.server.cfg.Version)
-		return outcome
+		return c.whoAmI(r)
 	case "GET " + report.PingPath:
 		return broker.Outcome{Reply: &providers.Reply{Status: http.StatusOK, Body: []byte(c.peer.ID())}}
 	}

@@ -12,6 +12,8 @@ const (
 	// 64 MiB. The rest of that is for the journals, the log's queue, the admin port,
 	// and connections that are not counted yet.
 	memoryBudget = 44 << 20
+	// tenantBudget leaves room for other tenants, whose requests then need not wait for an eviction.
+	tenantBudget = memoryBudget - 2<<20
 	// When connections use more than scarceMemory, idle connections give up their stacks.
 	scarceMemory = memoryBudget / 8
 )
@@ -35,12 +37,14 @@ const (
 
 	// packetCost is a reply's header, and what the kernel adds to a reply that it queues.
 	packetCost = 1 << 10
+	// maxQueued is the most of one reply that the kernel queues: a full send buffer, and one more packet.
+	maxQueued = 96 << 10
 	// maxAssumedUnsent is how many bytes are assumed to be unsent before the kernel is asked.
 	maxAssumedUnsent = 16 << 10
 )
 
 var overBudget = overLimit("close connections that are not in use, finish each request, and read each reply",
-	"the node's memory for connections is used up, and the caller holds the most")
+	"the node's memory for connections is used up, and the caller or its namespace holds the most")
 
 // memoryUse estimates the memory that one connection takes. Each part of a request or
 // a reply is reserved in the budget before it is parsed or sent.
@@ -82,8 +86,8 @@ func (m *memoryUse) addReply(size int, socket interface{ unacknowledged() int })
 	if m.unsent > maxAssumedUnsent {
 		m.unsent = 2 * socket.unacknowledged() // the kernel doubles it for its own overhead
 	}
-	m.unsent += size + packetCost
-	m.request += 2 * size // the provider's copy, and the copy that is written
+	m.unsent += min(size, maxQueued) + packetCost
+	m.request += 2 * size // the provider's copy, and the collector's headroom
 	return m.update()
 }
 
@@ -98,8 +102,10 @@ func (m *memoryUse) dropStack() {
 }
 
 // reserve sets the connection's share of the budget. Once the budget is spent, it makes room by
-// aborting connections of the peer that holds the most memory. So a quiet pod is always served.
+// aborting connections of the tenant that holds the most memory, and there of the peer that holds the
+// most. So a quiet pod is always served.
 func (c *conn) reserve(total int) *providers.Refusal {
+	c.server.peers.findTenant(c.state, total)
 	evicted, ok := c.server.peers.reserve(c, total)
 	for _, other := range evicted {
 		other.abort()
@@ -119,10 +125,17 @@ func (t *peerTable) reserve(c *conn, total int) (evicted []*conn, ok bool) {
 	if c.evicted {
 		return nil, false
 	}
-	for more := total - c.reserved; more > 0 && int(t.reserved.Load())+more > memoryBudget; {
-		largest := t.largest()
-		if largest == nil || largest.state.reserved <= c.state.reserved+more {
+	tenant := c.state.tenant.Load()
+	for more := total - c.reserved; more > 0 && (t.node.reserved+more > memoryBudget || tenant.reserved+more > tenantBudget); {
+		state := t.largestPeer(c.state, more)
+		if state == c.state {
 			return evicted, false
+		}
+		var largest *conn
+		for other := range t.conns[state] {
+			if largest == nil || other.reserved > largest.reserved {
+				largest = other
+			}
 		}
 		t.setReserved(largest, 0)
 		largest.evicted = true
@@ -132,20 +145,25 @@ func (t *peerTable) reserve(c *conn, total int) (evicted []*conn, ok bool) {
 	return evicted, true
 }
 
-// largest returns the largest connection of the peer that holds the most memory.
-func (t *peerTable) largest() (largest *conn) {
-	for c := range t.conns {
-		if largest == nil || cmp.Or(c.state.reserved-largest.state.reserved, c.reserved-largest.reserved) > 0 {
-			largest = c
+// largestPeer returns the peer that holds the most memory, in the tenant that holds the most. The
+// asking peer is taken to hold what it asks for.
+func (t *peerTable) largestPeer(asking *peerState, more int) *peerState {
+	own := asking.tenant.Load()
+	largest, mostOfTenant, mostOfPeer := asking, own.reserved+more, asking.reserved+more
+	for state := range t.conns {
+		tenant := state.tenant.Load()
+		ofTenant := tenant.reserved
+		if tenant == own {
+			ofTenant += more
+		}
+		if cmp.Or(ofTenant-mostOfTenant, state.reserved-mostOfPeer) > 0 && state.reserved > 0 {
+			largest, mostOfTenant, mostOfPeer = state, ofTenant, state.reserved
 		}
 	}
 	return largest
 }
 
 func (t *peerTable) setReserved(c *conn, total int) {
-	t.reserved.Add(int64(total - c.reserved))
-	c.state.reserved += total - c.reserved
+	t.count(c.state, usage{reserved: total - c.reserved})
 	c.reserved = total
 }
-
-func (t *peerTable) isMemoryScarce() bool { return t.reserved.Load() > scarceMemory }

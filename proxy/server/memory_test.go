@@ -151,8 +151,30 @@ func TestOnceTheBudgetIsSpentTheCallerThatHoldsMostPays(t *testing.T) {
 		table.drop(c)
 	}
 	for _, a := range table.all() {
-		if a.reserved != 0 || table.reserved.Load() != 0 {
-			t.Errorf("with no connection, %v holds %d and the node %d", a.peer, a.reserved, table.reserved.Load())
+		if a.reserved != 0 || table.node.reserved != 0 {
+			t.Errorf("with no connection, %v holds %d and the node %d", a.peer, a.reserved, table.node.reserved)
 		}
+	}
+}
+
+func TestALargeReplyArrivesWholeAndIsNeitherCopiedNorPaidForOnceRead(t *testing.T) {
+	f := start(t, 0)
+	c := f.dial()
+	if got := c.get("/large"); got.body != string(largeBody) {
+		t.Fatalf("got %d bytes with status %d", len(got.body), got.status)
+	}
+	for range 4 { // the buffer that sent it is among the first
+		if out := replyBuffers.Get().(*bytes.Buffer); out.Cap() > 4*maxCopiedBody {
+			t.Errorf("the pool keeps a buffer of %d bytes", out.Cap())
+		}
+	}
+
+	budget := &scriptedClient{limit: math.MaxInt}
+	memory := memoryUse{reserve: budget.reserve}
+	_ = memory.addReply(len(largeBody), unreadBytes(0))
+	sending := budget.most
+	budget.most = 0
+	if memory.endRequest(); sending < 2*len(largeBody) || budget.most > 128<<10 {
+		t.Errorf("it cost %d bytes while it was sent, and %d afterwards", sending, budget.most)
 	}
 }

@@ -19,11 +19,10 @@ import (
 const (
 	maxPeerConnections = 512
 	// Once the node has crowdedConnections open, a peer may hold only fairConnections, so that a few
-	// pods cannot lock out the others. The memory budget bounds the total.
+	// pods cannot lock out the others. Each other tenant counts for no more than one peer can, so a
+	// tenant with many pods crowds only itself. The memory budget bounds the total.
 	crowdedConnections = 2048
 	fairConnections    = 16
-	// A peer's connections beyond the first promptConnections take turns; see conn.awaitTurn.
-	promptConnections = 64
 
 	// refusalRate is how many refusals a second go to a peer that keeps exceeding limits.
 	refusalRate = 200
@@ -32,43 +31,76 @@ const (
 	spareAccepts = 600
 
 	// A connection over the limit is kept for excessTimeout, so that its request can be
-	// read and refused in the cloud's own format. At most maxExcess are kept. Any more
-	// are rejected unread, and at most maxRejected of those wait to be closed politely.
+	// read and refused in the cloud's own format. At most maxExcess are kept, and a tenant
+	// gets one only while it holds fewer than are left. Any more are rejected unread, and at
+	// most maxRejected of those wait to be closed politely.
 	excessTimeout = time.Second
-	maxExcess     = 64
+	maxExcess     = 128
 	maxRejected   = 128
 
 	// maxPeers is how many peers the table remembers.
 	maxPeers = 4096
 )
 
+// usage is what a peer, a tenant or the node holds.
+type usage struct {
+	// connections counts those within the limit on connections, and excess those over it.
+	connections, excess int
+	// reserved is bytes of the memory budget.
+	reserved int
+}
+
+func (u *usage) add(more usage) {
+	u.connections += more.connections
+	u.excess += more.excess
+	u.reserved += more.reserved
+}
+
 // peerState is what the server remembers of a peer. None of it decides identity.
 type peerState struct {
 	peer                        broker.Peer
 	requests, accepts, refusals *rate.Limiter
 	journal                     journal
-	// turn is held by the connection whose turn it is.
+	// tenant changes at most once, when isKnown is set, and only under the lock of the peerTable.
+	tenant  atomic.Pointer[tenant]
+	isKnown atomic.Bool
+	// steps counts the changes of reserved memory until isKnown is set.
+	steps atomic.Uint32
+	// turn is held by the connection that waits for the tenant's turn.
 	turn sync.Mutex
-	// connections and reserved are the peer's totals. The lock of the peerTable protects them.
-	connections, reserved int
+	// The lock of the peerTable protects usage.
+	usage
 }
 
 // peerTable holds the state of each peer, and every open connection.
 type peerTable struct {
 	rateLimit int
 
-	mu    sync.Mutex
-	byID  *simplelru.LRU[string, *peerState]
-	conns map[*conn]struct{}
-	// excess counts the connections that are over the limit on connections.
-	excess int
-	// reserved is the memory that all connections hold. It changes only under the lock.
-	reserved atomic.Int64
+	mu   sync.Mutex
+	byID *simplelru.LRU[string, *peerState]
+	// conns has the open connections of each peer that has any.
+	conns map[*peerState]map[*conn]struct{}
+	node  usage
+	// crowd counts the node's connections, but at most maxPeerConnections of each tenant.
+	crowd int
+	// isMemoryScarce is set while connections use more than scarceMemory.
+	isMemoryScarce atomic.Bool
 }
 
 func newPeerTable(rateLimit int) *peerTable {
 	byID, _ := simplelru.NewLRU[string, *peerState](maxPeers, nil) // fails only on a size under one
-	return &peerTable{rateLimit: rateLimit, byID: byID, conns: map[*conn]struct{}{}}
+	return &peerTable{rateLimit: rateLimit, byID: byID, conns: map[*peerState]map[*conn]struct{}{}}
+}
+
+// count changes the usage of a peer, its tenant and the node. The lock must be held.
+func (t *peerTable) count(state *peerState, change usage) {
+	tenant := state.tenant.Load()
+	t.crowd -= min(tenant.connections, maxPeerConnections)
+	state.add(change)
+	tenant.add(change)
+	t.node.add(change)
+	t.crowd += min(tenant.connections, maxPeerConnections)
+	t.isMemoryScarce.Store(t.node.reserved > scarceMemory)
 }
 
 // add gives a new connection the state of its peer. It reports whether there is room for the
@@ -77,16 +109,20 @@ func (t *peerTable) add(c *conn) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c.state = t.stateOf(c.peer)
-	c.takesTurns = c.state.connections >= promptConnections
-	switch c.excess = overConnections(c.state.connections, len(t.conns)-t.excess); {
+	tenant := c.state.tenant.Load()
+	c.takesTurns = tenant.connections >= promptConnections
+	switch c.excess = overConnections(c.state.connections, t.crowd+max(tenant.connections-maxPeerConnections, 0)); {
 	case c.excess == nil:
-		c.state.connections++
-	case t.excess < maxExcess:
-		t.excess++
+		t.count(c.state, usage{connections: 1})
+	case tenant.excess < maxExcess-t.node.excess:
+		t.count(c.state, usage{excess: 1})
 	default:
 		return false
 	}
-	t.conns[c] = struct{}{}
+	if t.conns[c.state] == nil {
+		t.conns[c.state] = map[*conn]struct{}{}
+	}
+	t.conns[c.state][c] = struct{}{}
 	return true
 }
 
@@ -95,6 +131,8 @@ func (t *peerTable) stateOf(peer broker.Peer) *peerState {
 		return state
 	}
 	state := &peerState{peer: peer, requests: unlimited, accepts: unlimited, refusals: rate.NewLimiter(refusalRate, 2*refusalRate)}
+	state.journal.identities = map[string]string{}
+	state.tenant.Store(t.newTenant(peer.ID(), false))
 	if t.rateLimit > 0 {
 		state.requests, state.accepts = perSecond(t.rateLimit), perSecond(t.rateLimit+spareAccepts)
 	}
@@ -118,12 +156,14 @@ func perSecond(limit int) *rate.Limiter { return rate.NewLimiter(rate.Limit(limi
 func (t *peerTable) drop(c *conn) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.conns, c)
+	if delete(t.conns[c.state], c); len(t.conns[c.state]) == 0 {
+		delete(t.conns, c.state)
+	}
 	t.setReserved(c, 0)
 	if c.excess != nil {
-		t.excess--
+		t.count(c.state, usage{excess: -1})
 	} else {
-		c.state.connections--
+		t.count(c.state, usage{connections: -1})
 	}
 }
 
@@ -135,9 +175,9 @@ func (t *peerTable) remove(peer broker.Peer) (state *peerState, open []*conn) {
 	id := peer.ID()
 	state, _ = t.byID.Peek(id)
 	t.byID.Remove(id)
-	for c := range t.conns {
-		if c.peer.ID() == id {
-			open = append(open, c)
+	for owner, conns := range t.conns {
+		if owner.peer.ID() == id {
+			open = slices.AppendSeq(open, maps.Keys(conns))
 		}
 	}
 	return state, open
@@ -155,17 +195,20 @@ func (t *peerTable) all() []*peerState {
 	return t.byID.Values()
 }
 
-func (t *peerTable) allConns() []*conn {
+func (t *peerTable) allConns() (open []*conn) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.Collect(maps.Keys(t.conns))
+	for _, conns := range t.conns {
+		open = slices.AppendSeq(open, maps.Keys(conns))
+	}
+	return open
 }
 
 // connections counts the connections that are within the limit.
 func (t *peerTable) connections() int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.conns) - t.excess
+	return t.node.connections
 }
 
 // overConnections returns the refusal of a new connection, if its peer or the node has too many.
@@ -175,7 +218,7 @@ func overConnections(ofPeer, ofNode int) *providers.Refusal {
 	case ofPeer >= maxPeerConnections:
 		return overLimit(fix, "the caller is over its limit of %d connections", maxPeerConnections)
 	case ofNode >= crowdedConnections && ofPeer >= fairConnections:
-		return overLimit(fix, "the node has %d connections open; from %d on, a caller may hold only %d", ofNode, crowdedConnections, fairConnections)
+		return overLimit(fix, "the node has %d or more connections open, so a caller may hold only %d", crowdedConnections, fairConnections)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package server
 import (
 	"bytes"
 	"maps"
+	"net"
 	"net/http"
 	"strconv"
 	"sync"
@@ -11,8 +12,13 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// replyTimeout is how long a client may leave a reply unread.
-const replyTimeout = 10 * time.Second
+const (
+	// replyTimeout is how long a client may leave a reply unread.
+	replyTimeout = 10 * time.Second
+	// maxCopiedBody holds any credential. A larger body is sent from where it is, because the pool's
+	// buffers keep their size and are outside the memory budget.
+	maxCopiedBody = 8 << 10
+)
 
 // Without this pool and readBuffers, a request would take about 7% more processor time.
 var replyBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
@@ -37,11 +43,16 @@ func writeReply(to socket, r *http.Request, reply *providers.Reply, last bool) e
 		out.WriteString("Connection: keep-alive\r\n")
 	}
 	out.WriteString("\r\n")
-	if r == nil || r.Method != http.MethodHead {
-		out.Write(reply.Body)
-	}
 
 	_ = to.SetWriteDeadline(now.Add(replyTimeout)) // if this fails, so does the write
+	switch {
+	case r != nil && r.Method == http.MethodHead:
+	case len(reply.Body) > maxCopiedBody:
+		_, err := (&net.Buffers{out.Bytes(), reply.Body}).WriteTo(to.TCPConn)
+		return err
+	default:
+		out.Write(reply.Body)
+	}
 	_, err := to.Write(out.Bytes())
 	return err
 }

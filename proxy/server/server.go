@@ -1,5 +1,5 @@
-// Package server accepts pods' connections. It holds each peer to its limits, hands
-// its requests to the broker, and logs what was disclosed or refused.
+// Package server accepts pods' connections. It holds each peer and each tenant to its
+// limits, hands requests to the broker, and logs what was disclosed or refused.
 //
 // Requests are parsed by net/http, but not served by http.Server. Every reply here
 // is whole before it is sent, and http.Server's support for streaming would cost
@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
 	"github.com/imds-proxy/imds-proxy/proxy/report"
@@ -35,7 +36,8 @@ type Config struct {
 	Broker *broker.Broker
 	// Version goes into the replies of whoami.
 	Version string
-	// RateLimit is how many requests a second one peer may send. Zero means no limit.
+	// RateLimit is how many requests a second one peer may send. A tenant's rate follows from it.
+	// Zero means no limit.
 	RateLimit int
 	// OnRefusal, if set, is called for each refusal that is logged. It must not block.
 	OnRefusal func(providers.Caller, *providers.Refusal)
@@ -53,6 +55,8 @@ type Server struct {
 	peers   *peerTable
 	metrics *metrics
 	audit   *zap.Logger
+	// These are the shares of whoami, by the peer's ID and by the tenant's name.
+	podReports, tenantReports *share.Table[string]
 	// rejected has an element for each rejected connection that is not closed yet.
 	rejected chan struct{}
 	draining atomic.Bool
@@ -70,6 +74,9 @@ func New(cfg Config) *Server {
 		metrics:  newMetrics(cfg.Registry, peers),
 		audit:    cfg.Logger.Named("audit"),
 		rejected: make(chan struct{}, maxRejected),
+
+		podReports:    share.NewTable[string](podReports),
+		tenantReports: share.NewTable[string](tenantReports),
 	}
 }
 
@@ -102,7 +109,7 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		// Accepting is slowed only on a peer's own listener. On a shared listener, that would delay other
 		// peers too.
 		if peer != nil {
-			time.Sleep(c.state.accepts.Reserve().Delay())
+			time.Sleep(max(c.state.accepts.Reserve().Delay(), c.state.tenant.Load().work.Reserve().Delay()))
 		}
 	}
 }

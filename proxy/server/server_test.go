@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -33,7 +32,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // fixture is a server on loopback, and the cloud and cluster behind it.
 type fixture struct {
 	*Server
-	t    *testing.T
+	t    testing.TB
 	logs *observer.ObservedLogs
 	slow chan struct{}
 	// pod is the one that dial connects from.
@@ -58,13 +57,15 @@ func (p *pod) Caller(context.Context) (policy.Caller, error) {
 	return policy.Caller{Pod: p.object.Load(), Addr: netip.MustParseAddr("10.1.0.2")}, nil
 }
 
-func (f *fixture) startPod(name string) {
+func (f *fixture) startPod(name string) { f.startPodIn("shop", name) }
+
+func (f *fixture) startPodIn(namespace, name string) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		f.t.Fatal(err)
 	}
 	p := &pod{addr: listener.Addr().String()}
-	p.object.Store(&policy.Pod{Namespace: "shop", Name: name, UID: "uid-" + name, ServiceAccount: "api"})
+	p.object.Store(&policy.Pod{Namespace: namespace, Name: name, UID: "uid-" + name, ServiceAccount: "api"})
 	f.pod, f.listeners = p, append(f.listeners, listener)
 	f.serving.Go(func() { f.Serve(listener, p) })
 }
@@ -76,6 +77,8 @@ func (f *fixture) stopAccepting() {
 	}
 	f.serving.Wait()
 }
+
+var largeBody = []byte(strings.Repeat("0123456789abcdef", 1<<16))
 
 // echoCloud answers as its paths say.
 type echoCloud struct {
@@ -92,6 +95,8 @@ func (f echoCloud) Answer(r *http.Request, _ providers.Peer, access *providers.A
 	switch kind, name, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); kind {
 	case "credential":
 		reply.Disclosure = &providers.Disclosure{Identity: "role", CredentialID: name}
+	case "large":
+		reply.Body = largeBody
 	case "sensitive":
 		reply.Disclosure = &providers.Disclosure{Path: name}
 	case "refused":
@@ -115,13 +120,13 @@ func (echoCloud) Render(_ *http.Request, refusal *providers.Refusal) *providers.
 	return &providers.Reply{Status: refusal.Status, Body: []byte(refusal.Error())}
 }
 
-func start(t *testing.T, rateLimit int) *fixture {
+func start(t testing.TB, rateLimit int) *fixture {
 	core, logs := observer.New(zap.InfoLevel)
 	f := &fixture{t: t, logs: logs, slow: make(chan struct{})}
 	ready := lifecycle.NewMilestone()
 	ready.Reach()
 	path := broker.New(broker.Config{Ready: ready, Logger: zap.NewNop()})
-	rules, _ := policy.Parse("policy.yaml", []byte("version: 1\nrules: [{name: shop, match: {namespaces: [shop]}, allowPaths: [tags]}]"))
+	rules, _ := policy.Parse("policy.yaml", []byte("version: 1\nrules: [{name: shop, match: {namespaces: [shop, quiet]}, allowPaths: [tags]}]"))
 	path.SetPolicy(rules)
 	_ = path.Open(providers.Cloud{Name: providers.None, New: func(providers.Config) (providers.Provider, error) { return echoCloud{slow: f.slow}, nil }}, nil, providers.Config{})
 	f.Server = New(Config{Broker: path, RateLimit: rateLimit, Version: "v9", Logger: zap.New(core)})
@@ -132,7 +137,7 @@ func start(t *testing.T, rateLimit int) *fixture {
 
 type client struct {
 	net.Conn
-	t *testing.T
+	t testing.TB
 }
 
 func (f *fixture) dial() client {
@@ -396,12 +401,8 @@ func TestOnlyAFloodsFurtherConnectionsWaitForATurn(t *testing.T) {
 	if got := f.dial().get("/"); got.body != "neighbour" {
 		t.Errorf("another pod: %+v", got)
 	}
-	_ = further.SetReadDeadline(time.Now().Add(50 * time.Millisecond))
-	if _, err := further.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
-		t.Fatalf("a further connection was answered out of turn: %v", err)
-	}
+	further.wantNoReplyYet()
 	pass()
-	_ = further.SetReadDeadline(time.Time{})
 	if got := further.read(); got.body != "web" {
 		t.Errorf("in its turn: %+v", got)
 	}
@@ -421,8 +422,8 @@ func TestAFewCallersCannotTakeAllOfTheNodesConnections(t *testing.T) {
 	for greedy := range byte(20) {
 		admitted(greedy, 1000)
 	}
-	if n := admitted(100, 4); n != 4 || table.excess != maxExcess {
-		t.Errorf("a quiet caller got %d of 4 connections; %d excess ones are held", n, table.excess)
+	if n := admitted(100, 4); n != 4 || table.node.excess > maxExcess {
+		t.Errorf("a quiet caller got %d of 4 connections; %d excess ones are held", n, table.node.excess)
 	}
 }
 
