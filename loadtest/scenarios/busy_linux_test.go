@@ -127,6 +127,7 @@ func BenchmarkAQuietNamespaceBesideAFlood(b *testing.B) {
 			quiet.Read(request.Path, request.Headers...)
 			stop := inBackground(b, clients, 0)
 			time.Sleep(2 * time.Second) // the flood opens its connections
+			began, cpu := time.Now(), lab.CPUTime(b, proxy.PID())
 			var p50, p99, failed float64
 			for b.Loop() {
 				out := quiet.Child("TestChildTimesRequests", request.Path, request.Headers[0]).MustOutput()
@@ -134,6 +135,7 @@ func BenchmarkAQuietNamespaceBesideAFlood(b *testing.B) {
 					b.Fatal(out, err)
 				}
 			}
+			b.ReportMetric(float64(lab.CPUTime(b, proxy.PID())-cpu)/float64(time.Since(began)), "cores")
 			b.ReportMetric(p50, "p50-µs")
 			b.ReportMetric(p99, "p99-µs")
 			b.ReportMetric(failed, "failed")

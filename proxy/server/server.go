@@ -99,7 +99,6 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		}
 		failing = false
 
-		s.cfg.Yield()
 		c := s.newConn(accepted.(*net.TCPConn), peer)
 		if refusal := c.admit(); refusal != nil {
 			c.reject(refusal)
@@ -109,7 +108,10 @@ func (s *Server) Serve(listener net.Listener, peer broker.Peer) {
 		// Accepting is slowed only on a peer's own listener. On a shared listener, that would delay other
 		// peers too.
 		if peer != nil {
-			time.Sleep(max(c.state.accepts.Reserve().Delay(), c.state.tenant.Load().work.Reserve().Delay()))
+			time.Sleep(c.state.accepts.Reserve().Delay())
+			if c.mustWait() {
+				c.state.tenant.Load().awaitTurn()
+			}
 		}
 	}
 }

@@ -10,11 +10,11 @@ import (
 )
 
 const (
-	// A tenant's connections beyond the first promptConnections take turns; see conn.awaitTurn.
+	// A tenant's connections beyond the first promptConnections take turns; see tenant.awaitTurn.
 	promptConnections = 64
 	// A tenant may send as many requests and new connections as tenantPods pods may open connections.
-	// So one pod alone cannot use up its tenant's rate.
-	tenantPods = 3
+	// That leaves one pod the whole of its own rate, even with a connection for each request.
+	tenantPods = 2
 	// A request counts once more against its tenant's rate for each workBytes of memory that it takes.
 	workBytes = 64 << 10
 	// A pod whose requests are small is looked up only every lookupSteps steps. That is more than a ping
@@ -73,21 +73,30 @@ func (t *peerTable) findTenant(state *peerState, total int) {
 	t.count(state, held)
 }
 
-// awaitTurn lets more urgent work go first, and holds a tenant to its rate. Go runs goroutines in the
-// order in which they became ready. So on a busy node, each step of a neighbour's request would wait for
-// hundreds of a flood's requests, and its SDK would time out. The flood's goroutines therefore join that
-// queue one at a time. Each pod has one place in its tenant's line, so the pods of a tenant take turns too.
-func (c *conn) awaitTurn() {
+// mustWait lets more urgent work go first. It then reports whether the connection's next piece of work
+// needs a turn, because its tenant has many connections or is over its rate.
+func (c *conn) mustWait() bool {
 	c.server.cfg.Yield()
-	tenant := c.state.tenant.Load()
-	if !c.takesTurns && tenant.work.Allow() {
-		return
+	return c.takesTurns || !c.state.tenant.Load().work.Allow()
+}
+
+// awaitTurn gives all of a pod's requests one place in the tenant's line, so that a pod delays the
+// other pods of its tenant only a little.
+func (c *conn) awaitTurn() {
+	if c.mustWait() {
+		c.state.turn.Lock()
+		defer c.state.turn.Unlock()
+		c.state.tenant.Load().awaitTurn()
 	}
-	c.state.turn.Lock()
-	defer c.state.turn.Unlock()
-	tenant.turn.Lock()
-	defer tenant.turn.Unlock()
-	time.Sleep(tenant.work.Reserve().Delay())
+}
+
+// awaitTurn holds a tenant to its rate. Go runs goroutines in the order in which they became ready. So
+// on a busy node, each step of a neighbour's request would wait for hundreds of a flood's requests, and
+// its SDK would time out. The flood's goroutines therefore join that queue one at a time.
+func (t *tenant) awaitTurn() {
+	t.turn.Lock()
+	defer t.turn.Unlock()
+	time.Sleep(t.work.Reserve().Delay())
 	runtime.Gosched()
 }
 
