@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"net/http"
 	"runtime"
 	"strconv"
 	"strings"
@@ -176,5 +177,31 @@ func TestALargeReplyArrivesWholeAndIsNeitherCopiedNorPaidForOnceRead(t *testing.
 	budget.most = 0
 	if memory.endRequest(); sending < 2*len(largeBody) || budget.most > 128<<10 {
 		t.Errorf("it cost %d bytes while it was sent, and %d afterwards", sending, budget.most)
+	}
+}
+
+func TestAReplyWithoutRoomIsFreedWhileItsRefusalWaits(t *testing.T) {
+	f := start(t, 0)
+	held := openConns(f.peers, f.pod, 1)[0]
+	defer f.peers.drop(held)
+	f.peers.reserve(held, tenantBudget-1<<20)
+	for held.state.refusals.Reserve().Delay() < time.Second {
+		continue
+	}
+
+	c := f.dial()
+	c.send("GET /uncached")
+	for freed := false; !freed; runtime.GC() {
+		select {
+		case <-f.slow:
+			freed = true
+		case <-time.After(time.Millisecond):
+		}
+	}
+	if f.logs.Len() > 0 {
+		t.Error("the reply was held until the refusal was sent")
+	}
+	if got := c.read(); got.status != http.StatusTooManyRequests {
+		t.Errorf("got status %d", got.status)
 	}
 }

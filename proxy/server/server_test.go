@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -97,6 +98,9 @@ func (f echoCloud) Answer(r *http.Request, _ providers.Peer, access *providers.A
 		reply.Disclosure = &providers.Disclosure{Identity: "role", CredentialID: name}
 	case "large":
 		reply.Body = largeBody
+	case "uncached":
+		reply.Body = []byte(strings.Repeat("a", 1<<20))
+		runtime.AddCleanup(&reply.Body[0], func(freed chan struct{}) { close(freed) }, f.slow)
 	case "sensitive":
 		reply.Disclosure = &providers.Disclosure{Path: name}
 	case "refused":
