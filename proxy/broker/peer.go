@@ -16,6 +16,13 @@ type Peer interface {
 	Caller(ctx context.Context) (policy.Caller, error)
 }
 
+// UnknownPod is an error of Peer.Caller that still says which namespace the pod is in. A pod's author can
+// keep it unknown, as by deleting its service account, and that must not lift the namespace's limits.
+type UnknownPod interface {
+	error
+	Tenant() string
+}
+
 // Address is a peer that is known only by its source address, because its listener is not inside a
 // pod.
 type Address netip.Addr

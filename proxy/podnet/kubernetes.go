@@ -60,13 +60,24 @@ func (k *Kubernetes) recordOf(ns *Namespace) (*record, error) {
 	return ns.record.Load(), nil
 }
 
+// podError is why there is no decision for a pod that a record names.
+type podError struct {
+	error
+	namespace string
+}
+
+func (e podError) Unwrap() error { return e.error }
+
+// Tenant implements broker.UnknownPod.
+func (e podError) Tenant() string { return e.namespace }
+
 func (k *Kubernetes) podOf(r *record) (policy.Caller, error) {
 	entry, ok := k.pods.Find(r.pod.namespace, r.pod.name, r.pod.uid)
 	switch {
 	case !ok:
-		return policy.Caller{}, errPodUnknown
+		return policy.Caller{}, podError{errPodUnknown, r.pod.namespace}
 	case entry.Pod == nil:
-		return policy.Caller{}, entry.Missing
+		return policy.Caller{}, podError{entry.Missing, r.pod.namespace}
 	case len(r.addrs) == 0:
 		return policy.Caller{Pod: entry.Pod}, nil
 	}

@@ -118,7 +118,9 @@ func (f echoCloud) Answer(r *http.Request, _ providers.Peer, access *providers.A
 	return reply, nil
 }
 
-func (echoCloud) Credentials(*providers.Access) []providers.CredentialStatus { return nil }
+func (echoCloud) Credentials(*providers.Access, int) ([]providers.CredentialStatus, bool) {
+	return nil, false
+}
 
 func (echoCloud) Render(_ *http.Request, refusal *providers.Refusal) *providers.Reply {
 	return &providers.Reply{Status: refusal.Status, Body: []byte(refusal.Error())}

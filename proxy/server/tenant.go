@@ -2,11 +2,14 @@ package server
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/imds-proxy/imds-proxy/proxy/broker"
 )
 
 const (
@@ -23,7 +26,7 @@ const (
 )
 
 // tenant is what the peers of one Kubernetes namespace share. Any other peer is a tenant by itself, and
-// so is a pod until it is known. A new pod therefore waits behind nobody.
+// so is a pod until its namespace is known.
 type tenant struct {
 	// name is the namespace, or else the peer's ID.
 	name        string
@@ -44,7 +47,7 @@ func (t *peerTable) newTenant(name string, isNamespace bool) *tenant {
 	return &tenant{name: name, isNamespace: isNamespace, work: work}
 }
 
-// findTenant moves a peer to the tenant of its namespace, if its pod has become known. It does not wait.
+// findTenant moves a peer to the tenant of its namespace, if that has become known. It does not wait.
 // It is called before a connection reserves total bytes, which every step of a connection does.
 func (t *peerTable) findTenant(state *peerState, total int) {
 	if state.isKnown.Load() || total < workBytes && state.steps.Add(1)%lookupSteps != 0 {
@@ -54,6 +57,9 @@ func (t *peerTable) findTenant(state *peerState, total int) {
 	end()
 	found, err := state.peer.Caller(ended)
 	caller := found.Identity()
+	if unknown, ok := errors.AsType[broker.UnknownPod](err); ok {
+		caller.Namespace, err = unknown.Tenant(), nil
+	}
 	if err != nil || state.isKnown.Swap(true) || caller.Namespace == "" {
 		return
 	}

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -109,6 +110,26 @@ func TestAPodJoinsItsNamespaceWithAllThatItHoldsOnceItIsKnown(t *testing.T) {
 	defer f.peers.mu.Unlock()
 	if tenant := state.tenant.Load(); tenant.name != "shop" || tenant.connections != 4 || tenant.usage != f.peers.node {
 		t.Errorf("the tenant %s holds %+v, and the node %+v", tenant.name, tenant.usage, f.peers.node)
+	}
+}
+
+// orphan is a pod whose service account has been deleted.
+type orphan struct{ *pod }
+
+func (o orphan) Error() string  { return "its pod's service account does not exist" }
+func (o orphan) Tenant() string { return "hog" }
+
+func (o orphan) Caller(context.Context) (policy.Caller, error) {
+	return policy.Caller{}, fmt.Errorf("cannot tell: %w", o)
+}
+
+func TestAPodThatStaysUnknownStillCountsAgainstItsNamespace(t *testing.T) {
+	table := newPeerTable(0)
+	known, unknown := openConns(table, knownPod(table, "hog", 0), 1)[0], &conn{peer: orphan{&pod{addr: "orphan"}}}
+	table.add(unknown)
+	table.findTenant(unknown.state, workBytes)
+	if got := known.state.tenant.Load().connections; got != 2 {
+		t.Errorf("the namespace has %d connections", got)
 	}
 }
 
