@@ -63,6 +63,21 @@ func WithCapabilities(start func() error, kept ...uintptr) error {
 	return <-done
 }
 
+// WhenIdle gives the programs that start runs only the processor time that no other wants.
+// They inherit that from a thread that then ends.
+func WhenIdle(start func() error) error {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		err := unix.SchedSetAttr(0, &unix.SchedAttr{Policy: unix.SCHED_IDLE, Nice: 19}, 0)
+		if err == nil {
+			err = start()
+		}
+		done <- err
+	}()
+	return <-done
+}
+
 // IsRealRoot reports whether the lab has more users than one, as it does when
 // root starts it.
 func IsRealRoot() bool {

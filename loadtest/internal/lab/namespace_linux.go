@@ -116,6 +116,16 @@ func (n *Namespace) Do(f func() error) error {
 	}, f)
 }
 
+// DoAt is [Namespace.Do] for a namespace that another process of the lab has mounted.
+func DoAt(path string, f func() error) error {
+	handle, err := netns.GetFromPath(path)
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	return onThread(func() error { return netns.Set(handle) }, f)
+}
+
 // onThread calls f after move has put this thread in another network namespace.
 func onThread(move, f func() error) error {
 	runtime.LockOSThread()

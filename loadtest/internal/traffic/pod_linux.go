@@ -22,6 +22,12 @@ func FromHere(count int, request Request) []Client {
 	return slices.Repeat([]Client{{Request: request, Dial: func() (Conn, error) { return dial(here) }}}, count)
 }
 
+// FromMount is [From] for any process of the lab, which knows a pod only by its NetnsPath.
+func FromMount(path string, count int, request Request) []Client {
+	there := func(f func() error) error { return lab.DoAt(path, f) }
+	return slices.Repeat([]Client{{Request: request, Dial: func() (Conn, error) { return dial(there) }}}, count)
+}
+
 // dial stays in the pod only to make the socket. Waiting there for the
 // handshake would hold a thread, which costs as much as the server's work; the
 // first write waits instead.

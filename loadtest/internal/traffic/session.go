@@ -57,10 +57,14 @@ type step struct {
 	head, want []byte
 }
 
+func newStep(r Request) step {
+	return step{r, bytes.TrimSuffix(r.Wire(), []byte("\r\n")), []byte(r.Want)}
+}
+
 func newSession(c Client) *session {
 	s := &session{client: c, reader: bufio.NewReader(nil)}
 	for _, r := range c.Request.Steps() {
-		s.steps = append(s.steps, step{r, bytes.TrimSuffix(r.Wire(), []byte("\r\n")), []byte(r.Want)})
+		s.steps = append(s.steps, newStep(r))
 	}
 	return s
 }
@@ -74,6 +78,11 @@ func (s *session) hangUp() {
 
 // exchange sends each step once.
 func (s *session) exchange(now time.Time) error {
+	if s.client.NextPath != nil {
+		request := s.client.Request
+		request.Path = s.client.NextPath()
+		s.steps[len(s.steps)-1] = newStep(request)
+	}
 	s.carried = s.carried[:0]
 	for i := range s.steps {
 		step := &s.steps[i]

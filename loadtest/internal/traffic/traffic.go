@@ -28,6 +28,8 @@ type Conn interface {
 type Client struct {
 	Dial    func() (Conn, error)
 	Request Request
+	// NextPath, if set, gives the path of each request in place of Request.Path.
+	NextPath func() string
 }
 
 // Result is what happened in a run.
