@@ -52,11 +52,12 @@ With no scenario, all run, which takes about six minutes:
 	flags := cmd.Flags()
 	flags.IntVar(&options.Rounds, "rounds", 9, "how many turns each server gets")
 	flags.DurationVar(&options.Duration, "duration", 400*time.Millisecond, "the length of a turn")
-	flags.IntVar(&options.Pods, "pods", 110, "pods on the node; start, new-pod and growth also try ten times as many")
+	flags.IntVar(&options.Pods, "pods", 110, "pods on the node; start, new-pod, growth and commands also try ten times as many")
 	flags.IntVar(&options.Connections, "connections", 32, "connections at once")
 	flags.IntVar(&options.Rate, "rate", 5000, "requests a second, in latency and upstream")
 	flags.DurationVar(&options.Session, "session", 20*time.Second, "the credentials' lifetime in upstream, which stands for an hour")
 	flags.DurationVar(&options.Idle, "idle", 15*time.Second, "how long idle watches the proxy")
+	flags.Uint64Var(&options.Seed, "seed", 1, "chooses the policy and the pods of commands")
 	flags.StringVarP(&output, "output", "o", "text", "text or json")
 	return cmd
 }

@@ -38,12 +38,15 @@ func growth(b *bench) {
 
 // alone ends a node as soon as it has been measured. The lab's nodes share one table
 // of mounts, so each proxy would otherwise read past the other nodes' pods.
-func (b *bench) alone(s spec, measure func(*node)) {
+func (b *bench) alone(s spec, measure func(*node)) { b.apart(func() { measure(b.newNode(s)) }) }
+
+// apart ends all that f has started when it returns.
+func (b *bench) apart(f func()) {
 	outer := b.t
 	defer func() { b.t = outer }()
 	if err := lab.Run(func(t lab.T) {
 		b.t = t
-		measure(b.newNode(s))
+		f()
 	}); err != nil {
 		outer.Fatalf("%v", err)
 	}

@@ -2,11 +2,13 @@ package load
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/hostile"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/traffic"
 )
@@ -16,8 +18,9 @@ const HelperCommand = "load-helper"
 
 // Helpers are the parts of a scenario that need a process of their own.
 const (
-	bareHelper = "bare"
-	sendHelper = "send"
+	bareHelper  = "bare"
+	sendHelper  = "send"
+	siegeHelper = "siege"
 )
 
 // sending is the job of a helper that sends requests from inside a pod. It prints
@@ -28,7 +31,13 @@ type sending struct {
 	Duration    time.Duration
 }
 
-func helper[Job replies | sending](n *lab.Namespace, name string, job Job) *lab.Cmd {
+// siege is the job of a helper that sends for the pods of a hostile namespace.
+type siege struct {
+	Streams  []hostile.Stream
+	Duration time.Duration
+}
+
+func helper[Job replies | sending | siege](n *lab.Namespace, name string, job Job) *lab.Cmd {
 	text, _ := json.Marshal(job) // plain data
 	cmd := n.Self(HelperCommand, name)
 	cmd.Stdin = bytes.NewReader(text)
@@ -51,11 +60,18 @@ func RunHelper(name string, job io.Reader, out io.Writer) error {
 			}
 			return json.NewEncoder(out).Encode(result)
 		})
+	case siegeHelper:
+		return decodeThen(job, func(s siege) error {
+			ctx, cancel := context.WithTimeout(context.Background(), s.Duration)
+			defer cancel()
+			hostile.Send(ctx, s.Streams)
+			return nil
+		})
 	}
 	return fmt.Errorf("there is no helper %q", name)
 }
 
-func decodeThen[Job replies | sending](input io.Reader, do func(Job) error) error {
+func decodeThen[Job replies | sending | siege](input io.Reader, do func(Job) error) error {
 	var job Job
 	if err := json.NewDecoder(input).Decode(&job); err != nil {
 		return err

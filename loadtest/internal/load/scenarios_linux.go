@@ -19,6 +19,7 @@ type Options struct {
 	Rate        int           `json:"rate"`               // requests a second, where it is fixed
 	Session     time.Duration `json:"sessionNanoseconds"` // the lifetime that stands for an hour
 	Idle        time.Duration `json:"idleNanoseconds"`
+	Seed        uint64        `json:"seed"` // of generated inputs
 }
 
 // Scenario is one measurement.
@@ -44,6 +45,7 @@ func Scenarios() []Scenario {
 		{"federated", "a cached credential of a federated cloud, beside one of the home cloud", federatedSpeed},
 		{"federated-memory", "what three federated clouds add to the peak resident memory", federatedMemory},
 		{"neighbour", "a quiet pod's latency while another floods", neighbour},
+		{"hostile", "a quiet pod's latency, and the peak memory, while another namespace does its worst", hostileNamespace},
 		{"upstream", "calls to the cloud for 250 busy pods of 10 identities", upstream},
 		{"upgrade", "calls to the cloud for the upgrade of a node", upgrade},
 		{"idle", "processor time and API requests of an idle node", idle},
@@ -53,6 +55,7 @@ func Scenarios() []Scenario {
 		{"handover", "the longest that pods wait during an upgrade, with 1 uplink and with 30", handover},
 		{"repair", "the time to put back the rules of a pod that keeps flushing them", repair},
 		{"growth", "cached credentials on nodes with ten times the rules, the stale CNI records or the pods", growth},
+		{"commands", "check, plan, status, explain, whoami, a scrape and a reload, also with ten times the input", commands},
 	}
 }
 
