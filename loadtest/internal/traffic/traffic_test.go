@@ -79,3 +79,30 @@ func FuzzReadReply(f *testing.F) {
 		}
 	})
 }
+
+func TestEachRequestHasTheNextPath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		clients, sent := serverOf(func(int) string { return replyOf(200, "right") }), new(strings.Builder)
+		dial, path := clients[0].Dial, "/"
+		clients[0].Dial = func() (Conn, error) {
+			conn, err := dial()
+			return tapped{conn, sent}, err
+		}
+		clients[0].NextPath = func() string {
+			path += "a"
+			return path
+		}
+		RunFor(1500*time.Millisecond, clients, 1)
+		if want := string(Request{Path: "/a"}.Wire()) + string(Request{Path: "/aa"}.Wire()); sent.String() != want {
+			t.Errorf("sent %q, want %q", sent, want)
+		}
+	})
+}
+
+// tapped copies what is sent on a connection.
+type tapped struct {
+	Conn
+	sent io.Writer
+}
+
+func (c tapped) Write(p []byte) (int, error) { return io.MultiWriter(c.sent, c.Conn).Write(p) }
