@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -32,8 +31,8 @@ const (
 
 var errOverALimit = errors.New("the proxy answered 429")
 
+// No other scenario runs beside this one, whose two nodes take most of two cores.
 func TestAHostileNamespaceHarmsNoOther(t *testing.T) {
-	t.Parallel()
 	for _, home := range hostile.Homes() {
 		t.Run(string(home), func(t *testing.T) {
 			t.Parallel()
@@ -173,18 +172,23 @@ func expectFewRefusedCalls(t *testing.T, clouds *lab.Federation, since time.Time
 	}
 }
 
+// expectFewLines counts the lines that name no pod as one pod's, or a team could fill the log through those.
 func expectFewLines(t *testing.T, log string, period time.Duration) {
 	t.Helper()
-	lines := map[string]int{}
+	lines := map[string][]string{}
 	for line := range strings.Lines(log) {
 		var entry struct{ Pod string }
-		_ = json.Unmarshal([]byte(line), &entry) // the log is cut at both ends
-		lines[entry.Pod]++
+		_ = json.Unmarshal([]byte(line), &entry) // a line that is cut short names no pod
+		lines[entry.Pod] = append(lines[entry.Pod], line)
 	}
-	// The lines that name no pod count as one pod's, or a team could fill the log through those.
-	worst := slices.MaxFunc(slices.Collect(maps.Keys(lines)), func(a, b string) int { return lines[a] - lines[b] })
-	rate := float64(lines[worst]) / period.Seconds()
+	worst := ""
+	for pod := range lines {
+		if len(lines[pod]) > len(lines[worst]) {
+			worst = pod
+		}
+	}
+	rate := float64(len(lines[worst])) / period.Seconds()
 	if t.Logf("the log has %.1f lines a second of the pod %q, and %d lines in all", rate, worst, strings.Count(log, "\n")); rate >= 2 {
-		t.Errorf("the pod %q caused two or more log lines a second", worst)
+		t.Errorf("the pod %q caused two or more log lines a second, such as:\n%s", worst, lines[worst][len(lines[worst])/2])
 	}
 }

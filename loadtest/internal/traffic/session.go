@@ -13,7 +13,11 @@ import (
 	"time"
 )
 
-var errLimited = errors.New("429 Too Many Requests")
+var (
+	errLimited = errors.New("429 Too Many Requests")
+	// errWrong is a whole reply, so the connection can be used again.
+	errWrong = errors.New("wrong reply")
+)
 
 // Request is a request without a body, and what its reply must hold.
 type Request struct {
@@ -130,7 +134,7 @@ func (s *session) send(step *step, now time.Time) error {
 	case status == 429:
 		return errLimited
 	case status != 200 || !bytes.Contains(s.body, step.want):
-		return fmt.Errorf("wrong reply to %s: %d %.200q", step.Path, status, s.body)
+		return fmt.Errorf("%w to %s: %d %.200q", errWrong, step.Path, status, s.body)
 	}
 	return nil
 }

@@ -110,7 +110,9 @@ func (c Client) run(ctx context.Context, pace schedule) Result {
 			if result.Err == nil {
 				result.Err = err
 			}
-			session.hangUp()
+			if !errors.Is(err, errWrong) {
+				session.hangUp()
+			}
 		}
 	}
 	return result
