@@ -177,9 +177,10 @@ func expectFewLines(t *testing.T, log string, period time.Duration) {
 	t.Helper()
 	lines := map[string][]string{}
 	for line := range strings.Lines(log) {
-		var entry struct{ Pod string }
+		var entry struct{ Pod, Caller string }
 		_ = json.Unmarshal([]byte(line), &entry) // a line that is cut short names no pod
-		lines[entry.Pod] = append(lines[entry.Pod], line)
+		pod := cmp.Or(entry.Pod, entry.Caller[strings.LastIndex(entry.Caller, "/")+1:])
+		lines[pod] = append(lines[pod], line)
 	}
 	worst := ""
 	for pod := range lines {
