@@ -139,7 +139,7 @@ func (c *Client) exchange(r *http.Request, got *Result) error {
 	if err != nil {
 		return fmt.Errorf("reading the reply: %w", err)
 	}
-	if len(body) > maxReply {
+	if c.limiter.received(r.Context(), len(body)); len(body) > maxReply {
 		return errTooLarge
 	}
 	got.Status, got.Header, got.Body = response.StatusCode, response.Header, body

@@ -13,6 +13,10 @@ import (
 
 var errBusy = errors.New("the node has used up its budget of calls to the metadata service")
 
+// tenantBytes bounds the bytes of replies that one tenant causes, at each service. Large replies are
+// soon garbage, but a flood of them grows the heap faster than it is collected.
+var tenantBytes = share.Limit{PerSecond: 4 << 20, Burst: 4 << 20}
+
 // Limits keep the node under the metadata service's own limits. Zero means no limit.
 type Limits struct {
 	// PerSecond and Burst together must stay under what the service allows in
@@ -50,6 +54,7 @@ func Urgent(ctx context.Context) context.Context {
 
 type limiter struct {
 	rateLimit *rate.Limiter
+	bytes     *share.Table[string]
 	// A call in flight holds a slot of its tenant and a slot of the node.
 	tenantSlots *share.Table[string]
 	slots       *share.Table[struct{}]
@@ -65,6 +70,7 @@ type limiter struct {
 func newLimiter(limits Limits) *limiter {
 	return &limiter{
 		rateLimit:   rate.NewLimiter(cmp.Or(limits.PerSecond, rate.Inf), max(limits.Burst, 1)),
+		bytes:       share.NewTable[string](tenantBytes),
 		tenantSlots: share.NewTable[string](share.Limit{InFlight: max(limits.InFlight-1, 0)}),
 		turns:       share.NewTable[string](share.Limit{InFlight: 1}),
 		slots:       share.NewTable[struct{}](share.Limit{InFlight: limits.InFlight}),
@@ -75,6 +81,9 @@ func newLimiter(limits Limits) *limiter {
 
 // admit waits until the call may be sent. The caller calls release when the call is over.
 func (l *limiter) admit(ctx context.Context) (release func(), err error) {
+	if l.bytes.Rate(TenantOf(ctx)).Wait(ctx) != nil {
+		return nil, errBusy
+	}
 	releaseTenant, err := l.tenantSlots.Take(ctx, TenantOf(ctx))
 	if err != nil {
 		return nil, errBusy
@@ -92,6 +101,11 @@ func (l *limiter) admit(ctx context.Context) (release func(), err error) {
 		return nil, errBusy
 	}
 	return release, nil
+}
+
+// received counts a reply's bytes. The tenant's next call waits until they are paid for.
+func (l *limiter) received(ctx context.Context, size int) {
+	l.bytes.Rate(TenantOf(ctx)).ReserveN(time.Now(), size)
 }
 
 // wait applies the rate limit. Urgent calls reserve their turn in advance. Ordinary

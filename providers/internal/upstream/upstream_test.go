@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/providertest"
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
@@ -83,6 +84,25 @@ func TestATenantWaitsForOnlyOneCallOfAnotherAndAlwaysFindsASlot(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestLargeRepliesDelayOnlyTheTenantThatAskedForThem(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		large := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, maxReply)) })
+		client := Metadata(providers.Config{Upstream: providertest.Upstream(), Transport: &providertest.Network{Metadata: large}}, Limits{})
+		read := func(tenant string, times int) time.Duration {
+			start := time.Now()
+			for range times {
+				if got := client.Call(ForTenant(t.Context(), tenant), "/", "", http.Header{}, ""); len(got.Body) != maxReply {
+					t.Fatal(got.Err)
+				}
+			}
+			return time.Since(start).Round(time.Millisecond)
+		}
+		if loud, quiet := read("loud", 13), read("quiet", 1); loud != 2*time.Second || quiet != 0 {
+			t.Errorf("13 replies took %v, and another tenant's %v", loud, quiet)
+		}
+	})
 }
 
 type statuses []int
