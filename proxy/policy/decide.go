@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -161,24 +162,34 @@ func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
 
 // firstMatch returns the caller's rule, which is empty if none matches. It also returns the
 // other rules and includes that cap the caller's annotations.
+//
+// A rule that a pod can choose to match must not lift a cap. So if such a rule has no mayClaim, the
+// search goes on, for the caps that the pod would have without it.
 func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
-	for i, rule := range p.rules {
-		if !rule.Match.matches(caller) {
+	granted := false
+	for rule := range p.everyRule() {
+		switch {
+		case !rule.Match.matches(caller):
 			continue
+		case rule.Include != "" && rule.refusal == nil:
+			// Every include that matches caps the caller, even if no rule of its file does. Otherwise
+			// a team could lift its cap by leaving a pod out of its file.
+			caps = append(caps, rule)
+			continue
+		case own == nil:
+			own = rule
+		case rule.Deny && !granted:
+			// A rule that grants nothing is how a policy exempts annotations from a deny.
+			continue
+		case rule.limitsClaims():
+			caps = append(caps, rule)
 		}
-		if rule.Include == "" || rule.refusal != nil {
-			return rule, append(caps, inheritedCaps(rule, p.rules[i+1:], caller)...)
+		if rule.limitsClaims() || !rule.Match.canBeChosen() {
+			break
 		}
-		// Every include that matches caps the caller, even if no rule of its file does. Otherwise
-		// a team could lift its cap by leaving a pod out of its file.
-		caps = append(caps, rule)
-		for _, included := range rule.includedRules {
-			if included.Match.matches(caller) {
-				return included, caps
-			}
-		}
+		granted = granted || rule.grants()
 	}
-	return &Rule{}, caps
+	return cmp.Or(own, &Rule{}), caps
 }
 
 // candidate holds the identities that a rule or an annotation names in one cloud, before

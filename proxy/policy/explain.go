@@ -17,7 +17,7 @@ type Step struct {
 
 // Explain is Decide, with each rule that was tried and why it did not match.
 func (p *Policy) Explain(caller Caller, env Env) (decision Decision, steps []Step) {
-	own, _ := p.firstMatch(caller)
+	own, caps := p.firstMatch(caller)
 	for rule := range p.everyRule() {
 		if rule.includedBy != nil && !rule.includedBy.Match.matches(caller) {
 			continue
@@ -28,6 +28,12 @@ func (p *Policy) Explain(caller Caller, env Env) (decision Decision, steps []Ste
 			step.Outcome = "matches, but has a problem, so its pods are refused"
 		case step.Matched && rule.Include != "":
 			step.Outcome, step.Matched = "it is included for this namespace, so its rules are tried and its mayClaim applies", false
+		case rule == own && len(caps) > 0 && caps[len(caps)-1] != own.includedBy && !own.limitsClaims():
+			var titles []string
+			for _, by := range caps {
+				titles = append(titles, by.title())
+			}
+			step.Outcome = "matches, and its pods' claims are limited by " + shortList(titles)
 		}
 		if steps = append(steps, step); rule == own {
 			break

@@ -192,8 +192,8 @@ func TestChoosingToMatchARuleLiftsNoCap(t *testing.T) {
 		"a rule that names none":  "match: {namespaceLabels: identity}",
 		"a service account's own": "match: {namespaces: '*', serviceAccounts: api}, fallback: true, aws: {role: 'k8s.${namespace}'}",
 	} {
-		for _, later := range []string{"name: rest, mayClaim: {aws: 'k8s.${namespace}.*'}", "include: gone, namespaces: web, mayClaim: {aws: 'k8s.${namespace}.*'}"} {
-			p := mustParse(t, file("name: first, "+first, "name: second, match: {namespaceLabels: identity}", later))
+		for _, later := range []string{"name: rest, mayClaim: {aws: 'k8s.${namespace}.*'}", "include: team, namespaces: web, mayClaim: {aws: 'k8s.${namespace}.*'}"} {
+			p := fromFiles(t, pairs{MainKey: file("name: first, "+first, "name: second, match: {namespaceLabels: identity}", later), "team": "version: 1"})
 			for role, want := range map[string]string{"k8s.shop.api": "no_consent", "k8s.web.api": "web-identity k8s.web.api"} {
 				caller := managed("web", "api")
 				caller.Pod.ServiceAccountAnnotations = pairs{annotationRoleARN: role}

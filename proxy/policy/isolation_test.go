@@ -31,7 +31,8 @@ func (c chooser) name(wildcard bool) string {
 }
 
 func (c chooser) match() string {
-	return c.of("namespaces: '*'", "namespaceLabels: x", "namespaceLabels: 'x,!y'", "namespaces: '*', podLabels: x", "namespaces: '*', serviceAccounts: a", "namespaces: '*', namespaceLabels: y")
+	return c.of("namespaces: '*'", "namespaceLabels: x", "namespaceLabels: 'x,!y'", "namespaces: '*', podLabels: x", "namespaces: '*', serviceAccounts: a", "namespaces: '*', namespaceLabels: y",
+		"namespaces: 'a*', podLabels: x", "namespaces: [a, b], serviceAccounts: a")
 }
 
 func (c chooser) grant() string {
@@ -154,14 +155,14 @@ func TestNoChoiceReachesAnotherNamespacesIdentity(t *testing.T) {
 	}
 }
 
-// sharesOnPurpose reports a fixed identity or pattern for every namespace, whatever they
-// choose, or a warning that the owner has ignored.
+// sharesOnPurpose reports a fixed identity or pattern for several namespaces,
+// or a warning that the owner has ignored.
 func sharesOnPurpose(p *Policy) bool {
 	for _, rule := range p.rules {
-		if !rule.grantsOnlyTemplates() && rule.Match.admitsNamespace("*") && !rule.Match.isOpen() {
+		if !rule.grantsOnlyTemplates() && (rule.Match.admitsNamespace("*") && !rule.Match.isOpen() || rule.Match.canBeChosen()) {
 			return true
 		}
-		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.isOpen() {
+		if rule.Include == "" && rule.MayClaim == nil && !rule.Match.canBeChosen() {
 			return true // it leaves the annotations of every namespace uncapped
 		}
 	}

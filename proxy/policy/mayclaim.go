@@ -16,33 +16,15 @@ type MayClaim map[string][]string
 // the JSON.
 func (m MayClaim) IsZero() bool { return m == nil }
 
-// inheritedCaps returns the later rules that cap the caller although they are not its
-// rule. Without this, a pod could escape a cap by choosing to match an earlier rule that
-// has no mayClaim. A later deny counts only if the caller's own rule grants something,
-// because a rule that grants nothing is how a policy exempts annotations from a deny.
-func inheritedCaps(own *Rule, later []*Rule, caller Caller) (caps []*Rule) {
-	inherits := func(rule *Rule) bool { return rule.MayClaim == nil && !rule.Deny && rule.Match.isOpen() }
-	if !inherits(own) {
-		return nil
-	}
-	for _, rule := range later {
-		if !rule.Match.matches(caller) {
-			continue
-		}
-		if rule.MayClaim != nil || rule.Deny && own.grants() {
-			caps = append(caps, rule)
-		}
-		if rule.Include == "" && !inherits(rule) {
-			break
-		}
-	}
-	return caps
-}
+// limitsClaims reports whether the rule has a cap. A rule that refuses its pods allows no claim.
+func (r *Rule) limitsClaims() bool { return r.MayClaim != nil || r.refuses() }
+
+func (r *Rule) refuses() bool { return r.Deny || r.refusal != nil }
 
 // applyCap refuses the candidate unless the rule's mayClaim allows each of its identities.
 func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
 	// The cap's refusal replaces a refusal for lack of consent, since consent alone would not help.
-	if by.MayClaim == nil && !by.Deny || c.refusal != nil && c.refusal.Reason != providers.ReasonNoConsent {
+	if !by.limitsClaims() || c.refusal != nil && c.refusal.Reason != providers.ReasonNoConsent {
 		return
 	}
 	for _, id := range c.identities {
@@ -56,8 +38,8 @@ func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
 // checkCap returns nil if the rule's mayClaim allows the identity. If a pattern could not be
 // resolved, as happens before the base ARN is known, it returns that refusal instead of its own.
 func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresolved *providers.Refusal) {
-	if by.Deny {
-		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which denies it", name, by.title()).
+	if by.refuses() {
+		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which refuses it", name, by.title()).
 			WithFix("remove the annotation, or ask the policy's owner to give the pod's rule a mayClaim")
 	}
 	var allowed []string

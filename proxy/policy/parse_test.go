@@ -353,7 +353,7 @@ func TestWarnings(t *testing.T) {
 		"direct beside a pattern":           {granting("mayClaim: {gcp: ['*@p.iam.gserviceaccount.com', direct]}"), ""},
 		"caps that keep apart":              {file("include: a, namespaces: a, mayClaim: {aws: ['a.*', 'k8s.a.*']}", "name: b, match: {namespaces: [a, b]}, aws: {role: a.x}", "name: c, mayClaim: {aws: 'k8s.${namespace}.*'}"), ""},
 		"an include that may name anything": {file("include: a, namespaces: a, mayClaim: {azure: '*'}"), "the node's too"},
-		"a way round a later cap":           {file("name: a, match: {namespaces: a, podLabels: x}, allowPaths: tags", "name: b, mayClaim: {}"), `escapes the mayClaim of rule "b"`},
+		"a label above a later cap":         {file("name: a, match: {namespaces: a, podLabels: x}, allowPaths: tags", "name: b, mayClaim: {}"), ""},
 		"a way round a cap":                 {file("name: a, match: {namespaces: a, podLabels: x}, mayClaim: {}"), "escapes its mayClaim"},
 		"an include above a deny":           {file("include: a, namespaces: 'a-*', mayClaim: {}", deny("b", "namespaces: '*-ci'")), `the include of a is above rule "b"`},
 		"an include beside a deny":          {file("include: a, namespaces: 'a-*', mayClaim: {}", deny("b", "namespaces: 'ci-*'")), ""},

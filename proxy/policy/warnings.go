@@ -168,10 +168,6 @@ func (w *reviewer) warnOfEscape(rule *Rule, later []*Rule) {
 		if !rule.grants() && w.find(later, rule, func(l *Rule) bool { return l.Deny }) != nil {
 			w.warn(rule, "lets any pod author match it and so escape a later deny; name its namespaces")
 		}
-	case m.canBeChosen() && (rule.Fallback || len(rule.Clouds()) == 0):
-		if capped := w.find(later, rule, func(l *Rule) bool { return l.MayClaim != nil && l.Match.overlaps(m) }); capped != nil {
-			w.warn(rule, "has no mayClaim, so a pod that chooses to match it escapes the mayClaim of %s; give this rule a mayClaim too", capped.title())
-		}
 	}
 }
 

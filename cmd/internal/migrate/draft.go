@@ -89,7 +89,7 @@ func (d *draft) index(name string) int {
 
 // allowNesting sets nestedContainers for a pod, and changes nobody's identity. The setting slows
 // every pod that its rule matches, so a rule for whole namespaces gets a narrower copy. Other
-// rules are changed in place, because a copy that names a namespace could escape a later mayClaim.
+// rules are narrow already, and are changed in place.
 func (d *draft) allowNesting(p *pod, rule policy.Rule) {
 	at, match := d.index(rule.Name), rule.Match
 	switch {
