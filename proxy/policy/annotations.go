@@ -160,9 +160,7 @@ func (target *cloud) annotated(pod *Pod, env Env) *candidate {
 // overridden describes the pod's annotations that ask for an identity that the rule does
 // not give.
 func (target *cloud) overridden(granted *candidate, pod *Pod, env Env) []string {
-	given := func(id Identity) bool {
-		return slices.ContainsFunc(granted.identities, func(own Identity) bool { return own.Name == id.Name })
-	}
+	given := func(id string) bool { return slices.Contains(granted.identities, id) }
 	var notes []string
 	for _, a := range target.annotations {
 		if c := a.candidate(pod, env); c != nil && !c.withheld && (len(c.identities) == 0 || !every(c.identities, given)) {

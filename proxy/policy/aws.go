@@ -87,7 +87,7 @@ func awsIdentities(rule *Rule) []Identity {
 	return []Identity{{rule.AWS.Via, rule.AWS.Role}}
 }
 
-func grantAWS(c *candidate, _ *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal {
+func grantAWS(c *candidate, rule *Rule, pod *Pod, env Env) *providers.Refusal {
 	role := rule.AWS.Role
 	if isTemplate(role) {
 		var refusal *providers.Refusal
@@ -116,7 +116,7 @@ func (c *candidate) setRole(env Env, identity providers.AWSIdentity) (refusal *p
 			return refusal
 		}
 	}
-	c.grant.AWS, c.identities = &identity, []Identity{{identity.Via, identity.Role}}
+	c.grant.AWS, c.identities = &identity, []string{Identity{identity.Via, identity.Role}.label()}
 	return nil
 }
 

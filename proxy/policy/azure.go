@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -91,49 +92,81 @@ func azureIdentities(rule *Rule) (identities []Identity) {
 	return identities
 }
 
-func grantAzure(c *candidate, p *Policy, rule *Rule, _ *Pod, _ Env) *providers.Refusal {
-	for _, a := range rule.Azure {
-		c.addAzure(a.identity())
-		if a.Via == providers.ViaNode {
-			c.grant.AzureReserved = p.reservedAzureIdentities(rule)
-		}
-	}
-	return nil
+func grantAzure(c *candidate, rule *Rule, _ *Pod, _ Env) *providers.Refusal {
+	shared := rule.azureCandidate()
+	c.grant, c.identities = shared.grant, shared.identities
+	return shared.refusal
 }
 
 func (c *candidate) addAzure(identity providers.AzureIdentity) {
 	c.grant.Azure = append(c.grant.Azure, identity)
-	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID})
+	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID}.label())
 }
 
-// reservedAzureIdentities lists the identities that a rule with via: node must not reach. They are
-// the identities that other rules or any mayClaim name, unless the rule names them too.
-func (p *Policy) reservedAzureIdentities(own *Rule) (reserved []providers.AzureIdentity) {
-	const azure = string(providers.Azure)
-	reserve := func(identity Azure) {
-		shared := slices.ContainsFunc(own.Azure, func(a Azure) bool { return a.ClientID == identity.ClientID })
-		if identity.Via != providers.ViaNode && identity.ClientID != "*" && !shared {
-			reserved = append(reserved, identity.identity())
-		}
-	}
+// prepareAzure sets azureCandidate on each rule that has Azure identities.
+func (p *Policy) prepareAzure() {
+	named := sync.OnceValue(p.namedAzureIdentities)
 	for rule := range p.everyRule() {
-		// An included file reserves only the client ids inside its cap. Otherwise a team could take the
-		// node's identity away from the pods that use it. If the cap has no *, the file's rules are
-		// skipped, because the include's mayClaim already reserves those ids.
-		if rule.includedBy != nil && !slices.Contains(rule.includedBy.MayClaim[azure], "*") {
-			continue
+		if p.namesAnyAzure == nil && rule.Include != "" && slices.Contains(rule.MayClaim[string(providers.Azure)], "*") {
+			p.namesAnyAzure = rule
 		}
-		for _, identity := range rule.Azure {
-			if rule.includedBy != nil {
-				identity = Azure{ClientID: identity.ClientID} // the cap checks only the client id
-			}
-			reserve(identity)
-		}
-		for _, clientID := range rule.MayClaim[azure] {
-			reserve(Azure{ClientID: clientID})
+		if len(rule.Azure) > 0 {
+			rule.azureCandidate = sync.OnceValue(func() candidate { return p.azureCandidate(rule, named) })
 		}
 	}
-	return reserved
+}
+
+// azureCandidate returns a rule's identities. Its via: node does not reach those that the policy
+// names for others, unless the rule names them too.
+//
+// An include reserves all that its cap allows, whatever its file says. If the file decided, a team
+// could take an identity from the pods of other namespaces, and a broken file would open the team's
+// identities to them. So a cap of * leaves nothing for via: node.
+func (p *Policy) azureCandidate(rule *Rule, named func() []providers.AzureIdentity) (c candidate) {
+	for i, a := range rule.Azure {
+		switch {
+		case a.Via != providers.ViaNode:
+			c.addAzure(a.identity())
+		case p.namesAnyAzure == nil:
+			c.addAzure(a.identity())
+			c.grant.AzureReserved = withoutClientIDs(named(), rule.Azure)
+		case i == 0:
+			// Leaving out the first identity would make another one the default.
+			return candidate{refusal: noIdentity(`rule %q has via: node, but an include has "*" under azure in its mayClaim, so any of the node's identities may be a team's`, rule.Name).
+				WithFix("list the team's client ids in that mayClaim, or name the identity in the rule by its clientId")}
+		}
+	}
+	return c
+}
+
+// namedAzureIdentities lists the identities that the main file names, in a rule or in a mayClaim.
+func (p *Policy) namedAzureIdentities() (named []providers.AzureIdentity) {
+	for _, rule := range p.rules {
+		for _, a := range rule.Azure {
+			if a.Via != providers.ViaNode {
+				named = append(named, a.identity())
+			}
+		}
+		for _, clientID := range rule.MayClaim[string(providers.Azure)] {
+			if clientID != "*" {
+				named = append(named, providers.AzureIdentity{ClientID: clientID})
+			}
+		}
+	}
+	return named
+}
+
+// withoutClientIDs returns the list itself, and no copy, if it has none of the client ids.
+func withoutClientIDs(list []providers.AzureIdentity, own []Azure) []providers.AzureIdentity {
+	isOwn := map[string]bool{}
+	for _, a := range own {
+		isOwn[a.ClientID] = true
+	}
+	shared := func(identity providers.AzureIdentity) bool { return isOwn[identity.ClientID] }
+	if !slices.ContainsFunc(list, shared) {
+		return list
+	}
+	return slices.DeleteFunc(slices.Clone(list), shared)
 }
 
 func claimClientID(c *candidate, clientID string, pod *Pod, _ Env) *providers.Refusal {
@@ -211,7 +244,7 @@ func claimBindings(c *candidate, label string, pod *Pod, _ Env) *providers.Refus
 		switch {
 		case refusal != nil:
 			leftOut, first = append(leftOut, quote(binding.Name)), cmp.Or(first, refusal)
-		case !slices.Contains(c.identities, Identity{identity.Via, identity.ClientID}):
+		case !slices.Contains(c.identities, identity.ClientID):
 			served = append(served, quote(binding.Name))
 			c.addAzure(identity)
 		}

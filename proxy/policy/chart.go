@@ -174,19 +174,35 @@ func (c chartFile) overlaid(r *fileReader, f field) chartFile {
 func (c *chart) open(file chartFile) policyFile {
 	return policyFile{file.name, c.size, func(r *fileReader) field {
 		if file.keys == nil {
-			r.heldNodes = c.heldNodes
-			return r.readDocument([]byte(strings.Repeat("\n", file.line-1)+file.text), maxFileSize)
+			r.heldNodes, r.linesBefore = c.heldNodes, file.line-1
+			root := r.readDocument([]byte(file.text), maxFileSize)
+			for i := range r.problems {
+				r.problems[i].Line += r.linesBefore
+			}
+			if root.isSet() {
+				root.line += r.linesBefore
+				moveDown(root.value, r.linesBefore)
+			}
+			return root
 		}
 		root := &yaml.Node{Kind: yaml.MappingNode, Line: file.line}
 		for key, value := range file.keys {
 			root.Content = append(root.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key, Line: value.Line}, value)
 		}
-		r.lines, r.throughHelm = file.lines, true
+		// Helm writes out the aliases, so the proxy will see none.
+		r.lines, r.throughHelm, r.textSize = file.lines, true, maxFileSize
 		if !r.withinLimits(root) {
 			return field{}
 		}
 		return field{line: file.line, value: root}
 	}}
+}
+
+func moveDown(node *yaml.Node, lines int) {
+	node.Line += lines
+	for _, child := range node.Content {
+		moveDown(child, lines)
+	}
 }
 
 // helmMayChange matches the values that Helm might read as a number or a boolean. Other values are

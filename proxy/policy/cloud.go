@@ -20,7 +20,7 @@ type cloud struct {
 	parse      func(r *fileReader, f field, rule *Rule)
 	identities func(rule *Rule) []Identity
 	// grant puts the rule's identities into the candidate.
-	grant func(c *candidate, p *Policy, rule *Rule, pod *Pod, env Env) *providers.Refusal
+	grant func(c *candidate, rule *Rule, pod *Pod, env Env) *providers.Refusal
 	// example is the cloud's key with a value, which a refusal's fix shows. A via may go in place of
 	// %s.
 	example string

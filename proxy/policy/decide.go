@@ -167,7 +167,7 @@ func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
 // search goes on, for the caps that the pod would have without it.
 func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
 	granted := false
-	for rule := range p.everyRule() {
+	for rule := range p.rulesFor(caller, func(l *ruleList) traits { return l.traitsOfCaller(caller) }) {
 		switch {
 		case !rule.Match.matches(caller):
 			continue
@@ -195,8 +195,9 @@ func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
 // candidate holds the identities that a rule or an annotation names in one cloud, before
 // any cap is applied.
 type candidate struct {
-	source     string
-	identities []Identity
+	source string
+	// identities has the label of each identity.
+	identities []string
 	// grant has the same identities in the provider's form. Its other fields are zero.
 	grant providers.Grant
 	// refusal, if set, voids the identities.
@@ -223,7 +224,7 @@ func (p *Policy) identify(target *cloud, rule *Rule, caps []*Rule, caller Caller
 			c.applyCap(by, target, pod, env)
 		}
 	case named:
-		c = p.ruleCandidate(target, rule, pod, env)
+		c = ruleCandidate(target, rule, pod, env)
 		if pod != nil {
 			d.Overridden = target.overridden(c, pod, env)
 		}
@@ -236,15 +237,12 @@ func (p *Policy) identify(target *cloud, rule *Rule, caps []*Rule, caller Caller
 	}
 	d.Source, d.Named, d.Grant.NoIdentity = c.source, true, c.refusal
 	if c.refusal == nil {
-		d.Grant = c.grant
-		for _, id := range c.identities {
-			d.Identities = append(d.Identities, id.label())
-		}
+		d.Grant, d.Identities = c.grant, c.identities
 	}
 	return d
 }
 
-func (p *Policy) ruleCandidate(target *cloud, rule *Rule, pod *Pod, env Env) *candidate {
+func ruleCandidate(target *cloud, rule *Rule, pod *Pod, env Env) *candidate {
 	c := &candidate{source: rule.title()}
 	if rule.Fallback {
 		c.source = "fallback " + c.source
@@ -258,7 +256,7 @@ func (p *Policy) ruleCandidate(target *cloud, rule *Rule, pod *Pod, env Env) *ca
 			return c
 		}
 	}
-	c.refusal = target.grant(c, p, rule, pod, env)
+	c.refusal = target.grant(c, rule, pod, env)
 	return c
 }
 

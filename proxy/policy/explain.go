@@ -18,10 +18,7 @@ type Step struct {
 // Explain is Decide, with each rule that was tried and why it did not match.
 func (p *Policy) Explain(caller Caller, env Env) (decision Decision, steps []Step) {
 	own, caps := p.firstMatch(caller)
-	for rule := range p.everyRule() {
-		if rule.includedBy != nil && !rule.includedBy.Match.matches(caller) {
-			continue
-		}
+	for rule := range p.rulesFor(caller, func(*ruleList) traits { return traits{} }) {
 		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(caller), Matched: rule.Match.matches(caller)}
 		switch {
 		case step.Matched && rule.refusal != nil:
@@ -96,7 +93,8 @@ func (p *Policy) explainNoIdentity(target *cloud, rule *Rule, caller Caller, env
 // but not to this pod.
 func (p *Policy) nearMisses(own *Rule, caller Caller, target *cloud) (notes []string) {
 	const shown = 3
-	for rule := range p.everyRule() {
+	granting := traits{byNamespace: {caller.Pod.Namespace}, byCloud: {target.name}}
+	for rule := range p.rulesFor(caller, func(*ruleList) traits { return granting }) {
 		switch {
 		case len(notes) == shown:
 			return notes

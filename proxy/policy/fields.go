@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v4"
-	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -26,18 +25,22 @@ type fileReader struct {
 	// problemsBefore is the number of problems before the current rule or test.
 	problemsBefore int
 	size           expandedSize
-	// selectors caches parsed label selectors by their text, and termCount adds up their terms.
-	selectors map[string]labels.Requirements
-	termCount int
+	selectors      *selectorCache
 	// heldNodes counts the YAML nodes in memory, including the nodes of values files that were read
 	// earlier.
 	heldNodes int
 	// throughHelm is set if Helm reads and rewrites the values before the proxy does.
 	throughHelm bool
-	// include and mainRules are set only for an included file. They are the entry that
-	// includes it, and all the rules of the main file.
-	include   *Rule
-	mainRules []*Rule
+	// textSize is the size of the file as it is written.
+	textSize int
+	// linesBefore is the number of lines above a file that is given as text in the chart's values.
+	linesBefore int
+	// effortLeft is how many more bytes of names may be compared with each other.
+	effortLeft int
+	// include and mainTemplates are set only for an included file. They are the entry that
+	// includes it, and the templates of the main file.
+	include       *Rule
+	mainTemplates map[*cloud][]*template
 }
 
 func (r *fileReader) add(line int, format string, args ...any) {

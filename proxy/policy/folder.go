@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -68,8 +70,11 @@ type folder struct {
 type fileState struct {
 	// name is empty for the main file.
 	name string
+	data []byte
 	info fs.FileInfo
 	err  error
+	// busySince is set while a file is being written, and this earlier outcome stands in for it.
+	busySince time.Time
 }
 
 // changed reports whether the policy needs loading again.
@@ -78,6 +83,9 @@ func (f *folder) changed() bool {
 }
 
 func (f *folder) fileChanged(last fileState) bool {
+	if !last.busySince.IsZero() {
+		return true
+	}
 	if last.err != nil {
 		// An error can end with no change to the file, as when its writer closes it.
 		_, _, err := f.read(last.name)
@@ -94,34 +102,53 @@ func sameVersion(a, b fs.FileInfo) bool {
 }
 
 func (f *folder) load(ctx context.Context) (*Policy, error) {
-	previous := f.files
-	f.files = nil
-	read := func(name string) ([]byte, error) {
-		// A file that one team keeps open must not delay every reload for the others.
-		timedOut := func(s fileState) bool { return s.name == name && errors.Is(s.err, errBeingWritten) }
-		wait := !slices.ContainsFunc(previous, timedOut) && !slices.ContainsFunc(f.files, timedOut)
-		deadline := time.Now().Add(writerTimeout)
-		data, info, err := f.read(name)
-		for wait && errors.Is(err, errBeingWritten) && time.Now().Before(deadline) && lifecycle.Sleep(ctx, saveDelay) {
-			data, info, err = f.read(name)
-		}
-		f.files = append(f.files, fileState{name, info, err})
-		return data, err
+	previous := map[string]fileState{}
+	for _, state := range f.files {
+		previous[state.name] = state
 	}
-	data, err := read("")
+	f.files = nil
+	data, err := f.readSettled(ctx, "", previous, time.Now().Add(writerTimeout))
 	switch {
 	case errors.Is(err, errBeingWritten):
 		return nil, fmt.Errorf("%s: %w", f.main, err)
 	case err != nil:
 		return nil, fmt.Errorf("reading the policy: %w", err)
 	}
+	f.files[0].data = nil // only an included file's text is used again
+	// The included files share one wait, so that it does not grow with their number.
+	deadline := sync.OnceValue(func() time.Time { return time.Now().Add(writerTimeout) })
 	return assemble(textFile(f.main, data, nil), func(name string) policyFile {
-		data, err := read(name)
+		data, err := f.readSettled(ctx, name, previous, deadline())
 		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 			err = pathErr.Err // the message already names the file
 		}
 		return textFile(f.path(name), data, err)
 	})
+}
+
+// readSettled reads a file, and notes the outcome. It waits until the deadline for a file that is being
+// written. An included file that was read before gets no wait, which would delay the changes of other
+// teams. Its earlier outcome stands for writerTimeout instead.
+func (f *folder) readSettled(ctx context.Context, name string, previous map[string]fileState, deadline time.Time) ([]byte, error) {
+	last, known := previous[name]
+	state := fileState{name: name}
+	for {
+		state.data, state.info, state.err = f.read(name)
+		if !errors.Is(state.err, errBeingWritten) || errors.Is(last.err, errBeingWritten) {
+			break
+		}
+		if known && name != "" {
+			if last.busySince = cmp.Or(last.busySince, time.Now()); time.Since(last.busySince) < writerTimeout {
+				state = last
+			}
+			break
+		}
+		if time.Now().After(deadline) || !lifecycle.Sleep(ctx, saveDelay) {
+			break
+		}
+	}
+	f.files = append(f.files, state)
+	return state.data, state.err
 }
 
 // read fails with errBeingWritten if the file may be incomplete. The first half of a

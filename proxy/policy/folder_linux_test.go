@@ -226,7 +226,7 @@ func TestAnIncludedFileHeldOpenBreaksNoOther(t *testing.T) {
 		saved, err := os.Create(filepath.Join(dir, "saved"))
 		must(t, err)
 		go func() {
-			time.Sleep(writerTimeout + writerTimeout/2)
+			time.Sleep(writerTimeout / 2)
 			_, _ = saved.WriteString("version: 1")
 			_ = saved.Close()
 		}()
@@ -236,6 +236,38 @@ func TestAnIncludedFileHeldOpenBreaksNoOther(t *testing.T) {
 			t.Error(broken)
 		}
 		time.Sleep(writerTimeout)
+	})
+}
+
+func TestFilesHeldOpenShareOneWaitAtTheStartAndDelayNoReload(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := &folder{main: filepath.Join(t.TempDir(), "policy.yaml")}
+		must(t, os.WriteFile(f.main, []byte(file(numbered(4, "include: t#, namespaces: '*', mayClaim: {aws: '*'}")...)), 0o644))
+		hold := func(name string) {
+			held, err := os.Create(f.path(name))
+			must(t, err)
+			t.Cleanup(func() { _ = held.Close() })
+		}
+		want := func(rules, broken int, wait time.Duration) {
+			t.Helper()
+			start, changed := time.Now(), f.changed()
+			p, err := f.load(t.Context())
+			must(t, err)
+			if waited := time.Since(start); !changed || p.Len() != rules || len(p.Broken()) != broken || waited > wait {
+				t.Fatalf("changed is %t; after %v there are %d rules and the problems %v", changed, waited, p.Len(), p.Broken())
+			}
+		}
+		hold("t0")
+		hold("t1")
+		writeRules(t, f.path("t2"), 1)
+		writeRules(t, f.path("t3"), 10)
+		want(11, 2, writerTimeout+saveDelay)
+
+		hold("t2")
+		writeRules(t, f.path("t3"), 20)
+		want(21, 2, 0)
+		time.Sleep(writerTimeout)
+		want(20, 3, 0)
 	})
 }
 

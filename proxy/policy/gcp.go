@@ -57,15 +57,15 @@ func gcpIdentities(rule *Rule) []Identity {
 	return []Identity{{rule.GCP.Via, rule.GCP.ServiceAccount}}
 }
 
-func grantGCP(c *candidate, _ *Policy, rule *Rule, pod *Pod, _ Env) *providers.Refusal {
+func grantGCP(c *candidate, rule *Rule, pod *Pod, _ Env) *providers.Refusal {
 	c.grant.GCP = &providers.GCPIdentity{Via: rule.GCP.Via, ServiceAccount: fillFor(rule.GCP.ServiceAccount, pod)}
-	c.identities = []Identity{{rule.GCP.Via, fillFor(gcpIdentities(rule)[0].Name, pod)}}
+	c.identities = []string{fillFor(gcpIdentities(rule)[0].label(), pod)}
 	return nil
 }
 
 func claimGCPServiceAccount(c *candidate, email string, _ *Pod, _ Env) *providers.Refusal {
 	c.grant.GCP = &providers.GCPIdentity{Via: providers.ViaImpersonation, ServiceAccount: email}
-	c.identities = []Identity{{providers.ViaImpersonation, email}}
+	c.identities = []string{email}
 	return nil
 }
 

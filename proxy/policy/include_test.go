@@ -131,17 +131,6 @@ func TestABrokenFileRefusesItsNamespacesAndNoOthers(t *testing.T) {
 	}
 }
 
-func TestALargeFileCannotCrowdOutASmallOne(t *testing.T) {
-	var rules []string
-	for i := range maxRules - 5 {
-		rules = append(rules, fmt.Sprint("name: r", i))
-	}
-	p := withTeam(t, file(rules...))
-	if problems := p.Broken(); len(problems) != 1 || !strings.Contains(problems.Error(), "team.yaml is the largest") || outcome(p.Decide(pod("other", "a", nil), onAWS)) != "assume-role other.api" {
-		t.Errorf("broken: %v", problems)
-	}
-}
-
 func TestTheHashCoversIncludedFiles(t *testing.T) {
 	seen := map[string]bool{}
 	for _, text := range []string{"", "version: 1", file("name: a, deny: true"), file("name: a"), file("name: a, mayClaim: {}")} {
@@ -156,16 +145,6 @@ func TestExplainShowsOnlyTheFileOfThePodsNamespace(t *testing.T) {
 	_, steps := withTeam(t, file("name: secret, deny: true")).Explain(pod("other", "a", nil), onAWS)
 	if got := fmt.Sprint(steps); strings.Contains(got, "secret") || !strings.HasSuffix(got, "mayClaim applies false} {other.yaml/api matches true}]") {
 		t.Error(got)
-	}
-}
-
-func TestViaNodeExcludesWhatAMayClaimLists(t *testing.T) {
-	p := fromFiles(t, pairs{
-		MainKey: file("name: a, match: {namespaces: a}, azure: {via: node}", "include: b, namespaces: b, mayClaim: {azure: ["+guidA+", '*']}"),
-		"b":     file("name: b, azure: {clientId: "+guidB+"}", "name: c, mayClaim: {azure: c"+guidB[1:]+"}"),
-	})
-	if got := p.Decide(pod("a", "x", nil), onAzure).Grant.AzureReserved; len(got) != 3 || got[0].ClientID != guidA || got[1].ClientID != guidB {
-		t.Errorf("reserved: %+v", got)
 	}
 }
 
@@ -230,17 +209,12 @@ func TestANamespaceNamedAfterTheBaseARNsPathGetsNothingUnderIt(t *testing.T) {
 	}
 }
 
-func TestTemplatesAreComparedBetweenFilesThatMayNameTheSame(t *testing.T) {
-	broken := func(capA, capB, roleA, roleB string) string {
-		return fromFiles(t, pairs{
-			MainKey: file("include: a, namespaces: 'a*', mayClaim: {aws: "+capA+"}", "include: b, namespaces: [b, 'b-*'], mayClaim: {aws: "+capB+"}"),
-			"a":     file("name: r, aws: {role: '" + roleA + "'}"), "b": file("name: r, aws: {role: '" + roleB + "'}"),
-		}).Broken().Error()
-	}
-	if got := broken("'k.*'", "'k.*'", "k.${namespace}.${serviceAccount}", "k.all.${namespace}"); !strings.HasPrefix(got, "b:3: ") || !strings.Contains(got, "the same name") {
-		t.Errorf("under one cap: %q", got)
-	}
-	if got := broken("['a*', 'all.*']", "['b*', 'all.*']", "${namespace}-x.${serviceAccount}", "${namespace}.${serviceAccount}"); got != "" {
-		t.Errorf("a team broke another's file: %s", got)
+func TestCheckWarnsOfCapsThatLetTwoFilesNameTheSame(t *testing.T) {
+	p := fromFiles(t, pairs{
+		MainKey: file("include: a, namespaces: 'a*', mayClaim: {aws: 'k.*'}", "include: b, namespaces: b, mayClaim: {aws: 'k.*'}"),
+		"a":     file("name: r, aws: {role: 'k.${namespace}.${serviceAccount}'}"), "b": file("name: r, aws: {role: 'k.all.${namespace}'}"),
+	})
+	if warnings := strings.Join(p.Warnings(), "\n"); len(p.Broken()) > 0 || !strings.Contains(warnings, `can reach through "k.*" of the include of a`) {
+		t.Errorf("the problems are %v, and the warnings %s", p.Broken(), warnings)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math"
 	"net/http"
 	"os"
 	"slices"
@@ -87,53 +88,83 @@ func textFile(name string, data []byte, err error) policyFile {
 }
 
 // assemble makes a policy from its main file and the files that open returns. A problem in
-// the main file is an error. A problem in an included file breaks only that file.
+// the main file is an error. A problem in an included file breaks only that file. What an included
+// file means depends on it and on the main file, and never on another included file.
 func assemble(main policyFile, open func(name string) policyFile) (*Policy, error) {
-	r := &fileReader{file: main.name}
-	rules := r.parseFile(main)
+	r := &fileReader{file: main.name, selectors: newSelectorCache(), effortLeft: math.MaxInt}
+	done := collectEagerly(main.size)
+	rules := r.parseFile(main.root(r))
+	done()
 	if err := r.err(); err != nil {
 		return nil, err
 	}
-	// The files share the limits. If together they exceed them, the largest included file counts as
-	// broken, so that no team can crowd out another.
-	var includes []*Rule
-	total, shares := r.share(rules), map[*Rule]int{}
-	for _, include := range rules {
-		if include.Include == "" {
-			continue
+	mainTemplates := map[*cloud][]*template{}
+	for _, c := range clouds {
+		mainTemplates[c] = templates(rules, c)
+	}
+	files, includes, largest := map[string]policyFile{}, map[string][]*Rule{}, 0
+	for _, rule := range rules {
+		if name := rule.Include; name != "" {
+			if includes[name] = append(includes[name], rule); len(includes[name]) == 1 {
+				files[name] = open(name)
+				largest = max(largest, files[name].size)
+			}
 		}
-		shares[include] = include.loadIncluded(open(include.Include), rules)
-		includes, total = append(includes, include), total+shares[include]
-		for total > maxValues {
-			largest := slices.MaxFunc(includes, func(a, b *Rule) int { return shares[a] - shares[b] })
-			total, shares[largest] = total-shares[largest], 0
-			largest.setBroken(Problems{{File: largest.file, Line: largest.line, Cause: fmt.Sprintf(
-				"together the policy's files pass the limit of %d values, %d rules or 8 MiB, and %s is the largest that is included", maxValues, maxRules, largest.Include)}})
+	}
+	defer collectEagerly(largest)()
+	for name, file := range files {
+		reader := fileReader{file: file.name, selectors: newSelectorCache(), mainTemplates: mainTemplates}
+		root := file.root(&reader)
+		reader.checkGrowth(len(includes[name]), len(files))
+		// A file that is included several times is read once, and each include gets part of its effort.
+		reader.effortLeft = min(effortPerByte*reader.size.bytes, maxEffort/len(includes[name]))
+		for _, include := range includes[name] {
+			include.loadIncluded(reader, root)
 		}
 	}
 	return newPolicy(rules), nil
 }
 
-// share returns the largest fraction that the file uses of any limit, on a scale from 0 to
-// maxValues.
-func (r *fileReader) share(rules []*Rule) int {
-	return min(max(r.size.values, r.size.bytes/(maxExpanded/maxValues), len(rules)*(maxValues/1000)/(maxRules/1000)), maxValues)
+// These bound the bytes that are compared to check an included file's templates and its cap, so
+// that the time follows the file's size. maxEffort takes a few tenths of a second.
+const (
+	effortPerByte = 2000
+	maxEffort     = 50_000_000
+)
+
+// checkGrowth refuses an included file that would take memory out of proportion to its text. The
+// files cannot share one limit, since one team could then use up another's room.
+func (r *fileReader) checkGrowth(timesIncluded, files int) {
+	values := max(r.size.values, r.size.bytes/(maxExpanded/maxValues))
+	// A file without aliases never passes this, since a value takes at least two bytes to write.
+	allowed := r.textSize/2 + maxValues/files
+	switch {
+	case len(r.problems) > 0:
+	case values > allowed:
+		r.add(1, "with its aliases expanded, the file passes its limit of %d values or %d bytes; use fewer aliases, or wildcards", allowed, allowed*(maxExpanded/maxValues))
+	case timesIncluded > 1 && values*timesIncluded > maxValues:
+		r.add(1, "the file is included %d times, and so passes the limit of %d values or 8 MiB; shorten it, or include it once for all those namespaces", timesIncluded, maxValues)
+	}
 }
 
-// loadIncluded reads the file of an include, and returns the file's share of the limits.
-func (r *Rule) loadIncluded(from policyFile, mainRules []*Rule) int {
-	reader := &fileReader{file: from.name, include: r, mainRules: mainRules}
-	rules := reader.parseFile(from)
+// loadIncluded gives an include the rules of its file. It works on a copy of the reader, so that
+// the problems under one include are not those of the next.
+func (r *Rule) loadIncluded(reader fileReader, root field) {
+	var rules []*Rule
+	if reader.include = r; len(reader.problems) == 0 {
+		rules = reader.parseFile(root)
+	}
 	if len(reader.problems) > 0 {
-		r.setBroken(reader.firstProblems())
-		return 0
+		r.includedProblems = reader.firstProblems()
+		r.refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "the policy for this namespace, %s, cannot be used: %s", r.Include, r.includedProblems[0]).
+			WithFix("correct that file; imds-proxy check lists its problems")
+		return
 	}
 	for _, rule := range rules {
 		rule.Name = r.Include + "/" + rule.Name
 		reader.checkWithinCap(rule)
 	}
-	r.includedRules, r.includedProblems = rules, reader.firstProblems()
-	return reader.share(rules)
+	r.included, r.includedProblems = newRuleList(rules), reader.firstProblems()
 }
 
 // firstProblems returns only a few problems, since they stay in memory for every included
@@ -145,10 +176,4 @@ func (r *fileReader) firstProblems() Problems {
 		problems[kept].Cause = "there are more problems from here on"
 	}
 	return slices.Clone(problems[:min(len(problems), kept+1)])
-}
-
-func (r *Rule) setBroken(problems Problems) {
-	r.includedRules, r.includedProblems = nil, problems
-	r.refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "the policy for this namespace, %s, cannot be used: %s", r.Include, problems[0]).
-		WithFix("correct that file; imds-proxy check lists its problems")
 }

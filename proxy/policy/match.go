@@ -1,9 +1,6 @@
 package policy
 
 import (
-	"cmp"
-	"hash/crc32"
-	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -61,10 +58,9 @@ func (m *Match) narrowestNamespaces() []string {
 	return m.Namespaces
 }
 
-// size estimates how many values the match has, which is the cost of comparing it. It is at least
-// 1.
+// size estimates how many values the match has, apart from its include's. It is at least 1.
 func (m *Match) size() int {
-	return max(len(m.Namespaces)+len(m.includeNamespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
+	return max(len(m.Namespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
 }
 
 func satisfies(set labels.Set, selector labels.Requirements) bool {
@@ -73,7 +69,8 @@ func satisfies(set labels.Set, selector labels.Requirements) bool {
 
 // admits reports whether a name fits one of the patterns. An empty list admits every name.
 func admits(patterns []string, name string) bool {
-	return len(patterns) == 0 || slices.ContainsFunc(patterns, func(p string) bool { return Glob(p, name) })
+	_, listed := slices.BinarySearch(patterns, name) // a loaded list is sorted, and can be long
+	return listed || len(patterns) == 0 || slices.ContainsFunc(patterns, func(p string) bool { return Glob(p, name) })
 }
 
 // Glob reports whether the whole text fits a pattern in which * stands for any
@@ -123,7 +120,7 @@ func coversNames(outer, inner []string) bool {
 	if len(inner) == 0 {
 		return admits(outer, "*")
 	}
-	return every(inner, func(pattern string) bool { return admits(outer, pattern) })
+	return slices.Equal(outer, inner) || every(inner, func(pattern string) bool { return admits(outer, pattern) })
 }
 
 func coversLabels(outer, inner labels.Requirements) bool {
@@ -143,18 +140,6 @@ func (m *Match) overlaps(other *Match) bool {
 		namesOverlap(m.Namespaces, other.includeNamespaces) && namesOverlap(m.includeNamespaces, other.Namespaces) &&
 		namesOverlap(m.ServiceAccounts, other.ServiceAccounts) &&
 		labelsOverlap(m.podSelector, other.podSelector) && labelsOverlap(m.namespaceSelector, other.namespaceSelector)
-}
-
-// namespaceMask hashes the match's namespaces into bits. Two matches with no bit in common
-// cannot overlap, which saves most calls of overlaps.
-func (m *Match) namespaceMask() (mask uint64) {
-	for _, name := range m.narrowestNamespaces() {
-		if strings.Contains(name, "*") {
-			return math.MaxUint64
-		}
-		mask |= 1 << (crc32.ChecksumIEEE([]byte(name)) % 64)
-	}
-	return cmp.Or(mask, math.MaxUint64)
 }
 
 func namesOverlap(a, b []string) bool {
@@ -181,12 +166,14 @@ func globsOverlap(a, b string) bool {
 
 // labelsOverlap reports false if two terms contradict each other.
 func labelsOverlap(a, b labels.Requirements) bool {
+	sharesValue := func(one, other labels.Requirement) bool {
+		return listsValues(one) && slices.ContainsFunc(one.ValuesUnsorted(), func(value string) bool { return other.Matches(labels.Set{one.Key(): value}) })
+	}
 	return every(a, func(one labels.Requirement) bool {
 		return every(b, func(another labels.Requirement) bool {
 			both := func(set labels.Set) bool { return one.Matches(set) && another.Matches(set) }
 			// The space stands for any value that neither term names.
-			return one.Key() != another.Key() || both(nil) || slices.ContainsFunc(slices.Concat(one.ValuesUnsorted(), another.ValuesUnsorted(), []string{" "}),
-				func(value string) bool { return both(labels.Set{one.Key(): value}) })
+			return one.Key() != another.Key() || both(nil) || both(labels.Set{one.Key(): " "}) || sharesValue(one, another) || sharesValue(another, one)
 		})
 	})
 }

@@ -28,7 +28,7 @@ func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
 		return
 	}
 	for _, id := range c.identities {
-		if refusal := target.checkCap(by, id.label(), pod, env); refusal != nil {
+		if refusal := target.checkCap(by, id, pod, env); refusal != nil {
 			c.refusal = refusal
 			return
 		}
@@ -41,6 +41,9 @@ func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresol
 	if by.refuses() {
 		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which refuses it", name, by.title()).
 			WithFix("remove the annotation, or ask the policy's owner to give the pod's rule a mayClaim")
+	}
+	if _, listed := slices.BinarySearch(by.MayClaim[target.name], name); listed {
+		return nil
 	}
 	var allowed []string
 	for _, pattern := range by.MayClaim[target.name] {
@@ -60,10 +63,15 @@ func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresol
 // never allow its identity. Each decision applies the cap again, with the pod and the base
 // ARN known.
 func (r *fileReader) checkWithinCap(rule *Rule) {
+	namespaces := rule.Match.narrowestNamespaces()
+	if len(namespaces) > 64 { // a long list would take too long
+		namespaces = []string{"*"}
+	}
 	for _, c := range clouds {
 		patterns := rule.includedBy.MayClaim[c.name]
 		for _, id := range c.identities(rule) {
-			if slices.ContainsFunc(patterns, func(pattern string) bool { return withAnyBase(pattern, id.label(), rule.Match.couldFit) }) {
+			_, listed := slices.BinarySearch(patterns, id.label())
+			if listed || slices.ContainsFunc(patterns, func(pattern string) bool { return r.couldFit(pattern, id.label(), namespaces) }) {
 				continue
 			}
 			r.add(rule.line, "rule %q names %s, but mayClaim of its include has %s: %s, so its pods are refused", rule.Name, quote(id.label()), c.name, quotedList(patterns))
@@ -74,13 +82,16 @@ func (r *fileReader) checkWithinCap(rule *Rule) {
 	}
 }
 
-// couldFit reports whether a name fits a pattern for some pod that matches.
-func (m *Match) couldFit(pattern, name string) bool {
-	namespaces := m.narrowestNamespaces()
-	if len(namespaces) == 0 || len(namespaces) > 64 { // a long list would take too long
-		namespaces = []string{"*"}
+// couldFit reports whether a name fits a pattern in one of the namespaces. Once the file has used
+// up its effort, it is always true, which leaves the matter to each decision.
+func (r *fileReader) couldFit(pattern, name string, namespaces []string) bool {
+	if !isTemplate(pattern) && !isTemplate(name) {
+		namespaces = namespaces[:1]
 	}
-	return slices.ContainsFunc(namespaces, func(namespace string) bool {
-		return globsOverlap(fill(pattern, namespace, "*"), fill(name, namespace, "*"))
+	return withAnyBase(pattern, name, func(pattern, name string) bool {
+		return slices.ContainsFunc(namespaces, func(namespace string) bool {
+			r.effortLeft -= len(pattern) + len(name)
+			return r.effortLeft < 0 || globsOverlap(fill(pattern, namespace, "*"), fill(name, namespace, "*"))
+		})
 	})
 }

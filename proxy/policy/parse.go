@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
 	"go.yaml.in/yaml/v4"
 	"k8s.io/apimachinery/pkg/labels"
@@ -33,10 +34,8 @@ var (
 )
 
 // parseFile returns a file's rules. They are valid only if no problem was recorded.
-func (r *fileReader) parseFile(from policyFile) []*Rule {
-	defer collectEagerly(from.size)()
+func (r *fileReader) parseFile(root field) []*Rule {
 	r.sections = policySections
-	root := from.root(r)
 	r.require(root, field{line: 1}, `the file is empty; a policy without rules is "version: 1" and "rules: []"`)
 	top := r.fields(root, topSection)
 	if top != nil && !top["version"].isSet() {
@@ -49,7 +48,9 @@ func (r *fileReader) parseFile(from policyFile) []*Rule {
 		return nil
 	}
 	for _, c := range clouds {
-		r.checkCollisions(rules, c)
+		if r.effortLeft >= 0 {
+			r.checkCollisions(rules, c)
+		}
 	}
 	return rules
 }
@@ -59,7 +60,6 @@ func (r *fileReader) parseRules(list []field) (rules []*Rule) {
 		r.add(list[maxRules].line, "the file passes the limit of %d rules; use wildcards or templates in place of many rules", maxRules)
 		return nil
 	}
-	r.selectors = map[string]labels.Requirements{}
 	lineOfName, includes := map[string]int{}, 0
 	for i, item := range list {
 		list[i] = field{} // lets the rule's nodes be freed
@@ -206,7 +206,7 @@ func (r *fileReader) parseSelector(f field) string {
 		return ""
 	}
 	if !f.isSet() || f.value.Kind != yaml.MappingNode {
-		return r.text(f, normalizeSelector)
+		return r.text(f, r.selectors.normalize)
 	}
 	entries := r.mapping(f)
 	if len(entries) == 0 {
@@ -226,26 +226,39 @@ func (r *fileReader) parseSelector(f field) string {
 	return strings.Join(terms, ",")
 }
 
-func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements {
-	if selector == "" {
-		return nil
+// selectorCache lets the aliases of a long selector share the work of parsing it, and its terms.
+type selectorCache struct {
+	normal    map[string]func() (string, error)
+	terms     map[string]labels.Requirements
+	termCount int
+}
+
+func newSelectorCache() *selectorCache {
+	return &selectorCache{normal: map[string]func() (string, error){}, terms: map[string]labels.Requirements{}}
+}
+
+func (c *selectorCache) normalize(text string) (string, error) {
+	if c.normal[text] == nil {
+		c.normal[text] = sync.OnceValues(func() (string, error) { return normalizeSelector(text) })
 	}
-	// Aliases of a long selector share its terms.
-	if _, parsed := r.selectors[selector]; !parsed {
-		count := strings.Count(selector, ",")
-		r.size.values += count
-		r.termCount += count
-		if r.termCount > maxSelectorTerms {
+	return c.normal[text]()
+}
+
+func (r *fileReader) selectorTerms(f field, selector string) labels.Requirements {
+	c := r.selectors
+	if _, parsed := c.terms[selector]; !parsed && selector != "" {
+		if c.termCount += strings.Count(selector, ","); c.termCount > maxSelectorTerms {
 			r.add(f.line, "together the file's selectors pass the limit of %d terms", maxSelectorTerms)
 			return nil
 		}
 		terms, err := labels.ParseToRequirements(selector)
 		if err != nil {
 			r.add(f.line, "%s: %v", f.key, err)
+			return nil
 		}
-		r.selectors[selector] = terms
+		c.terms[selector] = terms
 	}
-	return r.selectors[selector]
+	return c.terms[selector]
 }
 
 // Fits checks the rules against --callers, which is static or else kubernetes. It returns

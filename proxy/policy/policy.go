@@ -28,8 +28,10 @@ const Version = 1
 
 // Policy is a valid list of rules. It never changes once made.
 type Policy struct {
-	rules []*Rule
-	hash  string
+	*ruleList
+	hash string
+	// namesAnyAzure is the first include whose file may name any Azure identity, or nil.
+	namesAnyAzure *Rule
 }
 
 // Rule says what the callers that it matches may have. An include is a Rule with
@@ -56,20 +58,32 @@ type Rule struct {
 	line int
 	// includedBy is the include that brought in the rule's file, or nil in the main file.
 	includedBy *Rule
-	// includedRules are the rules of an include's file. includedProblems say why that file is
-	// broken, or which of its rules are outside the cap.
-	includedRules    []*Rule
+	// included has the rules of an include's file, unless that file is broken. includedProblems say
+	// why it is broken, or which of its rules are outside the cap.
+	included         *ruleList
 	includedProblems Problems
 	// refusal is set on the include of a broken file, and on an included rule that names an
 	// identity outside its include's cap.
 	refusal *providers.Refusal
+	// azureCandidate returns the rule's Azure identities. Their lists can be long, so all of the rule's
+	// pods share them.
+	azureCandidate func() candidate
+}
+
+// includedRules returns the rules of an include's file.
+func (r *Rule) includedRules() []*Rule {
+	if r.included == nil {
+		return nil
+	}
+	return r.included.rules
 }
 
 // Empty returns the policy without rules, under which only annotations give identities.
 func Empty() *Policy { return newPolicy(nil) }
 
 func newPolicy(rules []*Rule) *Policy {
-	p := &Policy{rules: rules}
+	p := &Policy{ruleList: newRuleList(rules)}
+	p.prepareAzure()
 	// The hash is of the document's JSON, with the included rules in their places. It is written a
 	// rule at a time to save memory. Users compare hashes between releases, so its input must not
 	// change.
@@ -80,7 +94,7 @@ func newPolicy(rules []*Rule) *Policy {
 		fmt.Fprintf(sum, "%s%s", separator, canonical)
 		separator = ","
 		if rule.Include != "" {
-			fmt.Fprint(sum, len(rule.includedRules), rule.refusal != nil)
+			fmt.Fprint(sum, len(rule.includedRules()), rule.refusal != nil)
 		}
 	}
 	fmt.Fprint(sum, "]}")
@@ -93,7 +107,7 @@ func newPolicy(rules []*Rule) *Policy {
 func (p *Policy) everyRule() iter.Seq[*Rule] {
 	return func(yield func(*Rule) bool) {
 		for _, rule := range p.rules {
-			if !yield(rule) || !every(rule.includedRules, yield) {
+			if !yield(rule) || !every(rule.includedRules(), yield) {
 				return
 			}
 		}
@@ -137,7 +151,7 @@ func (p *Policy) Included() map[string]Document {
 	documents := map[string]Document{}
 	for _, rule := range p.rules {
 		if rule.Include != "" && rule.refusal == nil {
-			documents[rule.Include] = documentOf(rule.includedRules, rule.Include+"/")
+			documents[rule.Include] = documentOf(rule.includedRules(), rule.Include+"/")
 		}
 	}
 	return documents

@@ -15,6 +15,8 @@ const (
 	maxProblemsShown = 50
 	// maxProblems bounds the memory that the problems of one file take.
 	maxProblems = 1000
+	// valuesShown is how many values of a list a message has.
+	valuesShown = 8
 )
 
 // Problem is one thing wrong with a policy file.
@@ -102,9 +104,8 @@ func suggest(word string, valid []string) string {
 
 // shortList lists the first few values. They must be safe to print.
 func shortList(values []string) string {
-	const shown = 8
-	if len(values) > shown {
-		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:shown], ", "), len(values)-shown)
+	if len(values) > valuesShown {
+		return fmt.Sprintf("[%s and %d more]", strings.Join(values[:valuesShown], ", "), len(values)-valuesShown)
 	}
 	return "[" + strings.Join(values, ", ") + "]"
 }
@@ -112,7 +113,7 @@ func shortList(values []string) string {
 // quotedList is shortList for untrusted values.
 func quotedList(values []string) string {
 	quoted := make([]string, len(values))
-	for i, value := range values {
+	for i, value := range values[:min(len(values), valuesShown)] {
 		quoted[i] = quote(value)
 	}
 	return shortList(quoted)

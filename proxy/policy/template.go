@@ -3,7 +3,6 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 )
 
@@ -59,69 +58,10 @@ func templated(normalize normalizer) normalizer {
 	}
 }
 
-// maxTemplates bounds the time that it takes to compare every pair of templates.
-const maxTemplates = 500
-
-// checkCollisions refuses a template that collides with an earlier template of the same
-// file, of the main file or of another included file.
-func (r *fileReader) checkCollisions(rules []*Rule, target *cloud) {
-	own := templates(rules, target)
-	if len(own) == 0 {
-		return
-	}
-	if len(own) > maxTemplates {
-		r.add(own[maxTemplates].rule.line, "the file passes the limit of %d different templates", maxTemplates)
-		return
-	}
-	earlier := templates(r.mainRules, target)
-	for _, template := range own {
-		r.checkCollision(template, earlier)
-		earlier = append(earlier, template)
-	}
-	// Another included file counts only if its cap could allow the same identities. Otherwise
-	// it can do no harm, and must not be able to break this file.
-	for _, other := range r.mainRules {
-		theirs := templates(other.includedRules, target)
-		for _, template := range own {
-			if len(theirs) > 0 && r.capCouldAllow(other.MayClaim[target.name], template.name) {
-				r.checkCollision(template, theirs)
-			}
-		}
-	}
-}
-
-func (r *fileReader) checkCollision(template mention, others []mention) {
-	if i := slices.IndexFunc(others, func(other mention) bool { return withAnyBase(template.name, other.name, collide) }); i >= 0 {
-		r.add(template.rule.line, "%s and %s of %s could give different namespaces the same name; start both with the same text up to the separator after ${namespace}, or with different words",
-			quote(template.name), quote(others[i].name), others[i].rule.title())
-	}
-}
-
-// capCouldAllow reports whether another file's cap could allow an identity that the template gives
-// to this file's namespaces. It tests only the cap's patterns that are not templates.
-func (r *fileReader) capCouldAllow(patterns []string, template string) bool {
-	couldFit := func(pattern, template string) bool {
-		return r.include.Match.couldFit(strings.ToLower(pattern), strings.ReplaceAll(shape(template), "$", varNamespace))
-	}
-	return slices.ContainsFunc(patterns, func(pattern string) bool { return !isTemplate(pattern) && withAnyBase(pattern, template, couldFit) })
-}
-
 // mention is an identity, or a pattern of mayClaim, in a rule.
 type mention struct {
 	name string
 	rule *Rule
-}
-
-// templates lists the distinct templates of a file.
-func templates(rules []*Rule, target *cloud) []mention {
-	seen := map[string]bool{}
-	return mentionsOf(rules, target, func(name string) bool {
-		if !isTemplate(name) || seen[name] {
-			return false
-		}
-		seen[name] = true
-		return true
-	})
 }
 
 // mentionsOf lists the rules' identities and patterns in a cloud for which wanted is true.
@@ -160,16 +100,8 @@ func (r *Rule) grantsOnlyTemplates() bool {
 	return !r.grantsExtras() && every(r.allMentions(), isTemplate)
 }
 
-// collide reports whether two templates could give the same name to different namespaces.
-func collide(a, b string) bool {
-	beforeA, afterA := templateHead(a)
-	beforeB, afterB := templateHead(b)
-	return (beforeA != beforeB || afterA != afterB) && shapesOverlap(shape(a), shape(b))
-}
-
 // templateHead returns the text before ${namespace}, and the text after it up to the first
-// separator. Two templates with the same head give the same name only to the same
-// namespace.
+// separator.
 func templateHead(template string) (before, after string) {
 	before, after, _ = strings.Cut(template, varNamespace)
 	after, _, _ = cutWord(after)
@@ -183,19 +115,25 @@ func shape(template string) string { return strings.ToLower(fill(template, "$", 
 // shapesOverlap reports whether some name could fit both shapes. It may return true wrongly, but
 // never false.
 func shapesOverlap(a, b string) bool {
-	overlap := func(a, b string) bool {
-		return globsOverlap(strings.ReplaceAll(a, "$", "*"), strings.ReplaceAll(b, "$", "*"))
+	overlap, _ := compareShapes(a, b)
+	return overlap
+}
+
+// compareShapes is shapesOverlap, and also says about how many bytes it compared.
+func compareShapes(a, b string) (overlap bool, compared int) {
+	fit := func(a, b string) bool {
+		compared += 2 + len(a) + len(b)
+		return a == b || globsOverlap(strings.ReplaceAll(a, "$", "*"), strings.ReplaceAll(b, "$", "*"))
 	}
 	for {
 		wordA, separatorA, restA := cutWord(a)
 		wordB, separatorB, restB := cutWord(b)
-		switch {
-		case separatorA == "*" || separatorB == "*":
-			return overlap(a, b)
-		case separatorA != separatorB || !overlap(wordA, wordB):
-			return false
-		case separatorA == "":
-			return true
+		if separatorA == "*" || separatorB == "*" {
+			overlap = fit(a, b)
+			return overlap, compared
+		}
+		if overlap = fit(wordA, wordB) && separatorA == separatorB; !overlap || separatorA == "" {
+			return overlap, compared
 		}
 		a, b = restA, restB
 	}

@@ -1,7 +1,9 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
+	"iter"
 	"regexp"
 	"slices"
 	"strings"
@@ -9,57 +11,139 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// maxComparisons bounds the time of a review, which compares every pair of rules. It is enough for
-// several thousand rules with wildcards, and many more without.
-const maxComparisons = 50_000_000
+// maxComparisons bounds the time of a review, in case the index cannot tell the rules apart. The
+// main file has this many, and so have the included files together, in equal parts. Each of them also
+// has comparisonsPerValue for each value in its matches.
+const (
+	maxComparisons      = 50_000_000
+	comparisonsPerValue = 100
+)
 
 // reviewer collects the warnings of all the files of a policy.
 type reviewer struct {
+	*Policy
+	warnings []string
+	// order numbers the rules as they are tried. lastDeny is the number of the last deny, or 0.
+	order    map[*Rule]int
+	lastDeny int
+	// quotas has each file's quota by its include, and the main file's under nil. So one file
+	// cannot use up the review of another.
+	quotas map[*Rule]*quota
+}
+
+// quota holds a file's warnings, of which there is a limit, and the comparisons that it has left.
+type quota struct {
 	problemList
 	comparisons int
 }
 
-// warn records a warning that starts with the rule's name.
-func (w *reviewer) warn(rule *Rule, format string, args ...any) {
-	w.record(rule.file, rule.line, rule.title()+" "+fmt.Sprintf(format, args...))
+// spend counts comparisons, and reports whether the file's review may go on.
+func (q *quota) spend(comparisons int) bool {
+	if !q.full() {
+		q.comparisons -= comparisons
+	}
+	return q.comparisons >= 0 && !q.full()
 }
 
-// spend counts comparisons against maxComparisons, and reports whether the review may go
-// on.
-func (w *reviewer) spend(comparisons int) bool {
-	w.comparisons += comparisons
-	return w.comparisons <= maxComparisons && !w.full()
+// warn records a warning that starts with the rule's name.
+func (w *reviewer) warn(rule *Rule, format string, args ...any) {
+	w.record(w.quotas[rule.includedBy], rule, rule.line, rule.title()+" "+fmt.Sprintf(format, args...))
+}
+
+func (w *reviewer) record(q *quota, in *Rule, line int, cause string) {
+	if !q.full() {
+		q.record(in.file, line, cause)
+		w.warnings = append(w.warnings, q.problems[len(q.problems)-1].String())
+	}
 }
 
 // Warnings lists the parts of the policy that are valid but probably not meant, each with its file
-// and line. With thousands of rules it takes a second or two.
-func (p *Policy) Warnings() (warnings []string) {
-	w := &reviewer{}
+// and line. With thousands of rules that all overlap, it takes a second or two.
+func (p *Policy) Warnings() []string {
+	w := &reviewer{Policy: p, order: map[*Rule]int{}, quotas: map[*Rule]*quota{nil: {comparisons: maxComparisons}}}
 	rules := slices.Collect(p.everyRule())
-	masks := make([]uint64, len(rules))
+	includes := slices.DeleteFunc(slices.Clone(p.rules), func(rule *Rule) bool { return len(rule.includedRules()) == 0 })
+	for _, include := range includes {
+		w.quotas[include] = &quota{comparisons: maxComparisons / len(includes)}
+	}
 	for i, rule := range rules {
-		masks[i] = rule.Match.namespaceMask()
+		w.order[rule] = i
+		w.quotas[rule.includedBy].comparisons += comparisonsPerValue * rule.Match.size()
+		if rule.Deny {
+			w.lastDeny = i
+		}
+	}
+	for _, rule := range rules {
 		w.warnOfGrant(rule)
-		w.warnOfOrder(rule, rules[:i], masks)
+		w.warnOfOrder(rule)
 		switch {
 		case rule.Include != "":
-			w.warnOfInclude(rule, p.rules[slices.Index(p.rules, rule)+1:])
+			w.warnOfInclude(rule)
 		case rule.includedBy != nil:
 			w.warnOfCap(rule)
 		case !rule.Deny:
-			w.warnOfEscape(rule, rules[i+1:])
+			w.warnOfEscape(rule)
 		}
 	}
 	for _, c := range clouds {
-		w.warnOfReach(p, c)
+		w.warnOfReach(rules, c)
 	}
-	if w.comparisons > maxComparisons {
-		w.record(rules[0].file, 1, "the policy is too large to compare each rule with every other, so some warnings may be missing")
+	for _, rule := range rules {
+		if q := w.quotas[rule.includedBy]; q.comparisons < 0 {
+			q.comparisons = 0
+			w.record(q, rule, 1, "the policy is too large to compare each rule with every other, so some warnings may be missing")
+		}
 	}
-	for _, problem := range w.problems {
-		warnings = append(warnings, problem.String())
+	return w.warnings
+}
+
+// neighbours yields in order the earlier or the later rules that may overlap a rule, for as long as
+// the quotas last. An included file pays for its comparisons with the main file.
+func (w *reviewer) neighbours(rule *Rule, later bool) iter.Seq[*Rule] {
+	own, m := w.quotas[rule.includedBy], &rule.Match
+	return func(yield func(*Rule) bool) {
+		if !own.spend(m.size() + len(m.includeNamespaces)) {
+			return
+		}
+		namespaces := m.narrowestNamespaces()
+		traitsIn := func(l *ruleList) traits { return l.traitsOfMatch(m, namespaces) }
+		enter := func(include *Rule) bool {
+			// An include's later neighbours are only those of the main file.
+			skipped := later && (rule.Include != "" || w.order[include] < w.order[rule])
+			return !skipped && len(include.includedRules()) > 0 && w.quotas[include].spend(0)
+		}
+		for other := range w.rulesNear(traitsIn, enter) {
+			payer, cost := w.quotas[cmp.Or(rule.includedBy, other.includedBy)], 1
+			wanted := other != rule && w.order[other] > w.order[rule] == later
+			if wanted {
+				cost = comparisonCost(rule, other)
+			}
+			if !wanted && !later || !own.spend(0) || payer.spend(cost) && wanted && !yield(other) {
+				return
+			}
+		}
 	}
-	return warnings
+}
+
+// comparisonCost estimates the values that are compared to relate two rules. Rules of one file have
+// the same namespaces from their include, which is quick to see.
+func comparisonCost(a, b *Rule) int {
+	fromA, fromB := len(a.Match.includeNamespaces), len(b.Match.includeNamespaces)
+	cost := (a.Match.size() + fromA) * (b.Match.size() + fromB)
+	if cmp.Or(a.includedBy, a) == cmp.Or(b.includedBy, b) {
+		cost -= fromA * fromB
+	}
+	return cost
+}
+
+// findLater returns the first of the rule's later neighbours for which wanted is true, or nil.
+func (w *reviewer) findLater(rule *Rule, wanted func(*Rule) bool) *Rule {
+	for other := range w.neighbours(rule, true) {
+		if wanted(other) {
+			return other
+		}
+	}
+	return nil
 }
 
 // warnOfGrant gives the warnings that depend on no other rule.
@@ -67,6 +151,9 @@ func (w *reviewer) warnOfGrant(rule *Rule) {
 	m := &rule.Match
 	if rule.uses(isViaNode) {
 		w.warn(rule, "has via: node, a wide grant: the node may assume every role, and holds every identity, that its pods use")
+	}
+	if w.namesAnyAzure != nil && slices.ContainsFunc(rule.Azure, func(a Azure) bool { return isViaNode(a.Via) }) {
+		w.warn(rule, `gets nothing by via: node on Azure, since %s has "*" in mayClaim; list the team's client ids there`, w.namesAnyAzure.title())
 	}
 	hasFixedIdentity := func(c *cloud) bool {
 		return !every(c.identities(rule), func(id Identity) bool { return isTemplate(id.Name) })
@@ -95,19 +182,12 @@ var (
 )
 
 // warnOfOrder warns of an earlier rule that hides this rule. It also warns of an earlier rule that
-// takes some of this rule's pods, and gives them no identity in a cloud where this rule would. The
-// masks are the namespaceMask of each earlier rule, and then of this rule.
-func (w *reviewer) warnOfOrder(rule *Rule, earlierRules []*Rule, masks []uint64) {
+// takes some of this rule's pods, and gives them no identity in a cloud where this rule would.
+func (w *reviewer) warnOfOrder(rule *Rule) {
 	var shadowing *Rule
 	var lostCloud providers.CloudName
-	named, size := rule.Clouds(), rule.Match.size()
-	for at, earlier := range earlierRules {
-		if masks[at]&masks[len(earlierRules)] == 0 {
-			continue
-		}
-		if !w.spend(size * earlier.Match.size()) {
-			return
-		}
+	named := rule.Clouds()
+	for earlier := range w.neighbours(rule, false) {
 		if earlier.Include != "" || !earlier.Match.overlaps(&rule.Match) {
 			continue
 		}
@@ -122,52 +202,36 @@ func (w *reviewer) warnOfOrder(rule *Rule, earlierRules []*Rule, masks []uint64)
 		}
 	}
 	if shadowing != nil {
-		w.warn(shadowing, "takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
-			rule.Name, rule.line, lostCloud)
+		w.record(w.quotas[rule.includedBy], shadowing, shadowing.line, fmt.Sprintf(
+			"%s takes pods from the later rule %q (line %d) and names no %s identity, so they lose that rule's; move it below, narrow it, or name the identity in it too",
+			shadowing.title(), rule.Name, rule.line, lostCloud))
 	}
 }
 
-func (w *reviewer) warnOfInclude(include *Rule, later []*Rule) {
+func (w *reviewer) warnOfInclude(include *Rule) {
 	if slices.ContainsFunc(include.allMentions(), allowsEverything) {
 		w.warn(include, `has "*" in mayClaim, so its file may name other teams' identities and the node's too; list the team's own`)
 	}
-	denies := slices.DeleteFunc(slices.Clone(later), func(l *Rule) bool { return !l.Deny })
-	if deny := w.find(denies, include, func(l *Rule) bool { return l.Match.overlaps(&include.Match) }); deny != nil {
+	if deny := w.findLater(include, func(l *Rule) bool { return l.Deny && l.Match.overlaps(&include.Match) }); deny != nil {
 		w.warn(include, "is above rule %q (line %d), so the file's rules can take pods from that deny; move the deny above the include", deny.Name, deny.line)
 	}
 }
 
-// find returns the first of the rules for which wanted is true, or nil. Each test counts against
-// maxComparisons, as a comparison with rule.
-func (w *reviewer) find(rules []*Rule, rule *Rule, wanted func(*Rule) bool) *Rule {
-	for _, other := range rules {
-		if !w.spend(rule.Match.size() * other.Match.size()) {
-			break
-		}
-		if wanted(other) {
-			return other
-		}
-	}
-	return nil
-}
-
 // warnOfEscape looks for a rule of the main file that lets pods escape a deny or a cap.
-func (w *reviewer) warnOfEscape(rule *Rule, later []*Rule) {
+func (w *reviewer) warnOfEscape(rule *Rule) {
 	m := &rule.Match
 	switch {
 	case rule.MayClaim != nil:
 		limitsTheRest := func(l *Rule) bool {
 			return (l.Deny || l.MayClaim != nil) && l.Match.covers(&Match{Namespaces: m.Namespaces})
 		}
-		if m.canBeChosen() && w.find(later, rule, limitsTheRest) == nil && w.comparisons <= maxComparisons {
+		if m.canBeChosen() && w.findLater(rule, limitsTheRest) == nil && w.quotas[nil].spend(0) {
 			w.warn(rule, "matches by labels or service accounts, and a pod that changes them escapes its mayClaim; follow it with a rule that caps or denies the other pods")
 		}
-	case !rule.grants() && !rule.NestedContainers && len(later) == 0:
+	case !rule.grants() && !rule.NestedContainers && rule == w.rules[len(w.rules)-1]:
 		w.warn(rule, "neither grants nor denies and no rule follows it, so it changes nothing")
-	case m.isOpen():
-		if !rule.grants() && w.find(later, rule, func(l *Rule) bool { return l.Deny }) != nil {
-			w.warn(rule, "lets any pod author match it and so escape a later deny; name its namespaces")
-		}
+	case m.isOpen() && !rule.grants() && w.lastDeny > w.order[rule]:
+		w.warn(rule, "lets any pod author match it and so escape a later deny; name its namespaces")
 	}
 }
 
@@ -182,7 +246,8 @@ func (w *reviewer) warnOfCap(rule *Rule) {
 				namespace = strings.ReplaceAll(namespace, "*", "\x00")
 				return slices.ContainsFunc(patterns, func(p string) bool { return Glob(fill(p, namespace, "\x01"), fill(id.label(), namespace, "\x01")) })
 			}
-			if rule.refusal == nil && w.spend(5*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
+			_, listed := slices.BinarySearch(patterns, id.label())
+			if !listed && rule.refusal == nil && w.quotas[rule.includedBy].spend((5+len(id.Name)/20)*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
 				w.warn(rule, "names %s, which its include's mayClaim allows only for some pods or base ARNs; write the identity as the pattern is written", quote(id.label()))
 			}
 		}
@@ -191,67 +256,3 @@ func (w *reviewer) warnOfCap(rule *Rule) {
 
 // allowsEverything reports whether a pattern is plainly meant to allow every identity.
 func allowsEverything(pattern string) bool { return pattern == "*" || pattern == "arn:*" }
-
-// warnOfReach looks for an identity that another rule's template or wildcard opens to more
-// namespaces than the identity's own rule is for.
-func (w *reviewer) warnOfReach(p *Policy, target *cloud) {
-	// The identity of via: direct is always the pod's own service account, so no pattern can take it
-	// from another pod.
-	isSpecific := func(name string) bool { return !allowsEverything(name) && name != directSubject }
-	patterns := mentionsOf(p.rules, target, func(name string) bool {
-		return isSpecific(name) && (isTemplate(name) || strings.Contains(name, "*"))
-	})
-	if len(patterns) == 0 {
-		return
-	}
-	for _, owned := range mentionsOf(slices.Collect(p.everyRule()), target, isSpecific) {
-		for _, pattern := range patterns {
-			if !w.spend(20 + owned.rule.Match.size()*pattern.rule.Match.size()) {
-				return
-			}
-			if who := whoReaches(owned, pattern); who != "" {
-				w.warn(owned.rule, "has %s, which %s can reach through %s of %s; narrow that pattern, or rename the identity",
-					quote(owned.name), who, quote(pattern.name), pattern.rule.title())
-				break
-			}
-		}
-	}
-}
-
-// whoReaches says who could get the owned identity through a template or a wildcard, but is
-// not meant to have it. It returns "" if nobody could.
-func whoReaches(owned, pattern mention) string {
-	var namespace string
-	fills := func(template, name string) (found bool) {
-		namespace, found = namespaceThatFills(template, name)
-		return found
-	}
-	owner, other := &owned.rule.Match, &pattern.rule.Match
-	switch {
-	case isTemplate(pattern.name):
-		if !isTemplate(owned.name) && withAnyBase(pattern.name, owned.name, fills) && other.admitsNamespace(namespace) && !owner.admitsNamespace(namespace) {
-			return fmt.Sprintf("a namespace named %q", namespace)
-		}
-	case owned.rule.includedBy != nil:
-		// The include's cap gets the warning instead of the included rule.
-	case isTemplate(owned.name) && withAnyBase(owned.name, pattern.name, fills):
-		// The template reaches the wildcard. The first case reports that, when the two mentions are
-		// swapped.
-	case !isTemplate(owned.name) && len(owner.CIDRs) == 0 && coversNames(owner.narrowestNamespaces(), other.narrowestNamespaces()):
-		// The wildcard's namespaces may all have the identity anyway.
-	case withAnyBase(pattern.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
-		return "other pods"
-	}
-	return ""
-}
-
-// namespaceThatFills returns the namespace for which a template gives a fixed name or
-// pattern. For k8s.${namespace}.* and k8s.admin.x, that is admin.
-func namespaceThatFills(template, fixed string) (string, bool) {
-	before, after := templateHead(template)
-	rest, starts := strings.CutPrefix(strings.ToLower(fixed), before)
-	word, separator, _ := cutWord(rest)
-	namespace, ends := strings.CutSuffix(word, after)
-	_, err := normalizeNamespaces(namespace)
-	return namespace, starts && ends && separator != "*" && err == nil && shapesOverlap(shape(template), shape(fixed))
-}

@@ -43,7 +43,7 @@ func (r *fileReader) readDocument(data []byte, maxSize int) (root field) {
 	if rest := strings.TrimLeft(text, " \n"); strings.HasPrefix(rest, "{") {
 		text = strings.Repeat("\n", strings.Count(text, "\n")-strings.Count(rest, "\n")) + "--- " + rest
 	}
-	r.lines = strings.Split(text, "\n")
+	r.lines, r.textSize = strings.Split(text, "\n"), len(data)
 	input := &meter{text: text, heldNodes: r.heldNodes}
 	loader, err := input.newLoader()
 	for err == nil {
@@ -126,7 +126,7 @@ func (r *fileReader) addSyntax(err error) {
 	case strings.Contains(syntax.Message, "max depth"):
 		r.add(syntax.Mark.Line, "values are nested deeper than the limit of %d levels", maxDepth)
 	case syntax.ContextMark.Line > 0 && syntax.ContextMark.Line != syntax.Mark.Line:
-		r.add(syntax.Mark.Line, "this is not valid YAML: %s, %s that starts on line %d; %s", syntax.Message, syntax.ContextMsg, syntax.ContextMark.Line, advice)
+		r.add(syntax.Mark.Line, "this is not valid YAML: %s, %s that starts on line %d; %s", syntax.Message, syntax.ContextMsg, r.linesBefore+syntax.ContextMark.Line, advice)
 	default:
 		r.add(syntax.Mark.Line, "this is not valid YAML: %s; %s", syntax.Message, advice)
 	}
@@ -182,13 +182,14 @@ func collectEagerly(size int) (done func()) {
 
 // startsWithBareTag reports whether a value is written with an unquoted "! " at its start.
 func (r *fileReader) startsWithBareTag(node *yaml.Node) bool {
-	if node.Tag != "!" || node.Line > len(r.lines) {
+	at := node.Line - 1 - r.linesBefore
+	if node.Tag != "!" || at >= len(r.lines) {
 		return false
 	}
 	column := 0
-	for offset := range r.lines[node.Line-1] {
+	for offset := range r.lines[at] {
 		if column++; column == node.Column {
-			return strings.HasPrefix(r.lines[node.Line-1][offset:], "! ")
+			return strings.HasPrefix(r.lines[at][offset:], "! ")
 		}
 	}
 	return false
