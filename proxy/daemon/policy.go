@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -26,6 +27,8 @@ type policyLoader struct {
 	reloads *prometheus.CounterVec
 	loaded  *lifecycle.Milestone
 	changed lifecycle.Broadcast
+	// unreviewed holds the policy in force, until logWarnings takes it.
+	unreviewed chan *policy.Policy
 
 	mu    sync.Mutex
 	state report.PolicyStatus
@@ -38,7 +41,10 @@ func newPolicyLoader(c *core, check func(*policy.Policy) error) *policyLoader {
 	}, []string{"result"})
 	reloads.WithLabelValues("success")
 	reloads.WithLabelValues("failure")
-	return &policyLoader{broker: c.broker, check: check, health: c.health, log: c.log, reloads: reloads, loaded: lifecycle.NewMilestone()}
+	return &policyLoader{
+		broker: c.broker, check: check, health: c.health, log: c.log, reloads: reloads,
+		loaded: lifecycle.NewMilestone(), unreviewed: make(chan *policy.Policy, 1),
+	}
 }
 
 // accept checks the first policy, and notes its source: a file's path, or a word that says where
@@ -48,18 +54,22 @@ func (l *policyLoader) accept(source string, first *policy.Policy) error {
 	return l.check(first)
 }
 
-// watchFile reloads a file until ctx ends. It does nothing if the path is empty.
+// watchFile reloads a file until ctx ends. If the path is empty, it only logs the warnings.
 func (l *policyLoader) watchFile(ctx context.Context, path string) {
-	if path != "" {
-		policy.WatchFile(ctx, path, l.health, func(loaded *policy.Policy, err error) {
-			_ = l.update(loaded, err) // update has logged the error
-		})
+	defer inBackground(l.logWarnings)()
+	if path == "" {
+		<-ctx.Done()
+		return
 	}
+	policy.WatchFile(ctx, path, l.health, func(loaded *policy.Policy, err error) {
+		_ = l.update(loaded, err) // update has logged the error
+	})
 }
 
 // watchConfigMap loads the policy from a ConfigMap, until ctx ends. The errors that it
 // returns to the client become Events on the ConfigMap.
 func (l *policyLoader) watchConfigMap(ctx context.Context, client *kube.Client, name types.NamespacedName) {
+	defer inBackground(l.logWarnings)()
 	client.WatchConfigMap(ctx, name.Namespace, name.Name, func(data map[string][]byte, err error) error {
 		defer l.health.Begin(policy.Reloading)()
 		var loaded *policy.Policy
@@ -79,17 +89,36 @@ func (l *policyLoader) update(loaded *policy.Policy, err error) error {
 	if err == nil {
 		err = l.check(loaded)
 	}
-	// Finding the warnings can take seconds, so it happens outside the lock that status needs.
-	if l.apply(loaded, err) {
-		for _, warning := range loaded.Warnings() {
-			l.log.Warn("policy warning", zap.String("source", l.status().Source), zap.String("warning", warning))
-		}
-	}
+	l.apply(loaded, err)
 	return err
 }
 
-// apply records the outcome of a load, and reports whether it put a new policy in force.
-func (l *policyLoader) apply(loaded *policy.Policy, err error) bool {
+// maxWarningsLogged keeps one file's warnings from rotating other lines out of the log.
+const maxWarningsLogged = 20
+
+// logWarnings reviews each new policy, until ctx ends. One file can make that take seconds, so neither
+// the start nor a reload waits for it.
+func (l *policyLoader) logWarnings(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case loaded := <-l.unreviewed:
+			log, counts := l.log.With(zap.String("source", l.status().Source)), map[string]int{}
+			for _, warning := range loaded.Warnings() {
+				file, _, _ := strings.Cut(warning, ":")
+				if counts[file]++; counts[file] <= maxWarningsLogged {
+					log.Warn("policy warning", zap.String("warning", warning))
+				} else if counts[file] == maxWarningsLogged+1 {
+					log.Warn("policy warning", zap.String("warning", file+" has more warnings; imds-proxy check lists them"))
+				}
+			}
+		}
+	}
+}
+
+// apply records the outcome of a load, and puts a new policy in force.
+func (l *policyLoader) apply(loaded *policy.Policy, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	log := l.log.With(zap.String("source", l.state.Source))
@@ -101,11 +130,11 @@ func (l *policyLoader) apply(loaded *policy.Policy, err error) bool {
 		} else {
 			log.Error("policy rejected; pods are refused until there is a valid one", zap.Error(err))
 		}
-		return false
+		return
 	}
 	broken := loaded.Broken().Error()
 	if loaded.Hash() == l.state.Hash && l.state.Rejected == "" && broken == l.state.Broken {
-		return false
+		return
 	}
 	l.broker.SetPolicy(loaded)
 	l.changed.Notify()
@@ -118,7 +147,11 @@ func (l *policyLoader) apply(loaded *policy.Policy, err error) bool {
 	if broken != "" {
 		log.Error("included policy files have faults; the pods that they touch are refused", zap.String("error", broken))
 	}
-	return true
+	select {
+	case <-l.unreviewed: // that policy is no longer in force
+	default:
+	}
+	l.unreviewed <- loaded
 }
 
 func (l *policyLoader) status() report.PolicyStatus {

@@ -36,6 +36,8 @@ type Cluster struct {
 	Namespaces map[string]kube.Meta
 	// Bindings are sorted by name.
 	Bindings []Binding
+	// selecting holds the same bindings, by NAMESPACE/SELECTOR.
+	selecting map[string][]policy.AzureBinding
 	// serviceAccounts holds annotations, by NAMESPACE/NAME.
 	serviceAccounts map[string]map[string]string
 }
@@ -104,6 +106,11 @@ func (c *Cluster) ReadBindings(ctx context.Context) {
 		})
 	}
 	slices.SortStableFunc(c.Bindings, func(a, b Binding) int { return strings.Compare(a.Name, b.Name) })
+	c.selecting = map[string][]policy.AzureBinding{}
+	for _, b := range c.Bindings {
+		key := b.Namespace + "/" + b.Selector
+		c.selecting[key] = append(c.selecting[key], b.AzureBinding)
+	}
 }
 
 // Caller describes a pod as its node's proxy would see it.
@@ -116,11 +123,7 @@ func (c *Cluster) Caller(p *Pod) policy.Caller {
 		ServiceAccountAnnotations: c.serviceAccounts[p.Namespace()+"/"+p.ServiceAccount()],
 	}
 	if label := p.Metadata.Labels[policy.LabelBinding]; label != "" {
-		for _, b := range c.Bindings {
-			if b.Namespace == p.Namespace() && b.Selector == label {
-				seen.AzureBindings = append(seen.AzureBindings, b.AzureBinding)
-			}
-		}
+		seen.AzureBindings = c.selecting[p.Namespace()+"/"+label]
 	}
 	for _, container := range p.Spec.Containers {
 		for _, variable := range container.Env {

@@ -8,6 +8,8 @@ import (
 	"reflect"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/imds-proxy/imds-proxy/cmd/internal/inventory"
 	"github.com/imds-proxy/imds-proxy/providers"
 	"github.com/imds-proxy/imds-proxy/proxy/broker"
@@ -23,6 +25,7 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 	federated := slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.Federated, after.Federated))))
 	r := &Report{Clouds: append([]providers.CloudName{before.Env.Cloud}, federated...), Changes: []*Change{}, Notes: []string{}}
 	workloads, changed, shared := map[string]bool{}, map[string]bool{}, map[string]*Change{}
+	known := knownDetails{}
 	for i, pod := range cluster.Pods {
 		if i%progressEvery == 0 {
 			if err := context.Cause(ctx); err != nil {
@@ -44,7 +47,7 @@ func compare(ctx context.Context, cluster *inventory.Cluster, before, after brok
 			newChange(NestedContainers, r.Clouds[0], nestingSide(before, caller), nestingSide(after, caller)),
 		}
 		for _, cloud := range r.Clouds {
-			changes = append(changes, identityChange(decisionIn(old, cloud), decisionIn(proposed, cloud)))
+			changes = append(changes, known.identityChange(decisionIn(old, cloud), decisionIn(proposed, cloud)))
 		}
 		for _, change := range slices.DeleteFunc(changes, func(change *Change) bool { return change == nil }) {
 			changed[workload] = true
@@ -87,10 +90,26 @@ func newChange(subject Subject, cloud providers.CloudName, before, after Side) *
 	return change
 }
 
-func identityChange(before, after *broker.Decision) *Change {
+// knownDetails remembers how two Azure grants differ, by the addresses of their first identities. The
+// pods of a rule share its grant, which under via: node lists every identity of the policy.
+type knownDetails map[[2]*providers.AzureIdentity][2][]string
+
+func (known knownDetails) differing(before, after providers.Grant) (had, has []string) {
+	if len(before.Azure) == 0 || len(after.Azure) == 0 {
+		return differingDetails(before, after)
+	}
+	key := [2]*providers.AzureIdentity{&before.Azure[0], &after.Azure[0]}
+	if _, found := known[key]; !found {
+		had, has = differingDetails(before, after)
+		known[key] = [2][]string{had, has}
+	}
+	return known[key][0], known[key][1]
+}
+
+func (known knownDetails) identityChange(before, after *broker.Decision) *Change {
 	old, proposed := identitySide(before), identitySide(after)
 	if slices.Equal(old.Has, proposed.Has) {
-		old.Details, proposed.Details = differingDetails(before.Access.Grant, after.Access.Grant)
+		old.Details, proposed.Details = known.differing(before.Access.Grant, after.Access.Grant)
 	}
 	change := newChange(Identity, after.Cloud, old, proposed)
 	if change != nil {
@@ -182,7 +201,7 @@ func nestingSide(decider broker.Decider, caller policy.Caller) Side {
 // differing returns the items that are only in a, and those that are only in b.
 func differing(a, b []string) (onlyA, onlyB []string) {
 	without := func(list, others []string) []string {
-		return slices.DeleteFunc(append([]string{}, list...), func(item string) bool { return slices.Contains(others, item) })
+		return slices.DeleteFunc(append([]string{}, list...), sets.New(others...).Has)
 	}
 	return without(a, b), without(b, a)
 }
