@@ -3,6 +3,7 @@ package policy
 import (
 	"net/netip"
 	"slices"
+	"sort"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -60,7 +61,9 @@ func (m *Match) narrowestNamespaces() []string {
 
 // size estimates how many values the match has, apart from its include's. It is at least 1.
 func (m *Match) size() int {
-	return max(len(m.Namespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8, 1)
+	// Comparing two terms of one label takes as long as comparing many names.
+	manyTerms := 4 * max(len(m.podSelector)+len(m.namespaceSelector)-fewToIndex, 0)
+	return max(len(m.Namespaces)+len(m.ServiceAccounts)+len(m.CIDRs)+(len(m.PodLabels)+len(m.NamespaceLabels))/8+manyTerms, 1)
 }
 
 func satisfies(set labels.Set, selector labels.Requirements) bool {
@@ -120,11 +123,18 @@ func coversNames(outer, inner []string) bool {
 	if len(inner) == 0 {
 		return admits(outer, "*")
 	}
-	return slices.Equal(outer, inner) || every(inner, func(pattern string) bool { return admits(outer, pattern) })
+	return len(outer) == 0 || slices.Equal(outer, inner) || every(inner, func(pattern string) bool { return admits(outer, pattern) })
 }
 
 func coversLabels(outer, inner labels.Requirements) bool {
-	return every(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(inner, term.Equal) })
+	return every(outer, func(term labels.Requirement) bool { return slices.ContainsFunc(termsOf(inner, term.Key()), term.Equal) })
+}
+
+// termsOf returns the terms for one label. A parsed selector is sorted by label.
+func termsOf(terms labels.Requirements, key string) labels.Requirements {
+	from := sort.Search(len(terms), func(i int) bool { return terms[i].Key() >= key })
+	to := sort.Search(len(terms), func(i int) bool { return terms[i].Key() > key })
+	return terms[from:to]
 }
 
 // overlaps reports whether some caller could match both m and other. It may return true wrongly,
@@ -170,10 +180,10 @@ func labelsOverlap(a, b labels.Requirements) bool {
 		return listsValues(one) && slices.ContainsFunc(one.ValuesUnsorted(), func(value string) bool { return other.Matches(labels.Set{one.Key(): value}) })
 	}
 	return every(a, func(one labels.Requirement) bool {
-		return every(b, func(another labels.Requirement) bool {
+		return every(termsOf(b, one.Key()), func(another labels.Requirement) bool {
 			both := func(set labels.Set) bool { return one.Matches(set) && another.Matches(set) }
 			// The space stands for any value that neither term names.
-			return one.Key() != another.Key() || both(nil) || both(labels.Set{one.Key(): " "}) || sharesValue(one, another) || sharesValue(another, one)
+			return both(nil) || both(labels.Set{one.Key(): " "}) || sharesValue(one, another) || sharesValue(another, one)
 		})
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
+	"sync"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -20,6 +21,30 @@ func (m MayClaim) IsZero() bool { return m == nil }
 func (r *Rule) limitsClaims() bool { return r.MayClaim != nil || r.refuses() }
 
 func (r *Rule) refuses() bool { return r.Deny || r.refusal != nil }
+
+// indexCap prepares an index for each long list of the rule's cap. It is built when first needed.
+func (r *Rule) indexCap() {
+	for name, patterns := range r.MayClaim {
+		if len(patterns) > fewToIndex {
+			if r.capIndexes == nil {
+				r.capIndexes = map[string]func() *nameIndex{}
+			}
+			r.capIndexes[name] = sync.OnceValue(func() *nameIndex { return newNameIndex(patterns) })
+		}
+	}
+}
+
+// patternsNear returns the patterns of the rule's cap that may allow a name, and perhaps some others.
+func (r *Rule) patternsNear(target *cloud, name string) (near []string) {
+	patterns, index := r.MayClaim[target.name], r.capIndexes[target.name]
+	if index == nil {
+		return patterns
+	}
+	for _, at := range index().find(name) {
+		near = append(near, patterns[at])
+	}
+	return near
+}
 
 // applyCap refuses the candidate unless the rule's mayClaim allows each of its identities.
 func (c *candidate) applyCap(by *Rule, target *cloud, pod *Pod, env Env) {
@@ -42,16 +67,16 @@ func (target *cloud) checkCap(by *Rule, name string, pod *Pod, env Env) (unresol
 		return noConsent("the pod asks for %s, but only labels or its service account keep it from %s, which refuses it", name, by.title()).
 			WithFix("remove the annotation, or ask the policy's owner to give the pod's rule a mayClaim")
 	}
-	if _, listed := slices.BinarySearch(by.MayClaim[target.name], name); listed {
-		return nil
-	}
-	var allowed []string
-	for _, pattern := range by.MayClaim[target.name] {
+	for _, pattern := range by.patternsNear(target, name) {
 		whole, refusal := target.resolve(pattern, pod, env)
 		if refusal == nil && Glob(whole, name) {
 			return nil
 		}
-		unresolved, allowed = cmp.Or(unresolved, refusal), append(allowed, fillFor(pattern, pod))
+		unresolved = cmp.Or(unresolved, refusal)
+	}
+	allowed := slices.Clone(by.MayClaim[target.name])
+	for i := range allowed[:min(len(allowed), valuesShown)] {
+		allowed[i] = fillFor(allowed[i], pod)
 	}
 	refusal := noConsent("the pod asks for %s, but mayClaim of %s has %s: %s", name, by.title(), target.name, quotedList(allowed)).
 		WithFix("name an identity that it allows, or ask the policy's owner to add this one")
@@ -70,8 +95,7 @@ func (r *fileReader) checkWithinCap(rule *Rule) {
 	for _, c := range clouds {
 		patterns := rule.includedBy.MayClaim[c.name]
 		for _, id := range c.identities(rule) {
-			_, listed := slices.BinarySearch(patterns, id.label())
-			if listed || slices.ContainsFunc(patterns, func(pattern string) bool { return r.couldFit(pattern, id.label(), namespaces) }) {
+			if slices.ContainsFunc(rule.includedBy.patternsNear(c, id.label()), func(pattern string) bool { return r.couldFit(pattern, id.label(), namespaces) }) {
 				continue
 			}
 			r.add(rule.line, "rule %q names %s, but mayClaim of its include has %s: %s, so its pods are refused", rule.Name, quote(id.label()), c.name, quotedList(patterns))

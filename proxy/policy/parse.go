@@ -99,6 +99,7 @@ func (r *fileReader) parseInclude(item field) *Rule {
 		MayClaim:   r.parseMayClaim(f["mayClaim"]),
 	}
 	rule.Match.includeNamespaces = rule.Namespaces
+	rule.indexCap()
 	return rule
 }
 
@@ -125,6 +126,7 @@ func (r *fileReader) parseRule(item field) *Rule {
 	if r.include != nil {
 		rule.Match.includeNamespaces = r.include.Namespaces
 	}
+	rule.indexCap()
 	if r.itemValid() {
 		r.checkRule(rule, f)
 	}

@@ -65,6 +65,8 @@ type Rule struct {
 	// refusal is set on the include of a broken file, and on an included rule that names an
 	// identity outside its include's cap.
 	refusal *providers.Refusal
+	// capIndexes has an index for each cloud in which MayClaim has many patterns.
+	capIndexes map[string]func() *nameIndex
 	// azureCandidate returns the rule's Azure identities. Their lists can be long, so all of the rule's
 	// pods share them.
 	azureCandidate func() candidate

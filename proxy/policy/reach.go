@@ -17,22 +17,20 @@ func (w *reviewer) warnOfReach(rules []*Rule, target *cloud) {
 	if len(patterns) == 0 {
 		return
 	}
-	var entries []entry
-	for at, pattern := range patterns {
-		for _, glob := range spellings(pattern.name, []string{shortName}, cutName) {
-			entries = append(entries, entry{glob, at})
-		}
+	names := make([]string, len(patterns))
+	for i, pattern := range patterns {
+		names[i] = pattern.name
 	}
-	index := newGlobIndex(entries)
+	index := newNameIndex(names)
 	for _, owned := range mentionsOf(rules, target, isSpecific) {
 		q := w.quotas[owned.rule.includedBy]
 		if !q.spend(0) {
 			continue
 		}
-		for _, at := range index.find(spellings(owned.name, []string{shortName, cutName}, shortName)).positions() {
+		for _, at := range index.find(owned.name) {
 			pattern := patterns[at]
-			names := owned.name + pattern.name
-			if !q.spend(20 + len(names)*(1+strings.Count(names, "/"))/8 + comparisonCost(owned.rule, pattern.rule)) {
+			both := owned.name + pattern.name
+			if !q.spend(20 + len(both)*(1+strings.Count(both, "/"))/8 + comparisonCost(owned.rule, pattern.rule)) {
 				break
 			}
 			if who := whoReaches(owned, pattern); who != "" {
@@ -42,35 +40,6 @@ func (w *reviewer) warnOfReach(rules []*Rule, target *cloud) {
 			}
 		}
 	}
-}
-
-// These tags start the globs of the index. They let an ARN that is cut after its base meet short
-// names, and keep it from meeting other cut ARNs.
-const (
-	shortName = "short "
-	cutName   = "cut "
-)
-
-// spellings returns the globs by which a name is indexed or looked up. A short name gets each of
-// shortTags. An ARN stays whole, and is also cut after each base ARN, with cutTag.
-func spellings(name string, shortTags []string, cutTag string) (globs []string) {
-	const mostCuts = 8
-	glob := strings.ToLower(fill(name, "*", "*"))
-	if len(baseARNs(name)) == 0 {
-		for _, tag := range shortTags {
-			globs = append(globs, tag+glob)
-		}
-		return globs
-	}
-	globs = []string{glob}
-	for i, base := range baseARNs(glob) {
-		if i == mostCuts || strings.Contains(base, "*") {
-			// The end of the name is the same for all the cuts that remain.
-			return append(globs, cutTag+"*"+glob[strings.LastIndexAny(glob, "*/")+1:])
-		}
-		globs = append(globs, cutTag+glob[len(base):])
-	}
-	return globs
 }
 
 // whoReaches says who could get the owned identity through a template or a wildcard, but is
@@ -107,6 +76,9 @@ func namespaceThatFills(template, fixed string) (string, bool) {
 	rest, starts := strings.CutPrefix(strings.ToLower(fixed), before)
 	word, separator, _ := cutWord(rest)
 	namespace, ends := strings.CutSuffix(word, after)
+	if !starts || !ends || separator == "*" || !shapesOverlap(shape(template), shape(fixed)) {
+		return "", false
+	}
 	_, err := normalizeNamespaces(namespace)
-	return namespace, starts && ends && separator != "*" && err == nil && shapesOverlap(shape(template), shape(fixed))
+	return namespace, err == nil
 }

@@ -3,6 +3,7 @@ package policy
 import (
 	"fmt"
 	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -29,17 +30,19 @@ const (
 	byServiceAccount
 	byPodLabel
 	byNamespaceLabel
+	// byNeededLabel is the key of a label that a rule's pods must have.
+	byNeededLabel
 	byAddress
 	byCloud
 	traitCount
 )
 
-// fewRules is how many rules are tried faster than an index is searched.
-const fewRules = 8
+// fewToIndex is how many rules or patterns are tried faster than an index is searched.
+const fewToIndex = 8
 
 func newRuleList(rules []*Rule) *ruleList {
 	l := &ruleList{rules: rules}
-	if len(rules) <= fewRules {
+	if len(rules) <= fewToIndex {
 		return l
 	}
 	l.podLabel = mostTested(rules, func(r *Rule) labels.Requirements { return r.Match.podSelector })
@@ -54,6 +57,10 @@ func newRuleList(rules []*Rule) *ruleList {
 			for _, name := range rule.Clouds() {
 				t[byCloud] = append(t[byCloud], string(name))
 			}
+		}
+		terms := firstTerms(rule.Match.podSelector)
+		if i := slices.IndexFunc(terms, func(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }); i >= 0 {
+			t[byNeededLabel] = []string{terms[i].Key()}
 		}
 		for trait, globs := range t {
 			if len(globs) == 0 {
@@ -87,7 +94,9 @@ func mostTested(rules []*Rule, selector func(*Rule) labels.Requirements) (label 
 	return label
 }
 
-func firstTerms(terms labels.Requirements) labels.Requirements { return terms[:min(len(terms), 8)] }
+func firstTerms(terms labels.Requirements) labels.Requirements {
+	return terms[:min(len(terms), fewToIndex)]
+}
 
 func listsValues(term labels.Requirement) bool {
 	return term.Operator() == selection.Equals || term.Operator() == selection.In
@@ -97,7 +106,7 @@ func (l *ruleList) traitsOfMatch(m *Match, namespaces []string) traits {
 	values := func(terms labels.Requirements, label string) []string {
 		for _, term := range firstTerms(terms) {
 			if term.Key() == label && listsValues(term) {
-				if listed := term.ValuesUnsorted(); len(listed) <= fewRules {
+				if listed := term.ValuesUnsorted(); len(listed) <= fewToIndex {
 					return listed
 				}
 			}
@@ -122,6 +131,7 @@ func (l *ruleList) traitsOfCaller(caller Caller) traits {
 	return traits{
 		byNamespace: {pod.Namespace}, byServiceAccount: {pod.ServiceAccount},
 		byPodLabel: {pod.Labels[l.podLabel]}, byNamespaceLabel: {pod.NamespaceLabels[l.namespaceLabel]},
+		byNeededLabel: slices.AppendSeq([]string{""}, maps.Keys(pod.Labels)),
 	}
 }
 
@@ -142,7 +152,7 @@ func (l *ruleList) near(traitsIn func(*ruleList) traits) iter.Seq[*Rule] {
 	}
 	fewest := hits{count: len(l.rules)}
 	for trait, globs := range traitsIn(l) {
-		if len(globs) > 0 && fewest.count > fewRules {
+		if len(globs) > 0 && fewest.count > fewToIndex {
 			if found := l.index[trait].find(globs); found.count < fewest.count {
 				fewest = found
 			}

@@ -44,7 +44,7 @@ func TestTheIndexChangesNoDecisionAndNoWarning(t *testing.T) {
 		rules := func(static bool) (list []string) {
 			for i := range 40 {
 				match := "namespaces: '" + c.of(c.of(someNamespaces...), "a"+c.glob(), c.glob()+"b") + "'" +
-					c.of("", ", serviceAccounts: ['"+c.glob()+"', k]") + c.of("", ", podLabels: x=1", ", podLabels: 'x in (1,2)'", ", podLabels: x!=1", ", podLabels: z=2") +
+					c.of("", ", serviceAccounts: ['"+c.glob()+"', k]") + c.of("", ", podLabels: x=1", ", podLabels: 'x in (1,2)'", ", podLabels: x!=1", ", podLabels: z=2", ", podLabels: y", ", podLabels: '!x,z'") +
 					c.of("", "", ", namespaceLabels: y=1", ", namespaceLabels: y=2")
 				if static {
 					match = fmt.Sprintf("cidrs: [10.%d.0.0/%s, '2001:db8:%d::/48']", 4*c.IntN(8), c.of("14", "16", "32"), c.IntN(9))
@@ -65,6 +65,27 @@ func TestTheIndexChangesNoDecisionAndNoWarning(t *testing.T) {
 				if got, want := indexed.Decide(caller, onAWS), plain.Decide(caller, onAWS); !reflect.DeepEqual(got, want) {
 					t.Fatalf("seed %d: got %+v, want %+v", seed, got, want)
 				}
+			}
+		}
+	}
+}
+
+func TestALongCapAllowsWhatOneOfItsPatternsAllows(t *testing.T) {
+	for seed := range uint64(200) {
+		c := chooser{rand.New(rand.NewPCG(seed, 6))}
+		path := func() string { return c.of("", "", "k/", "a/k/", strings.Repeat("k/", 10)) }
+		var patterns []string
+		for range 20 {
+			patterns = append(patterns, "'"+c.of("", base)+path()+c.of("a", "b")+c.glob()+"'")
+		}
+		text := file("name: a, mayClaim: {aws: " + commas(patterns) + "}")
+		indexed, plain, env := mustParse(t, text), mustParse(t, text), onAWS
+		plain.rules[0].capIndexes = nil
+		env.BaseRoleARN += path()
+		for range 50 {
+			caller := asking("a", "a", c.of("", base)+path()+strings.ReplaceAll(c.glob(), "*", "ab"))
+			if got, want := indexed.Decide(caller, env), plain.Decide(caller, env); !reflect.DeepEqual(got, want) {
+				t.Fatalf("seed %d: got %+v, want %+v", seed, got, want)
 			}
 		}
 	}

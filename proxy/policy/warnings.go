@@ -106,7 +106,12 @@ func (w *reviewer) neighbours(rule *Rule, later bool) iter.Seq[*Rule] {
 			return
 		}
 		namespaces := m.narrowestNamespaces()
-		traitsIn := func(l *ruleList) traits { return l.traitsOfMatch(m, namespaces) }
+		traitsIn := func(l *ruleList) traits {
+			if rule.includedBy != nil && l == rule.includedBy.included {
+				return l.traitsOfMatch(m, m.Namespaces) // the include's namespaces tell none of these rules apart
+			}
+			return l.traitsOfMatch(m, namespaces)
+		}
 		enter := func(include *Rule) bool {
 			// An include's later neighbours are only those of the main file.
 			skipped := later && (rule.Include != "" || w.order[include] < w.order[rule])
@@ -238,16 +243,19 @@ func (w *reviewer) warnOfEscape(rule *Rule) {
 // warnOfCap warns of an included rule whose identity is inside its cap for only some pods
 // or base ARNs.
 func (w *reviewer) warnOfCap(rule *Rule) {
+	narrowest := rule.Match.narrowestNamespaces()
 	for _, c := range clouds {
-		patterns, namespaces := rule.includedBy.MayClaim[c.name], rule.Match.narrowestNamespaces()
 		for _, id := range c.identities(rule) {
+			patterns, namespaces := rule.includedBy.patternsNear(c, id.label()), narrowest
+			if !isTemplate(id.Name) && !slices.ContainsFunc(patterns, isTemplate) {
+				namespaces = namespaces[:1]
+			}
 			inside := func(namespace string) bool {
 				// An unknown part is filled with a control character, which matches only itself and *.
 				namespace = strings.ReplaceAll(namespace, "*", "\x00")
 				return slices.ContainsFunc(patterns, func(p string) bool { return Glob(fill(p, namespace, "\x01"), fill(id.label(), namespace, "\x01")) })
 			}
-			_, listed := slices.BinarySearch(patterns, id.label())
-			if !listed && rule.refusal == nil && w.quotas[rule.includedBy].spend((5+len(id.Name)/20)*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
+			if rule.refusal == nil && w.quotas[rule.includedBy].spend((5+len(id.Name)/20)*len(namespaces)*len(patterns)) && !every(namespaces, inside) {
 				w.warn(rule, "names %s, which its include's mayClaim allows only for some pods or base ARNs; write the identity as the pattern is written", quote(id.label()))
 			}
 		}
