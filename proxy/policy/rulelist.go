@@ -15,8 +15,8 @@ import (
 // another rule. Without it, deciding for every pod or reviewing every rule would take quadratic time.
 type ruleList struct {
 	rules []*Rule
-	// index is nil for a short list.
-	index *[traitCount]globIndex
+	// index has nil for a trait that no rule has, and for every trait if the list is short.
+	index [traitCount]*globIndex
 	// podLabel and namespaceLabel are the labels whose values the rules test most often.
 	podLabel, namespaceLabel string
 }
@@ -42,40 +42,48 @@ const fewToIndex = 8
 
 func newRuleList(rules []*Rule) *ruleList {
 	l := &ruleList{rules: rules}
-	if len(rules) <= fewToIndex {
+	hasFewNamespaces := func(r *Rule) bool { return len(r.Namespaces)+len(r.Match.Namespaces) <= fewToIndex }
+	if len(rules) <= fewToIndex && every(rules, hasFewNamespaces) {
 		return l
 	}
 	l.podLabel = mostTested(rules, func(r *Rule) labels.Requirements { return r.Match.podSelector })
 	l.namespaceLabel = mostTested(rules, func(r *Rule) labels.Requirements { return r.Match.namespaceSelector })
 	var entries [traitCount][]entry
+	has := make([][traitCount]bool, len(rules))
 	for at, rule := range rules {
-		t := l.traitsOfMatch(&rule.Match, rule.Match.Namespaces)
-		if rule.Include != "" {
-			t[byNamespace] = rule.Namespaces
-		} else {
-			t[byCloud] = []string{"none"}
-			for _, name := range rule.Clouds() {
-				t[byCloud] = append(t[byCloud], string(name))
-			}
-		}
-		terms := firstTerms(rule.Match.podSelector)
-		if i := slices.IndexFunc(terms, func(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }); i >= 0 {
-			t[byNeededLabel] = []string{terms[i].Key()}
-		}
-		for trait, globs := range t {
-			if len(globs) == 0 {
-				globs = []string{"*"}
-			}
+		for trait, globs := range l.traitsOfRule(rule) {
 			for _, glob := range globs {
-				entries[trait] = append(entries[trait], entry{glob, at})
+				entries[trait], has[at][trait] = append(entries[trait], entry{glob, at}), true
 			}
 		}
 	}
-	l.index = new([traitCount]globIndex)
-	for trait := range entries {
-		l.index[trait] = newGlobIndex(entries[trait])
+	for trait, list := range entries {
+		if len(list) == 0 {
+			continue
+		}
+		for at := range rules {
+			if !has[at][trait] {
+				list = append(list, entry{"*", at})
+			}
+		}
+		l.index[trait] = new(newGlobIndex(list))
 	}
 	return l
+}
+
+func (l *ruleList) traitsOfRule(rule *Rule) traits {
+	if rule.Include != "" {
+		return traits{byNamespace: rule.Namespaces}
+	}
+	t := l.traitsOfMatch(&rule.Match, rule.Match.Namespaces)
+	terms := firstTerms(rule.Match.podSelector)
+	if i := slices.IndexFunc(terms, func(term labels.Requirement) bool { return !term.Matches(labels.Set{}) }); i >= 0 {
+		t[byNeededLabel] = []string{terms[i].Key()}
+	}
+	for _, name := range rule.Clouds() {
+		t[byCloud] = append(t[byCloud], string(name))
+	}
+	return t
 }
 
 // mostTested returns the label for which the most rules list values.
@@ -147,12 +155,12 @@ func addressBits(addr netip.Addr) string {
 // near yields in order the rules that may meet the traits, and perhaps some others. It goes by the
 // one trait that leaves the fewest.
 func (l *ruleList) near(traitsIn func(*ruleList) traits) iter.Seq[*Rule] {
-	if l.index == nil {
+	if l.index == [traitCount]*globIndex{} {
 		return slices.Values(l.rules)
 	}
 	fewest := hits{count: len(l.rules)}
 	for trait, globs := range traitsIn(l) {
-		if len(globs) > 0 && fewest.count > fewToIndex {
+		if len(globs) > 0 && l.index[trait] != nil && (trait == byNamespace || fewest.count > fewToIndex) {
 			if found := l.index[trait].find(globs); found.count < fewest.count {
 				fewest = found
 			}

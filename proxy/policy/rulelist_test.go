@@ -55,7 +55,8 @@ func TestTheIndexChangesNoDecisionAndNoWarning(t *testing.T) {
 		}
 		files := pairs{MainKey: file(slices.Insert(rules(seed%5 == 0), 20, "include: team, namespaces: 'a*', mayClaim: {aws: r, azure: "+guidA+"}")...), "team": file(rules(false)...)}
 		indexed, plain := fromFiles(t, files), fromFiles(t, files)
-		plain.index, plain.rules[20].included.index = nil, nil
+		clear(plain.index[:])
+		clear(plain.rules[20].included.index[:])
 		if got, want := indexed.Warnings(), plain.Warnings(); !slices.Equal(got, want) {
 			t.Fatalf("seed %d: got %q, want %q", seed, got, want)
 		}
