@@ -122,7 +122,7 @@ func (d Decision) Access() (providers.Grant, *providers.Refusal) {
 
 // Decide says what a caller may have. It depends on its arguments alone.
 func (p *Policy) Decide(caller Caller, env Env) Decision {
-	rule, caps := p.firstMatch(caller)
+	rule, caps := p.firstMatch(caller, env.Cloud)
 	refusal := rule.refusal
 	if rule.Deny {
 		refusal = providers.Refuse(providers.ReasonDenied, http.StatusForbidden, "rule %q denies this caller the metadata service", rule.Name).
@@ -156,16 +156,16 @@ func (p *Policy) Decide(caller Caller, env Env) Decision {
 
 // RuleOf returns the caller's rule, if it has one.
 func (p *Policy) RuleOf(caller Caller) (Rule, bool) {
-	rule, _ := p.firstMatch(caller)
+	rule, _ := p.firstMatch(caller, providers.None)
 	return *rule, rule.Name != ""
 }
 
 // firstMatch returns the caller's rule, which is empty if none matches. It also returns the
-// other rules and includes that cap the caller's annotations.
+// other rules and includes that cap the caller's annotations in a cloud.
 //
 // A rule that a pod can choose to match must not lift a cap. So if such a rule has no mayClaim, the
 // search goes on, for the caps that the pod would have without it.
-func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
+func (p *Policy) firstMatch(caller Caller, in providers.CloudName) (own *Rule, caps []*Rule) {
 	granted := false
 	for rule := range p.rulesFor(caller, func(l *ruleList) traits { return l.traitsOfCaller(caller) }) {
 		switch {
@@ -183,6 +183,9 @@ func (p *Policy) firstMatch(caller Caller) (own *Rule, caps []*Rule) {
 			continue
 		case rule.limitsClaims():
 			caps = append(caps, rule)
+		case !rule.Fallback && len(rule.Identities(in)) > 0:
+			// This rule ignores claims, so its lack of a cap allows none.
+			continue
 		}
 		if rule.limitsClaims() || !rule.Match.canBeChosen() {
 			break

@@ -17,7 +17,7 @@ type Step struct {
 
 // Explain is Decide, with each rule that was tried and why it did not match.
 func (p *Policy) Explain(caller Caller, env Env) (decision Decision, steps []Step) {
-	own, caps := p.firstMatch(caller)
+	own, caps := p.firstMatch(caller, env.Cloud)
 	for rule := range p.rulesFor(caller, func(*ruleList) traits { return traits{} }) {
 		step := Step{Rule: rule.label(), Outcome: rule.Match.describe(caller), Matched: rule.Match.matches(caller)}
 		switch {

@@ -71,7 +71,7 @@ func TestTheManualsTablesSayWhatCheckDoes(t *testing.T) {
 }
 
 func TestTheManualsCapsAndTemplatesGiveWhatItSays(t *testing.T) {
-	const capOfOpenRule = "The cap of an open rule"
+	const keptCap = "The cap of a rule that pods can choose"
 	for _, c := range []struct {
 		heading string
 		block   int
@@ -83,10 +83,9 @@ func TestTheManualsCapsAndTemplatesGiveWhatItSays(t *testing.T) {
 			"payments.api": "web-identity payments.api", "billing.api": "no_consent",
 			"team/payments.api": "no_consent", "arn:aws:iam::444455556666:role/payments.api": "no_consent",
 		}},
-		{"Which cap applies", 0, pod("payments", "api", pairs{"tier": "batch"}), pairs{"billing.api": "no_consent", "payments.api": "web-identity payments.api"}},
+		{keptCap, 0, pod("payments", "api", pairs{"tier": "batch"}), pairs{"billing.api": "no_consent", "payments.api": "web-identity payments.api"}},
 		{"Templates", 0, pod("shop", "api", nil), pairs{"": "assume-role k8s.shop.api"}},
-		{capOfOpenRule, 0, managed("shop", "api"), pairs{"k8s.shop.api": "web-identity k8s.shop.api", "k8s.billing.api": "no_consent"}},
-		{capOfOpenRule, 1, managed("shop", "api"), pairs{"": "assume-role k8s.shop.default", "k8s.shop.api": "no_consent"}},
+		{keptCap, 1, managed("shop", "api"), pairs{"": "assume-role k8s.shop.default", "k8s.shop.api": "no_consent"}},
 	} {
 		p := mustParse(t, yamlBlock.FindAllStringSubmatch(manualSection(t, "policy-sharing.md", c.heading), -1)[c.block][1])
 		for role, want := range c.gets {

@@ -32,6 +32,7 @@ func TestARuleThatPodsChooseKeepsTheCapThatTheyWouldHave(t *testing.T) {
 		"from an included file to the main":  {file(include, capped), file(batch), own},
 		"from a broken file":                 {file(batch, include), "rules: [", ""},
 		"from a rule outside its file's cap": {file(batch, include), file("name: a, aws: {role: admin}"), ""},
+		"past a rule that ignores claims":    {file(batch, "name: a, match: {namespaces: team-a}, aws: {role: a}", capped), "", own},
 		"a grant above a deny":               {file(batch+grant, deny), "", ""},
 		"two rules above a deny":             {file(batch, account+grant, deny), "", ""},
 
@@ -39,6 +40,7 @@ func TestARuleThatPodsChooseKeepsTheCapThatTheyWouldHave(t *testing.T) {
 		"its own cap stands":             {file(batch+", mayClaim: {aws: "+foreign+"}", capped), "", foreign},
 		"the next rule's own cap stands": {file(batch, account+", mayClaim: {aws: "+foreign+"}", capped), "", foreign},
 		"a rule for a whole namespace":   {file("name: a, match: {namespaces: team-a, serviceAccounts: '*'}", capped), "", both},
+		"above one with a fallback":      {file(batch, "name: a, match: {namespaces: team-a}"+grant, capped), "", both},
 		"above such a rule":              {file(batch, "name: a, match: {namespaces: team-a}", capped), "", both},
 	} {
 		t.Run(name, func(t *testing.T) {

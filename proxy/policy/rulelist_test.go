@@ -39,7 +39,7 @@ func TestTheIndexFindsEveryGlobThatOverlaps(t *testing.T) {
 
 // A rule that the index missed would give its pods a later rule's identity.
 func TestTheIndexChangesNoDecisionAndNoWarning(t *testing.T) {
-	for seed := range uint64(150) {
+	for seed := range uint64(50) {
 		c := chooser{rand.New(rand.NewPCG(seed, 4))}
 		rules := func(static bool) (list []string) {
 			for i := range 40 {

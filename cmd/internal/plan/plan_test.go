@@ -106,6 +106,16 @@ func owner(kind, name string) string {
 	return fmt.Sprintf("ownerReferences: [{kind: %s, name: %s, controller: true}]", kind, name)
 }
 
+func TestALabelledPodLosesAClaimUnderALaterCap(t *testing.T) {
+	const batch = "name: batch, match: {namespaces: [pay], podLabels: tier=batch}"
+	c := newCluster(t, "", batch)
+	c.PutNamespace("pay", map[string]string{policy.AnnotationAllowedRoles: `["*"]`})
+	c.put("Pod pay/job", "labels: {tier: batch}, annotations: {iam.amazonaws.com/role: billing}", "")
+	c.want(Options{Policy: parse(t, batch, "name: rest, mayClaim: {}")},
+		"loses aws identity | pay/pod/job | 1 | billing from pod annotation iam.amazonaws.com/role, rule batch | "+
+			"none (no_consent) from pod annotation iam.amazonaws.com/role, rule batch")
+}
+
 func TestAShadowingRuleIsCaughtForEveryKindOfWorkload(t *testing.T) {
 	c := newCluster(t, "", payments)
 	const template, done = "spec: {template: {}}", `, status: {conditions: [{type: Complete, status: "True"}]}`
