@@ -86,8 +86,7 @@ func (r *fileReader) collideUnder(base string, a, b *template) bool {
 	if !strings.HasPrefix(b.before, shared) || a.head[len(base):] == b.head || r.effortLeft < 0 {
 		return false
 	}
-	skipped := strings.LastIndexFunc(shared, isSeparator) + 1
-	overlap, compared := compareShapes(a.shape[len(base)+skipped:], b.shape[skipped:])
+	overlap, compared := compareShapes(a.shape[len(base):], b.shape)
 	r.effortLeft -= compared
 	return overlap
 }

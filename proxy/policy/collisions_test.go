@@ -56,9 +56,15 @@ func TestTheMostTemplatesWithTheLongestPathsLoad(t *testing.T) {
 	}
 }
 
-func TestTemplatesThatAreMadeToBeSlowAreRefused(t *testing.T) {
-	text := longPaths(maxTemplates, "PATH/${namespace}.a#.${serviceAccount}", "${namespace}/PATH/b#_${serviceAccount}")
-	if problems := fromFiles(t, pairs{MainKey: oneTeam, "team": text}).Broken(); len(problems) != 1 || !strings.Contains(problems[0].Cause, "limit on the work") {
+func TestTemplatesThatAreMadeToBeSlowMeetALimit(t *testing.T) {
+	load := func(n int) Problems {
+		text := longPaths(n, "PATH/${namespace}.a#.${serviceAccount}", "${namespace}/PATH/b#_${serviceAccount}")
+		return fromFiles(t, pairs{MainKey: oneTeam, "team": text}).Broken()
+	}
+	if problems := load(120); len(problems) > 0 {
+		t.Error(problems)
+	}
+	if problems := load(maxTemplates); len(problems) != 1 || !strings.Contains(problems[0].Cause, "limit on the work") {
 		t.Error(problems)
 	}
 }

@@ -161,8 +161,6 @@ func (c chooser) teamFile(files pairs, name string) {
 		if files[name] = brokenFiles[kind]; kind == "" {
 			delete(files, name)
 		}
-	case c.IntN(100) == 0:
-		files[name] = aliased(maxValues - 5000)
 	case len(rules) == 0:
 		files[name] = "version: 1"
 	default:
@@ -193,6 +191,12 @@ func TestChangingAnIncludedFileChangesNoDecisionOutsideItsInclude(t *testing.T) 
 	for seed := range uint64(600) {
 		c := chooser{rand.New(rand.NewPCG(seed, 2))}
 		files, changed := c.sharedPolicy(), c.of(numbered(3, "team#")...)
+		if seed%200 == 0 {
+			// Each file is within its limits, but together they have more values than one file may have.
+			for _, name := range numbered(3, "team#") {
+				files[name] = aliased(maxValues/3+1000) + strings.Repeat("#", 20_000)
+			}
+		}
 		before := fromFiles(t, files)
 		c.teamFile(files, changed)
 		after := fromFiles(t, files)

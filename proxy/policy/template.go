@@ -119,13 +119,16 @@ func shapesOverlap(a, b string) bool {
 	return overlap
 }
 
-// compareShapes is shapesOverlap, and also says about how many bytes it compared.
+// compareShapes is shapesOverlap, and also says about how many bytes it compared. Bytes that are
+// simply the same count for less.
 func compareShapes(a, b string) (overlap bool, compared int) {
 	fit := func(a, b string) bool {
 		compared += 2 + len(a) + len(b)
-		return a == b || globsOverlap(strings.ReplaceAll(a, "$", "*"), strings.ReplaceAll(b, "$", "*"))
+		return globsOverlap(strings.ReplaceAll(a, "$", "*"), strings.ReplaceAll(b, "$", "*"))
 	}
 	for {
+		same := sameWords(a, b)
+		a, b, compared = a[same:], b[same:], compared+same/8
 		wordA, separatorA, restA := cutWord(a)
 		wordB, separatorB, restB := cutWord(b)
 		if separatorA == "*" || separatorB == "*" {
@@ -139,9 +142,20 @@ func compareShapes(a, b string) (overlap bool, compared int) {
 	}
 }
 
+// sameWords returns the length of the words and separators, before any *, with which both shapes start.
+func sameWords(a, b string) int {
+	n := 0
+	for n < len(a) && n < len(b) && a[n] == b[n] && a[n] != '*' {
+		n++
+	}
+	return strings.LastIndexFunc(a[:n], endsWord) + 1
+}
+
+func endsWord(c rune) bool { return isSeparator(c) && c != '$' }
+
 // cutWord cuts at the first separator, which is empty at the end of the text.
 func cutWord(text string) (word, separator, rest string) {
-	i := strings.IndexFunc(text, func(c rune) bool { return isSeparator(c) && c != '$' })
+	i := strings.IndexFunc(text, endsWord)
 	if i < 0 {
 		return text, "", ""
 	}
