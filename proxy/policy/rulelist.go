@@ -160,7 +160,9 @@ func (l *ruleList) near(traitsIn func(*ruleList) traits) iter.Seq[*Rule] {
 	}
 	fewest := hits{count: len(l.rules)}
 	for trait, globs := range traitsIn(l) {
-		if len(globs) > 0 && l.index[trait] != nil && (trait == byNamespace || fewest.count > fewToIndex) {
+		// A rule's list of namespaces can be long, so they are worth a search even among few rules.
+		worthIt := len(globs) > 0 && len(globs) <= len(l.rules) && (trait == byNamespace || fewest.count > fewToIndex)
+		if worthIt && l.index[trait] != nil {
 			if found := l.index[trait].find(globs); found.count < fewest.count {
 				fewest = found
 			}
