@@ -68,7 +68,9 @@ type Grant struct {
 	// AzureReserved lists the identities that belong to other callers, which
 	// ViaNode must not reach.
 	AzureReserved []AzureIdentity `json:"-"`
-	GCP           *GCPIdentity    `json:"gcp,omitempty"`
+	// AzureAllReserved is set while any identity may belong to other callers. ViaNode then gets this refusal.
+	AzureAllReserved *Refusal     `json:"-"`
+	GCP              *GCPIdentity `json:"gcp,omitempty"`
 	// NoIdentity says why the caller has no identity, and what would give it one.
 	NoIdentity *Refusal `json:"noIdentity,omitempty"`
 	// Tokenless lifts the need for a session token or the Metadata header.

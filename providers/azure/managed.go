@@ -82,6 +82,9 @@ const maxCompared = 8
 // reserves for other pods. The request may select an identity by another kind of id than the
 // policy uses, or by none, so the token's holder is checked as well as the request.
 func (p *provider) nodeToken(ctx context.Context, access *providers.Access, key tokenKey) (*token, *providers.Refusal) {
+	if access.Grant.AzureAllReserved != nil {
+		return nil, access.Grant.AzureAllReserved
+	}
 	if p.reservationOf(&access.Grant, key.Selector.ids()) == reserved {
 		return nil, reservedIdentity(access)
 	}

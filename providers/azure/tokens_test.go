@@ -225,6 +225,10 @@ func TestViaNodeNeverReachesAReservedIdentity(t *testing.T) {
 					p.get(vaultToken+selector, header).refused(http.StatusBadRequest, providers.ReasonOtherIdentity, "reserved")
 					n.pod(viaNode).get(vaultToken+selector, header).isOf(web.ClientID)
 					p.get(vaultToken+selector, header).refused(http.StatusBadRequest, providers.ReasonOtherIdentity, "reserved")
+
+					p = n.pod(viaNode)
+					p.Grant.AzureAllReserved = providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest, "a file is broken")
+					p.get(vaultToken+selector, header).refused(http.StatusBadRequest, providers.ReasonOtherIdentity, "broken")
 				}
 			}, func(s *setup) {
 				s.machine = emulator.AzureConfig{NoSystemIdentity: true, Identities: []emulator.AzureIdentity{web}}

@@ -87,8 +87,7 @@ type Daemon struct {
 	kube      *kube.Client // nil for static callers
 	pods      *kube.Store  // nil for static callers
 
-	// firstPolicy is put in force only once the fence is installed, because finding its warnings can
-	// take seconds. It is nil for a ConfigMap.
+	// firstPolicy is checked by New, and put in force by Run. It is nil for a ConfigMap.
 	firstPolicy *policy.Policy
 
 	// inherited is reached when the old process has answered the first request for its snapshot, or

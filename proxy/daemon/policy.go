@@ -30,8 +30,9 @@ type policyLoader struct {
 	// unreviewed holds the policy in force, until logWarnings takes it.
 	unreviewed chan *policy.Policy
 
-	mu    sync.Mutex
-	state report.PolicyStatus
+	mu      sync.Mutex
+	state   report.PolicyStatus
+	inForce *policy.Policy
 }
 
 func newPolicyLoader(c *core, check func(*policy.Policy) error) *policyLoader {
@@ -43,7 +44,7 @@ func newPolicyLoader(c *core, check func(*policy.Policy) error) *policyLoader {
 	reloads.WithLabelValues("failure")
 	return &policyLoader{
 		broker: c.broker, check: check, health: c.health, log: c.log, reloads: reloads,
-		loaded: lifecycle.NewMilestone(), unreviewed: make(chan *policy.Policy, 1),
+		loaded: lifecycle.NewMilestone(), unreviewed: make(chan *policy.Policy, 1), inForce: policy.Empty(),
 	}
 }
 
@@ -136,6 +137,8 @@ func (l *policyLoader) apply(loaded *policy.Policy, err error) {
 	if loaded.Hash() == l.state.Hash && l.state.Rejected == "" && broken == l.state.Broken {
 		return
 	}
+	loaded.Follow(l.inForce)
+	l.inForce = loaded
 	l.broker.SetPolicy(loaded)
 	l.changed.Notify()
 	if l.loaded.Reached() {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -95,7 +96,7 @@ func azureIdentities(rule *Rule) (identities []Identity) {
 func grantAzure(c *candidate, rule *Rule, _ *Pod, _ Env) *providers.Refusal {
 	shared := rule.azureCandidate()
 	c.grant, c.identities = shared.grant, shared.identities
-	return shared.refusal
+	return nil
 }
 
 func (c *candidate) addAzure(identity providers.AzureIdentity) {
@@ -103,57 +104,80 @@ func (c *candidate) addAzure(identity providers.AzureIdentity) {
 	c.identities = append(c.identities, Identity{identity.Via, identity.ClientID}.label())
 }
 
-// prepareAzure sets azureCandidate on each rule that has Azure identities.
+// prepareAzure sets azureCandidate on each rule that has Azure identities. A rule's via: node does not
+// reach the identities that the policy names for others, unless the rule names them too.
 func (p *Policy) prepareAzure() {
-	named := sync.OnceValue(p.namedAzureIdentities)
+	p.teamClientIDs = map[string][]string{}
+	named := sync.OnceValues(p.namedAzureIdentities)
 	for rule := range p.everyRule() {
-		if p.namesAnyAzure == nil && rule.Include != "" && slices.Contains(rule.MayClaim[string(providers.Azure)], "*") {
-			p.namesAnyAzure = rule
+		if rule.allowsAnyAzure() && rule.refusal == nil {
+			var ids []string
+			for _, own := range rule.includedRules() {
+				for _, a := range own.Azure {
+					ids = append(ids, a.ClientID) // the cap checks only the client id
+				}
+				ids = append(ids, own.MayClaim[string(providers.Azure)]...)
+			}
+			p.teamClientIDs[rule.Include] = ids
 		}
-		if len(rule.Azure) > 0 {
-			rule.azureCandidate = sync.OnceValue(func() candidate { return p.azureCandidate(rule, named) })
+		if len(rule.Azure) == 0 {
+			continue
+		}
+		rule.azureCandidate = sync.OnceValue(func() (c candidate) {
+			for _, a := range rule.Azure {
+				if c.addAzure(a.identity()); a.Via == providers.ViaNode {
+					reserved, unknown := named()
+					c.grant.AzureReserved, c.grant.AzureAllReserved = withoutClientIDs(reserved, rule.Azure), unknown
+				}
+			}
+			return c
+		})
+	}
+}
+
+func (r *Rule) allowsAnyAzure() bool {
+	return r.Include != "" && slices.Contains(r.MayClaim[string(providers.Azure)], "*")
+}
+
+// Follow lets a broken file go on reserving the Azure identities that it reserved in the previous policy.
+// Call it before the first decision.
+func (p *Policy) Follow(previous *Policy) {
+	for _, rule := range p.rules {
+		if ids, known := previous.teamClientIDs[rule.Include]; known && rule.refusal != nil {
+			if _, isValidElsewhere := p.teamClientIDs[rule.Include]; !isValidElsewhere {
+				p.teamClientIDs[rule.Include] = ids
+			}
 		}
 	}
 }
 
-// azureCandidate returns a rule's identities. Its via: node does not reach those that the policy
-// names for others, unless the rule names them too.
-//
-// An include reserves all that its cap allows, whatever its file says. If the file decided, a team
-// could take an identity from the pods of other namespaces, and a broken file would open the team's
-// identities to them. So a cap of * leaves nothing for via: node.
-func (p *Policy) azureCandidate(rule *Rule, named func() []providers.AzureIdentity) (c candidate) {
-	for i, a := range rule.Azure {
-		switch {
-		case a.Via != providers.ViaNode:
-			c.addAzure(a.identity())
-		case p.namesAnyAzure == nil:
-			c.addAzure(a.identity())
-			c.grant.AzureReserved = withoutClientIDs(named(), rule.Azure)
-		case i == 0:
-			// Leaving out the first identity would make another one the default.
-			return candidate{refusal: noIdentity(`rule %q has via: node, but an include has "*" under azure in its mayClaim, so any of the node's identities may be a team's`, rule.Name).
-				WithFix("list the team's client ids in that mayClaim, or name the identity in the rule by its clientId")}
-		}
-	}
-	return c
-}
-
-// namedAzureIdentities lists the identities that the main file names, in a rule or in a mayClaim.
-func (p *Policy) namedAzureIdentities() (named []providers.AzureIdentity) {
+// namedAzureIdentities lists the identities that a rule or a mayClaim names. An included file counts only
+// if its cap is *. Any other cap already names all that the file may, and the file must not take more from
+// the pods of other namespaces. If such a file is broken, and what it named is not known, any identity may
+// be its team's, and a refusal says so.
+func (p *Policy) namedAzureIdentities() (named []providers.AzureIdentity, unknown *providers.Refusal) {
 	for _, rule := range p.rules {
 		for _, a := range rule.Azure {
 			if a.Via != providers.ViaNode {
 				named = append(named, a.identity())
 			}
 		}
-		for _, clientID := range rule.MayClaim[string(providers.Azure)] {
+		clientIDs := rule.MayClaim[string(providers.Azure)]
+		if rule.allowsAnyAzure() {
+			ofTeam, known := p.teamClientIDs[rule.Include]
+			if clientIDs = slices.Concat(clientIDs, ofTeam); !known {
+				unknown = providers.Refuse(providers.ReasonOtherIdentity, http.StatusBadRequest,
+					"via: node reaches no identity while %s is broken, since that file may name any of the node's", rule.Include).
+					WithFix(`correct that file, or list its team's client ids in place of "*" in the mayClaim of its include`)
+			}
+		}
+		for _, clientID := range clientIDs {
 			if clientID != "*" {
 				named = append(named, providers.AzureIdentity{ClientID: clientID})
 			}
 		}
 	}
-	return named
+	return named, unknown
 }
 
 // withoutClientIDs returns the list itself, and no copy, if it has none of the client ids.

@@ -115,28 +115,44 @@ func TestOneFilesWarningsHideNoOthers(t *testing.T) {
 	}
 }
 
-func TestViaNodeNeverReachesWhatATeamMayName(t *testing.T) {
-	texts := pairs{"valid": file("name: a, azure: {clientId: " + guidA + "}"), "without rules": "version: 1"}
-	for name, text := range brokenFiles {
-		texts[name] = text
+func TestABrokenFileOpensNoneOfItsTeamsIdentitiesToViaNode(t *testing.T) {
+	load := func(mayClaim, team string, exists bool) *Policy {
+		files := pairs{MainKey: file("name: node, match: {namespaces: system}, azure: {via: node}", "include: team, namespaces: team, mayClaim: {azure: "+mayClaim+"}")}
+		if exists {
+			files["team"] = team
+		}
+		return fromFiles(t, files)
 	}
-	for name, text := range texts {
-		decide := func(identities, mayClaim string) Decision {
-			files := pairs{MainKey: file("name: node, match: {namespaces: system}, azure: "+identities, "include: team, namespaces: team, mayClaim: {azure: "+mayClaim+"}")}
-			if name != "" {
-				files["team"] = text
+	reserved := func(p *Policy) (ids []string) {
+		grant := p.Decide(pod("system", "a", nil), onAzure).Grant
+		if grant.AzureAllReserved != nil {
+			return []string{"all"}
+		}
+		for _, identity := range grant.AzureReserved {
+			ids = append(ids, identity.ClientID)
+		}
+		return ids
+	}
+	valid := file("name: a, azure: {clientId: "+guidA+"}", "name: b, mayClaim: {azure: "+guidB+"}")
+	for name, text := range brokenFiles {
+		want := func(when string, p *Policy, ids ...string) {
+			if got := reserved(p); !slices.Equal(got, ids) {
+				t.Errorf("%q, %s: %q are reserved, want %q", name, when, got, ids)
 			}
-			return fromFiles(t, files).Decide(pod("system", "a", nil), onAzure)
 		}
-		const node, own = "{via: node}", "{clientId: " + guidB + "}"
-		if d := decide(node, guidA); outcome(d) != "node" || len(d.Grant.AzureReserved) != 1 || d.Grant.AzureReserved[0].ClientID != guidA {
-			t.Errorf("%s, under a list: got %+v", name, d.Grant)
+		want("under a list", load(guidA, text, name != ""), guidA)
+		want("at the start", load("'*'", text, name != ""), "all")
+		previous := load("'*'", valid, true)
+		want("before it broke", previous, guidA, guidB)
+		for range 2 {
+			next := load("'*'", text, name != "")
+			next.Follow(previous)
+			want("after a reload", next, guidA, guidB)
+			previous = next
 		}
-		for identities, want := range (pairs{node: "no_identity", commas([]string{node, own}): "no_identity", commas([]string{own, node}): "managed-identity " + guidB}) {
-			if got := outcome(decide(identities, "'*'")); got != want {
-				t.Errorf("%s, under *: %s gives %q, want %q", name, identities, got, want)
-			}
-		}
+		mended := load("'*'", "version: 1", true)
+		mended.Follow(previous)
+		want("once it names nothing", mended)
 	}
 }
 
@@ -205,6 +221,9 @@ func TestChangingAnIncludedFileChangesNoDecisionOutsideItsInclude(t *testing.T) 
 			caller := c.pod(c.of(someNamespaces...), []string{"k.a.b", "k.b.a", "a.b", "shared"})
 			for _, env := range envs {
 				was, is := before.Decide(caller, env), after.Decide(caller, env)
+				if include.allowsAnyAzure() { // such a file says which identities via: node must not reach
+					is.Grant.AzureReserved, is.Grant.AzureAllReserved = was.Grant.AzureReserved, was.Grant.AzureAllReserved
+				}
 				switch {
 				case !admits(include.Namespaces, caller.Pod.Namespace):
 					if !reflect.DeepEqual(was, is) {

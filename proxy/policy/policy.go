@@ -26,12 +26,12 @@ import (
 // Version is the only version of the policy file.
 const Version = 1
 
-// Policy is a valid list of rules. It never changes once made.
+// Policy is a valid list of rules. It never changes once it has made a decision.
 type Policy struct {
 	*ruleList
 	hash string
-	// namesAnyAzure is the first include whose file may name any Azure identity, or nil.
-	namesAnyAzure *Rule
+	// teamClientIDs has the client ids that each included file names, if its cap allows any Azure identity.
+	teamClientIDs map[string][]string
 }
 
 // Rule says what the callers that it matches may have. An include is a Rule with

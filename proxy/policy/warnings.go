@@ -157,9 +157,6 @@ func (w *reviewer) warnOfGrant(rule *Rule) {
 	if rule.uses(isViaNode) {
 		w.warn(rule, "has via: node, a wide grant: the node may assume every role, and holds every identity, that its pods use")
 	}
-	if w.namesAnyAzure != nil && slices.ContainsFunc(rule.Azure, func(a Azure) bool { return isViaNode(a.Via) }) {
-		w.warn(rule, `gets nothing by via: node on Azure, since %s has "*" in mayClaim; list the team's client ids there`, w.namesAnyAzure.title())
-	}
 	hasFixedIdentity := func(c *cloud) bool {
 		return !every(c.identities(rule), func(id Identity) bool { return isTemplate(id.Name) })
 	}
