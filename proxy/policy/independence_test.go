@@ -250,3 +250,14 @@ func TestChangingAnIncludedFileChangesNoDecisionOutsideItsInclude(t *testing.T) 
 		}
 	}
 }
+
+func TestManyTeamsWithTheSameTemplateAreReviewedInFull(t *testing.T) {
+	files := pairs{MainKey: file(append(numbered(990, "include: t#, namespaces: t#, mayClaim: {aws: '${namespace}.*'}"),
+		"name: ops, match: {namespaces: ops}, aws: {role: t989.admin}")...)}
+	for _, team := range numbered(990, "t#") {
+		files[team] = file(numbered(5, "name: r#, match: {serviceAccounts: a#}, aws: {role: "+team+".r#}")...)
+	}
+	if warnings := fromFiles(t, files).Warnings(); len(warnings) != 1 || !strings.Contains(warnings[0], `a namespace named "t989" can reach`) {
+		t.Errorf("%d warnings, such as %q", len(warnings), warnings[:min(len(warnings), 2)])
+	}
+}

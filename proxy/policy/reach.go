@@ -14,59 +14,95 @@ func (w *reviewer) warnOfReach(rules []*Rule, target *cloud) {
 	patterns := mentionsOf(w.rules, target, func(name string) bool {
 		return isSpecific(name) && (isTemplate(name) || strings.Contains(name, "*"))
 	})
-	if len(patterns) == 0 {
-		return
-	}
-	names := make([]string, len(patterns))
-	for i, pattern := range patterns {
-		names[i] = pattern.name
-	}
-	index := newNameIndex(names)
-	for _, owned := range mentionsOf(rules, target, isSpecific) {
-		q := w.quotas[owned.rule.includedBy]
-		if !q.spend(0) {
-			continue
+	// Many teams may have the same pattern, such as ${namespace}.*, so each text is compared only once.
+	var names []string
+	places := map[string][]int{}
+	for at, pattern := range patterns {
+		if places[pattern.name] = append(places[pattern.name], at); len(places[pattern.name]) == 1 {
+			names = append(names, pattern.name)
 		}
-		for _, at := range index.find(owned.name) {
-			pattern := patterns[at]
-			both := owned.name + pattern.name
-			if !q.spend(20 + len(both)*(1+strings.Count(both, "/"))/8 + comparisonCost(owned.rule, pattern.rule)) {
-				break
+	}
+	index, known := newNameIndex(names), map[ownedName][]reach{}
+	for _, owned := range mentionsOf(rules, target, isSpecific) {
+		q, key := w.quotas[owned.rule.includedBy], ownedName{owned.name, owned.rule.includedBy != nil}
+		if _, ok := known[key]; !ok {
+			if reaches := key.reaches(index, names, q); q.spend(0) {
+				known[key] = reaches
 			}
-			if who := whoReaches(owned, pattern); who != "" {
-				w.warn(owned.rule, "has %s, which %s can reach through %s of %s; narrow that pattern, or rename the identity",
-					quote(owned.name), who, quote(pattern.name), pattern.rule.title())
-				break
+		}
+		first, who := len(patterns), ""
+		for _, r := range known[key] {
+			if r.namespace != "" && owned.rule.Match.admitsNamespace(r.namespace) {
+				continue
 			}
+			for _, at := range places[r.pattern] {
+				if at > first || !q.spend(comparisonCost(owned.rule, patterns[at].rule)) {
+					break
+				}
+				if others := r.others(owned, &patterns[at].rule.Match); others != "" {
+					first, who = at, others
+				}
+			}
+		}
+		if who != "" {
+			w.warn(owned.rule, "has %s, which %s can reach through %s of %s; narrow that pattern, or rename the identity",
+				quote(owned.name), who, quote(patterns[first].name), patterns[first].rule.title())
 		}
 	}
 }
 
-// whoReaches says who could get the owned identity through a template or a wildcard, but is
-// not meant to have it. It returns "" if nobody could.
-func whoReaches(owned, pattern mention) string {
+// ownedName is an identity or a pattern that a rule has, and whether that rule is in an included file.
+type ownedName struct {
+	name       string
+	isIncluded bool
+}
+
+// reach is a pattern that covers an owned name: a wildcard, or a template as one namespace fills it in.
+type reach struct{ pattern, namespace string }
+
+// reaches returns those of the indexed patterns that cover the name, for as long as the quota lasts.
+func (o ownedName) reaches(index *nameIndex, patterns []string, q *quota) (found []reach) {
+	if o.isIncluded && isTemplate(o.name) || !q.spend(0) {
+		return nil
+	}
 	var namespace string
 	fills := func(template, name string) (found bool) {
 		namespace, found = namespaceThatFills(template, name)
 		return found
 	}
-	owner, other := &owned.rule.Match, &pattern.rule.Match
-	switch {
-	case isTemplate(pattern.name):
-		if !isTemplate(owned.name) && withAnyBase(pattern.name, owned.name, fills) && other.admitsNamespace(namespace) && !owner.admitsNamespace(namespace) {
-			return fmt.Sprintf("a namespace named %q", namespace)
+	for _, at := range index.find(o.name) {
+		pattern := patterns[at]
+		switch both := o.name + pattern; {
+		case !q.spend(20 + len(both)*(1+strings.Count(both, "/"))/8):
+			return nil
+		case isTemplate(pattern):
+			if !isTemplate(o.name) && withAnyBase(pattern, o.name, fills) {
+				found = append(found, reach{pattern, namespace})
+			}
+		case o.isIncluded:
+			// The include's cap gets the warning instead of the included rule.
+		case isTemplate(o.name) && withAnyBase(o.name, pattern, fills):
+			// The template reaches the wildcard. That is reported when the two are swapped.
+		case withAnyBase(pattern, o.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
+			found = append(found, reach{pattern: pattern})
 		}
-	case owned.rule.includedBy != nil:
-		// The include's cap gets the warning instead of the included rule.
-	case isTemplate(owned.name) && withAnyBase(owned.name, pattern.name, fills):
-		// The template reaches the wildcard. The first case reports that, when the two mentions are
-		// swapped.
-	case !isTemplate(owned.name) && len(owner.CIDRs) == 0 && coversNames(owner.narrowestNamespaces(), other.narrowestNamespaces()):
-		// The wildcard's namespaces may all have the identity anyway.
-	case withAnyBase(pattern.name, owned.name, func(a, b string) bool { return shapesOverlap(shape(a), shape(b)) }):
-		return "other pods"
 	}
-	return ""
+	return found
+}
+
+// others says who could get the owned identity under a rule that has the pattern, but is not meant to
+// have it. It returns "" if nobody could.
+func (r reach) others(owned mention, other *Match) string {
+	owner := &owned.rule.Match
+	switch {
+	case r.namespace != "" && other.admitsNamespace(r.namespace):
+		return fmt.Sprintf("a namespace named %q", r.namespace)
+	case r.namespace != "":
+		return ""
+	case !isTemplate(owned.name) && len(owner.CIDRs) == 0 && coversNames(owner.narrowestNamespaces(), other.narrowestNamespaces()):
+		return "" // the wildcard's namespaces may all have the identity anyway
+	}
+	return "other pods"
 }
 
 // namespaceThatFills returns the namespace for which a template gives a fixed name or
