@@ -6,13 +6,19 @@ import (
 	"context"
 	"errors"
 	"math"
+	"sync"
+	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/time/rate"
 )
 
-// maxShares is above the number of pods on any node.
-const maxShares = 1024
+const (
+	// maxShares is above the number of pods on any node.
+	maxShares = 1024
+	// idleAfter is far longer than the time from finding a share to taking from it.
+	idleAfter = time.Second
+)
 
 // ErrUsedUp means that a share's rate allows nothing more before the context's deadline.
 var ErrUsedUp = errors.New("the share is used up")
@@ -26,17 +32,20 @@ type Limit struct {
 // Table holds a share for each key. A key that has used up its share delays no other key.
 type Table[K comparable] struct {
 	limit  Limit
-	shares *lru.Cache[K, *share]
+	mu     sync.Mutex
+	shares *simplelru.LRU[K, *share]
 }
 
 type share struct {
 	rate  *rate.Limiter
 	slots chan struct{}
+	// found is when the share was last looked up. The table's lock protects it.
+	found time.Time
 }
 
 // NewTable makes a table in which every share has the same limit.
 func NewTable[K comparable](limit Limit) *Table[K] {
-	shares, _ := lru.New[K, *share](maxShares) // fails only on a size under one
+	shares, _ := simplelru.NewLRU[K, *share](maxShares, nil) // fails only on a size under one
 	return &Table[K]{limit: limit, shares: shares}
 }
 
@@ -63,17 +72,27 @@ func (t *Table[K]) Take(ctx context.Context, key K) (release func(), err error) 
 func (t *Table[K]) Rate(key K) *rate.Limiter { return t.shareOf(key).rate }
 
 func (t *Table[K]) shareOf(key K) *share {
-	if s, ok := t.shares.Get(key); ok {
-		return s
+	now := time.Now()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	// An idle share is the same as a new one, so pods that have gone leave nothing behind.
+	for _, oldest, ok := t.shares.GetOldest(); ok && oldest.isIdle(now); _, oldest, ok = t.shares.GetOldest() {
+		t.shares.RemoveOldest()
 	}
-	s := &share{
-		rate:  rate.NewLimiter(cmp.Or(t.limit.PerSecond, rate.Inf), max(t.limit.Burst, 1)),
-		slots: make(chan struct{}, cmp.Or(t.limit.InFlight, math.MaxInt32)),
+	s, ok := t.shares.Get(key)
+	if !ok {
+		s = &share{
+			rate:  rate.NewLimiter(cmp.Or(t.limit.PerSecond, rate.Inf), max(t.limit.Burst, 1)),
+			slots: make(chan struct{}, cmp.Or(t.limit.InFlight, math.MaxInt32)),
+		}
+		t.shares.Add(key, s)
 	}
-	if earlier, ok, _ := t.shares.PeekOrAdd(key, s); ok {
-		return earlier
-	}
+	s.found = now
 	return s
+}
+
+func (s *share) isIdle(now time.Time) bool {
+	return now.Sub(s.found) > idleAfter && len(s.slots) == 0 && s.rate.TokensAt(now) >= float64(s.rate.Burst())
 }
 
 // Queue is one rate limit at which tenants take turns. A tenant that is alone may use all of it.

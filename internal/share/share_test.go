@@ -43,3 +43,18 @@ func TestTenantsTakeTurnsInAQueue(t *testing.T) {
 		}
 	})
 }
+
+func TestOnlyIdleSharesAreForgotten(t *testing.T) {
+	for limit, kept := range map[Limit]bool{{}: false, {PerSecond: 1}: false, {PerSecond: 0.01}: true} {
+		synctest.Test(t, func(t *testing.T) {
+			table := NewTable[string](limit)
+			release, _ := table.Take(t.Context(), "done")
+			release()
+			_, _ = table.Take(t.Context(), "in flight")
+			time.Sleep(5 * time.Second)
+			if table.Rate("new"); table.shares.Contains("done") != kept || !table.shares.Contains("in flight") {
+				t.Errorf("%+v: holds %q", limit, table.shares.Keys())
+			}
+		})
+	}
+}

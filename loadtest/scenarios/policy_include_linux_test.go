@@ -3,8 +3,11 @@ package scenarios
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
+	"github.com/imds-proxy/imds-proxy/loadtest/emulator/apiserver"
+	"github.com/imds-proxy/imds-proxy/loadtest/internal/kubeapi"
 	"github.com/imds-proxy/imds-proxy/loadtest/internal/lab"
 )
 
@@ -63,4 +66,34 @@ func TestAnIncludedFileReloadsAndABrokenOneRefusesOnlyItsNamespaces(t *testing.T
 			}
 		})
 	}
+}
+
+func TestATypoInATeamsFileOpensNoneOfItsIdentitiesToViaNode(t *testing.T) {
+	t.Parallel()
+	l := lab.NewAzure(t, "team", "spare")
+	k := kubeapi.Attach(t, l.Lab, apiserver.New())
+	config := lab.ProxyConfig{Flags: k.Flags, Policy: lab.Policy(
+		"  - {name: add-ons, match: {namespaces: [system]}, azure: [{via: node}]}\n",
+		"  - {include: team.yaml, namespaces: [team], mayClaim: {azure: ['*']}}\n")}
+	valid := lab.Policy("  - {name: all, azure: [{clientId: " + lab.ClientID("team") + "}]}\n")
+	l.WriteFile("team.yaml", valid)
+	pod := k.StartPod(apiserver.Pod{Namespace: "system", Name: "add-on"})
+	proxy := l.StartProxy(config)
+	expect := func(when, identity, want string) {
+		t.Helper()
+		if reply := pod.Get(lab.AzureTokenPath+"&client_id="+lab.ClientID(identity), lab.AzureHeader); !strings.Contains(reply.Body, want) {
+			t.Errorf("%s, asking for %s gives %v", when, identity, reply)
+		}
+	}
+	expect("at first", "team", "reserved for other pods")
+	expect("at first", "spare", "access_token")
+
+	l.WriteFile("team.yaml", strings.Replace(valid, "clientId", "clientld", 1))
+	awaitMetric(t, proxy, 1, "imds_proxy_policy_includes_broken")
+	expect("after the typo", "team", "reserved for other pods")
+	expect("after the typo", "spare", "access_token")
+
+	proxy.Stop()
+	l.StartProxy(config)
+	expect("after a restart", "team", "while team.yaml is broken")
 }

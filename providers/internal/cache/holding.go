@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"unique"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -23,8 +24,8 @@ const (
 // what a lighter tenant uses.
 type holding[K comparable, V any] struct {
 	tenant string
-	// byIdentity lists each identity's entries, oldest first.
-	byIdentity map[K][]*entry[K, V]
+	// byIdentity lists each identity's entries, oldest first. Keys are large, so tenants share one copy of each.
+	byIdentity map[unique.Handle[K]][]*entry[K, V]
 	// count is the number of its entries, and cost their sum.
 	count, cost int
 }
@@ -82,11 +83,12 @@ func (c *Cache[K, V]) hold(e *entry[K, V], tenant string) {
 	}
 	h := c.holdings[tenant]
 	if h == nil {
-		h = &holding[K, V]{tenant: tenant, byIdentity: map[K][]*entry[K, V]{}}
+		h = &holding[K, V]{tenant: tenant, byIdentity: map[unique.Handle[K]][]*entry[K, V]{}}
 		c.holdings[tenant] = h
 	}
 	for _, identity := range c.identitiesOf(e.key) {
-		h.byIdentity[identity] = append(h.byIdentity[identity], e)
+		handle := unique.Make(identity)
+		h.byIdentity[handle] = append(h.byIdentity[handle], e)
 	}
 	h.count, h.cost = h.count+1, h.cost+e.cost
 	e.holders = append(e.holders, h)
@@ -94,7 +96,7 @@ func (c *Cache[K, V]) hold(e *entry[K, V], tenant string) {
 
 func (c *Cache[K, V]) release(e *entry[K, V], h *holding[K, V]) {
 	for _, identity := range c.identitiesOf(e.key) {
-		unlist(h.byIdentity, identity, e)
+		unlist(h.byIdentity, unique.Make(identity), e)
 	}
 	h.count, h.cost = h.count-1, h.cost-e.cost
 	e.holders = without(e.holders, h)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"time"
+	"unique"
 
 	"github.com/imds-proxy/imds-proxy/providers"
 )
@@ -36,7 +37,7 @@ func (s *Store[K, V]) Credentials(access *providers.Access, limit int) (statuses
 			if h == nil {
 				continue
 			}
-			for _, e := range slices.Backward(h.byIdentity[identity]) {
+			for _, e := range slices.Backward(h.byIdentity[unique.Make(identity)]) {
 				if len(entries) <= limit || e.err != nil && failures < limit {
 					list(e.key)
 					failures += min(e.failures, 1)

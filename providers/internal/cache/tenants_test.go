@@ -11,6 +11,7 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"unique"
 
 	"github.com/imds-proxy/imds-proxy/internal/share"
 	"github.com/imds-proxy/imds-proxy/providers"
@@ -167,8 +168,8 @@ func TestTheAccountsOfTenantsStayTrue(t *testing.T) {
 				}
 			}
 			for tenant, h := range f.holdings {
-				if h.cost != costs[tenant] || len(h.byIdentity[""]) != counts[tenant] {
-					t.Fatalf("%s is down for %d in %d entries, and holds %d in %d", tenant, h.cost, len(h.byIdentity[""]), costs[tenant], counts[tenant])
+				if h.cost != costs[tenant] || len(h.byIdentity[unique.Make("")]) != counts[tenant] {
+					t.Fatalf("%s is down for %d in %d entries, and holds %d in %d", tenant, h.cost, len(h.byIdentity[unique.Make("")]), costs[tenant], counts[tenant])
 				}
 			}
 			if total != f.cost || total > 30 || len(costs) != len(f.holdings) {
