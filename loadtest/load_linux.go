@@ -24,7 +24,7 @@ bare net/http and nginx (if installed) take turns with it. They return the same
 bytes from the node, behind DNAT, which is how kube2iam is reached. Every reply
 is checked. The exit code is 1 after a wrong reply, but not for a missed aim.
 
-With no scenario, all run, which takes about eight minutes:
+With no scenario, all run, which takes about nine minutes:
 
 ` + describeScenarios(),
 		Example: `  imds-lab load
