@@ -185,6 +185,7 @@ func (p *Policy) firstMatch(caller Caller, in providers.CloudName) (own *Rule, c
 			caps = append(caps, rule)
 		case !rule.Fallback && len(rule.Identities(in)) > 0:
 			// This rule ignores claims, so its lack of a cap allows none.
+			granted = granted || rule.Match.canBeChosen()
 			continue
 		}
 		if rule.limitsClaims() || !rule.Match.canBeChosen() {

@@ -113,9 +113,11 @@ func (r *fileReader) couldFit(pattern, name string, namespaces []string) bool {
 		namespaces = namespaces[:1]
 	}
 	return withAnyBase(pattern, name, func(pattern, name string) bool {
-		return slices.ContainsFunc(namespaces, func(namespace string) bool {
+		fitsIn := func(namespace string) bool {
 			r.effortLeft -= len(pattern) + len(name)
 			return r.effortLeft < 0 || globsOverlap(fill(pattern, namespace, "*"), fill(name, namespace, "*"))
-		})
+		}
+		// Most patterns fit in no namespace at all, which one comparison shows.
+		return (len(namespaces) == 1 || fitsIn("*")) && slices.ContainsFunc(namespaces, fitsIn)
 	})
 }

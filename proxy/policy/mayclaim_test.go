@@ -34,6 +34,7 @@ func TestARuleThatPodsChooseKeepsTheCapThatTheyWouldHave(t *testing.T) {
 		"from a rule outside its file's cap": {file(batch, include), file("name: a, aws: {role: admin}"), ""},
 		"past a rule that ignores claims":    {file(batch, "name: a, match: {namespaces: team-a}, aws: {role: a}", capped), "", own},
 		"a grant above a deny":               {file(batch+grant, deny), "", ""},
+		"a fixed identity above a deny":      {file(batch, account+", aws: {role: a}", deny), "", ""},
 		"two rules above a deny":             {file(batch, account+grant, deny), "", ""},
 
 		"an exemption from a deny":       {file(batch, deny), "", both},
@@ -65,5 +66,16 @@ func TestExplainNamesTheCapThatARuleKeeps(t *testing.T) {
 	_, steps := p.Explain(pod("a", "api", pairs{"x": "1"}), onAWS)
 	if got := fmt.Sprint(steps); got != `[{batch matches, and its pods' claims are limited by [rule "rest"] true}]` {
 		t.Error(got)
+	}
+}
+
+func TestARuleOutsideTheCapIsFoundAtTheEndOfALargeFile(t *testing.T) {
+	patterns := append(numbered(7, "'a#.${namespace}.*'"), "'payments.*'")
+	p := fromFiles(t, pairs{
+		MainKey: file("include: team, namespaces: " + commas(numbered(60, "pay-#")) + ", mayClaim: {aws: " + commas(patterns) + "}"),
+		"team":  file(append(numbered(6000, "name: r#, match: {serviceAccounts: s#}, aws: {role: payments.s#}"), "name: last, aws: {role: billing.api}")...),
+	})
+	if problems := p.Broken(); len(problems) != 1 || !strings.Contains(problems[0].Cause, "billing.api") {
+		t.Errorf("the problems are %v", problems)
 	}
 }
