@@ -72,7 +72,7 @@ func TestTemplatesThatAreMadeToBeSlowMeetALimit(t *testing.T) {
 func TestTheCapHoldsWhereLoadingGivesUpOnIt(t *testing.T) {
 	p := fromFiles(t, pairs{
 		MainKey: file("include: team, mayClaim: {aws: '${namespace}.*'}, namespaces: " + commas(numbered(64, "t#"))),
-		"team":  file(numbered(20, "name: r#, match: {serviceAccounts: a#}, aws: {role: '"+base+strings.Repeat("a/", 240)+"admin'}")...),
+		"team":  file(numbered(20, "name: r#, match: {serviceAccounts: a#}, aws: {role: '"+base+strings.Repeat("a/", 240)+"other.admin'}")...),
 	})
 	if got := outcome(p.Decide(pod("t1", "a19", nil), onAWS)); got != "no_consent" {
 		t.Error(got)
