@@ -9,15 +9,17 @@ import (
 	"github.com/imds-proxy/imds-proxy/providers"
 )
 
-// trialLimit holds an identity that the cloud has not accepted to two calls at a time, and to one call
-// a second once the cloud has refused it. A remembered failure does not do that, because a pod can ask
-// for a new resource each time.
+// Remembering a failed key does not protect the cloud, because a pod can ask for a new resource each
+// time. So these limits are for an identity, whatever the resource.
 var (
+	// trialLimit applies until the cloud has accepted the identity, and to every scarce key.
 	trialLimit = share.Limit{InFlight: 2}
+	// retryLimit applies once the cloud has refused the identity.
 	retryLimit = share.Limit{PerSecond: 1}
 )
 
-// scarceLimit bounds a tenant's fetches of scarce keys, of which one identity may have all but one.
+// scarceLimit bounds all of a tenant's fetches of scarce keys; see Source.Scarce. It is one more than an
+// identity may have, so that an identity whose calls hang does not hold up the tenant's others.
 var scarceLimit = share.Limit{InFlight: trialLimit.InFlight + 1}
 
 // maxStandings is above the number of identities on any node.
